@@ -11,6 +11,7 @@
 #include <filesystem>
 
 #include "bindings/arguments.h"
+#include "bindings/kind.h"
 #include "engine/dry_run.h"
 #include "support/error.h"
 
@@ -18,9 +19,6 @@ namespace ci8 {
 namespace {
 
 namespace ffi = tvm::ffi;
-
-// Names the format version: whichever copy registers first loads all programs of that version.
-constexpr char kKind[] = "cudnn_int8_v1";
 
 template <class Body>
 auto Translated(Body body) {
@@ -62,7 +60,7 @@ class ProgramModule final : public ffi::ModuleObj {
     for (const Region& region : program_.regions()) executors_.emplace_back(region, settings);
   }
 
-  const char* kind() const override { return kKind; }
+  const char* kind() const override { return kind_.c_str(); }
   int GetPropertyMask() const override {
     return ffi::Module::kBinarySerializable | ffi::Module::kRunnable;
   }
@@ -116,6 +114,7 @@ class ProgramModule final : public ffi::ModuleObj {
   }
 
   Program program_;
+  std::string kind_ = KindOf(program_);
   std::string executor_name_;
   std::deque<Executor> executors_;
 };
@@ -127,12 +126,12 @@ ffi::Module LoadProgram(ffi::Bytes bytes) {
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {
-  const std::string loader = std::string("ffi.Module.load_from_bytes.") + kKind;
-  if (ffi::Function::GetGlobal(loader)) return;
-  ffi::Function::SetGlobal(loader, ffi::Function::FromTyped(LoadProgram));
-  // The registry now points into this library, which must never be unloaded.
-  Dl_info info;
-  if (dladdr(kKind, &info)) dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+  for (uint32_t version = 1; version <= kFormatVersion; ++version) {
+    const std::string loader = "ffi.Module.load_from_bytes." + KindOf(version);
+    if (ffi::Function::GetGlobal(loader)) continue;
+    ffi::Function::SetGlobal(loader, ffi::Function::FromTyped(LoadProgram));
+    KeepThisLibraryLoaded();
+  }
 }
 
 }  // namespace
