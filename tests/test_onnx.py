@@ -221,4 +221,4 @@ def test_pad_of_zeros_joins_the_convolution(place, source):
 def test_other_pads_stay_with_tvm(inputs, mode):
     pad = node("Pad", ["image", "pads", *inputs], ["padded"], mode=mode)
     model = qdq_convolution([pad], pads=[0, 0, 0, 2, 0, 0, 1, 1], one=np.float32(1))
-    assert_exact(model, left=("call_tir",))
+    assert_exact(model, left=("pad",))

@@ -14,10 +14,7 @@ from google.protobuf.message import DecodeError
 from ._signature import Input
 
 
-def _load(path: Path) -> onnx.ModelProto:
-    with path.open("rb") as stream:
-        if stream.read(32).startswith(b"version https://git-lfs"):
-            raise ValueError(f"{path} is a Git LFS pointer, not a model: run `git lfs pull`")
+def load_onnx(path: Path) -> onnx.ModelProto:
     try:
         model = onnx.load(path, format="protobuf")
     except DecodeError:
@@ -46,20 +43,27 @@ def count_uses(graph: onnx.GraphProto) -> Counter[str]:
     return uses
 
 
+def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
 def standard_opset(model: onnx.ModelProto) -> int:
     versions = (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     return max(versions, default=1)
 
 
-def _set_shapes(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> None:
+def set_input_shapes(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> None:
     inputs = {value.name: value.type.tensor_type.shape for value in graph_inputs(model)}
     for name, sizes in shapes.items():
-        if name not in inputs:
+        shape = inputs.get(name, inputs.get(f"{name}:0"))  # as TensorFlow names a node's result
+        if shape is None:
             raise ValueError(f"the model has no input {name!r}; its inputs are {list(inputs)}")
-        dims = inputs[name].dim
+        dims = shape.dim
         if (dims and len(dims) != len(sizes)) or min(sizes, default=1) < 1:
             raise ValueError(f"input {name!r} needs {len(dims)} positive sizes, not {list(sizes)}")
-        del dims[:]
+        # What the model says of its other tensors may no longer hold.
+        del dims[:], model.graph.value_info[:]
         for size in sizes:
             dims.add(dim_value=size)
     for shape in inputs.values():
@@ -72,16 +76,9 @@ def read_onnx(
     source: str | os.PathLike[str] | onnx.ModelProto,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> onnx.ModelProto:
-    """A model that the caller may change."""
-    if isinstance(source, onnx.ModelProto):
-        model = onnx.ModelProto()
-        model.CopyFrom(source)
-    elif isinstance(source, str | os.PathLike):
-        model = _load(Path(source))
-    else:
-        raise TypeError(f"a model is a path, an ONNX model or a Relax module, not {type(source)}")
-    _set_shapes(model, input_shapes or {})
-    return model
+    from .importers import read_model
+
+    return read_model(source, input_shapes)
 
 
 def describe_inputs(model: onnx.ModelProto) -> list[Input]:

@@ -5,53 +5,20 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import onnx
+import onnx.inliner
 import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from .._onnx_file import standard_opset
-from ..relax.block_graph import describe
 from ..relax.partition import NAMES_ATTRIBUTE
+from .constants import fold_sizes, hoist_constants
+from .converters import CONVERTERS
 from .padding import fold_pads
 from .qoperator import expand_qoperators
-
-
-def _clip_to_constants(inputs: Sequence[relax.Expr | None]) -> relax.Expr | None:
-    """TVM imports Clip as calls into TIR, which would cut a region at every ReLU6."""
-    data, *given = inputs
-    if data is None or not given or str(data.ty.dtype) != "float32":
-        return None
-    bounds = [-math.inf, math.inf]
-    for index, bound in enumerate(given):
-        if bound is not None:
-            if not isinstance(bound, tvm.ir.GenericConst) or math.prod(bound.value.shape) != 1:
-                return None
-            bounds[index] = bound.value.numpy().item()
-    return relax.op.clip(data, *bounds) if bounds[0] <= bounds[1] else None
-
-
-def _spell_out_same_padding(inputs: Sequence[relax.Expr], attrs: dict[str, Any]) -> None:
-    """TVM imports a convolution's `auto_pad` as a separate call into TIR."""
-    mode = attrs.get("auto_pad")
-    if mode not in (b"SAME_UPPER", b"SAME_LOWER"):
-        return
-    sizes, window = ((describe(expr).shape or ())[2:] for expr in inputs[:2])
-    if not sizes or not window or any(isinstance(size, str) for size in (*sizes, *window)):
-        return
-    ones = [1] * len(sizes)
-    axes = zip(sizes, window, attrs.get("strides", ones), attrs.get("dilations", ones), strict=True)
-    totals = [
-        max(0, (int(size) - 1) // stride * stride + (int(taps) - 1) * dilation + 1 - int(size))
-        for size, taps, stride, dilation in axes
-    ]
-    before = [(total + (mode == b"SAME_LOWER")) // 2 for total in totals]
-    attrs["pads"] = (*before, *(total - pad for total, pad in zip(totals, before, strict=True)))
-    del attrs["auto_pad"]
 
 
 class _Importer(ONNXGraphImporter):
@@ -60,16 +27,20 @@ class _Importer(ONNXGraphImporter):
         self._dtype: dict[str, str] = {}  # take each input's type from the model
         self.node_of_result: dict[str, str] = {}
 
+    def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
+        others = {node.op_type for node in graph.node} - CONVERTERS.keys()
+        nodes = [onnx.NodeProto(op_type=op) for op in others]
+        super()._check_for_unsupported_ops(onnx.GraphProto(node=nodes))
+
     def _convert_operator(self, op_name: str, inputs: Any, attrs: Any, opset: int) -> relax.Expr:
         name = attrs["tvm_custom"]["name"]
         try:
-            if op_name == "Conv":
-                _spell_out_same_padding(list(inputs), attrs)
-            clip = _clip_to_constants(list(inputs)) if op_name == "Clip" else None
-            if clip is None:
+            convert = CONVERTERS.get(op_name)
+            ours = convert([inputs[index] for index in range(4)], attrs) if convert else None
+            if ours is None:
                 result = super()._convert_operator(op_name, inputs, attrs, opset)
             else:
-                result = self.bb.normalize(clip)
+                result = self.bb.normalize(ours)
         except Exception as error:
             raise ValueError(f"TVM cannot import node {name!r} ({op_name}): {error}") from error
         if isinstance(result, relax.Call) and isinstance(result.ty, relax.TensorType):
@@ -94,7 +65,11 @@ def _node_names(main: relax.Function, node_of_result: dict[str, str]) -> dict[st
 
 
 def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    hoist_constants(model.graph)
     expand_qoperators(model.graph)
+    fold_sizes(model)
     fold_pads(model.graph)
     for node in model.graph.node:
         node.name = node.name or node.output[0]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper, numpy_helper
 
-from .._onnx_file import node_attributes
+from .._onnx_file import node_attributes, replace_nodes
 
 _UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
 _BINARY = ("Add", "Mul", "MatMul")
@@ -94,5 +94,4 @@ def expand_qoperators(graph: onnx.GraphProto) -> None:
             graph.initializer.extend(expansion.initializers)
         else:
             nodes.append(node)
-    del graph.node[:]
-    graph.node.extend(nodes)
+    replace_nodes(graph, nodes)
