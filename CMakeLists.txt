@@ -37,22 +37,30 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.cc)
-list(FILTER runtime_sources EXCLUDE REGEX "ffi_carrier.cc$")
+list(FILTER runtime_sources EXCLUDE REGEX "/bindings/(ffi|tvm19)_[a-z]+.cc$")
 add_library(runtime OBJECT ${runtime_sources} kernel_sources.cc)
-
-# The whole runtime as one object file, which `export_library` links into what it writes.
-add_custom_command(
-  OUTPUT runtime.o
-  COMMAND "${CMAKE_LINKER}" -r -x -o runtime.o $<TARGET_OBJECTS:runtime>
-  DEPENDS runtime $<TARGET_OBJECTS:runtime>
-  COMMAND_EXPAND_LISTS VERBATIM)
-add_custom_target(runtime_object ALL DEPENDS runtime.o)
-
-# tvm-ffi's symbols come from the process, as they do for every library that TVM exports.
 find_package(Threads REQUIRED)
-add_library(tvm_cudnn_int8 MODULE src/bindings/ffi_carrier.cc)
-target_link_libraries(tvm_cudnn_int8 PRIVATE runtime Threads::Threads ${CMAKE_DL_LIBS})
-target_link_options(tvm_cudnn_int8 PRIVATE -Wl,-z,nodelete)
 
-install(TARGETS tvm_cudnn_int8 LIBRARY DESTINATION .)
-install(FILES "${PROJECT_BINARY_DIR}/runtime.o" DESTINATION .)
+# The engine under one binding, twice: as a library for the package to load, and as one object file,
+# which `export_library` links into what it writes. TVM's symbols come from the process.
+function(add_runtime suffix)
+  add_library(binding${suffix} OBJECT ${ARGN})
+  set(objects $<TARGET_OBJECTS:runtime> $<TARGET_OBJECTS:binding${suffix}>)
+  add_custom_command(
+    OUTPUT runtime${suffix}.o
+    COMMAND "${CMAKE_LINKER}" -r -x -o runtime${suffix}.o ${objects}
+    DEPENDS runtime binding${suffix} ${objects}
+    COMMAND_EXPAND_LISTS VERBATIM)
+  add_custom_target(runtime_object${suffix} ALL DEPENDS runtime${suffix}.o)
+  install(FILES "${PROJECT_BINARY_DIR}/runtime${suffix}.o" DESTINATION .)
+
+  set(library tvm_cudnn_int8${suffix})
+  add_library(${library} MODULE ${objects})
+  target_link_libraries(${library} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_options(${library} PRIVATE -Wl,-z,nodelete)
+  install(TARGETS ${library} LIBRARY DESTINATION .)
+endfunction()
+
+add_runtime("" src/bindings/ffi_module.cc)
+target_sources(tvm_cudnn_int8 PRIVATE src/bindings/ffi_carrier.cc)
+add_runtime(_tvm19 src/bindings/tvm19_abi.cc src/bindings/tvm19_module.cc)

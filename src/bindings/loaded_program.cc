@@ -1,0 +1,86 @@
+#include "bindings/loaded_program.h"
+
+#include <dlfcn.h>
+
+#include <cstring>
+#include <filesystem>
+
+#include "bindings/arguments.h"
+#include "engine/dry_run.h"
+#include "support/error.h"
+#include "support/shared_library.h"
+
+namespace ci8 {
+
+std::string KindOf(uint32_t version) { return Concat("cudnn_int8_v", version); }
+
+void KeepThisLibraryLoaded() {
+  static const char inside = 0;
+  Dl_info info;
+  if (dladdr(&inside, &info)) dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
+void AddWheelFoldersNear(const void* symbol, int depth) {
+  Dl_info info;
+  if (!dladdr(symbol, &info)) return;
+  auto site = std::filesystem::path(info.dli_fname).parent_path();
+  while (depth-- > 0) site /= "..";
+  AddLibraryFolders(
+      {site / "nvidia/cudnn/lib", site / Concat("nvidia/cu", CUDA_VERSION / 1000, "/lib")});
+}
+
+LoadedProgram::LoadedProgram(std::string bytes, Settings settings) : program_(std::move(bytes)) {
+  uint32_t version;
+  std::memcpy(&version, program_.bytes().data() + 4, sizeof version);
+  kind_ = KindOf(version);
+  if (settings.executor.empty()) settings.executor = program_.executor();
+  executor_name_ = settings.executor;
+  for (const Region& region : program_.regions()) executors_.emplace_back(region, settings);
+}
+
+std::optional<size_t> LoadedProgram::FindRegion(const std::string& name) const {
+  for (size_t index = 0; index < executors_.size(); ++index) {
+    if (program_.regions()[index].name == name) return index;
+  }
+  return std::nullopt;
+}
+
+void LoadedProgram::Run(size_t region, const std::vector<const DLTensor*>& tensors,
+                        CUstream (*stream_of)(int)) {
+  Call call = CheckArguments(program_.regions()[region], tensors);
+  if (call.device != Call::kHost) call.stream = stream_of(call.device);
+  executors_[region].Run(call);
+}
+
+std::optional<LoadedProgram::Query> LoadedProgram::FindQuery(const std::string& name) {
+  using Numbers = const std::vector<int>&;
+  if (name == "cudnn_int8.metadata") {
+    return Query{0, [this](Numbers) { return program_.metadata(); }};
+  }
+  if (name == "cudnn_int8.executor") {
+    return Query{0, [this](Numbers) { return '"' + executor_name_ + '"'; }};
+  }
+  if (name == "cudnn_int8.profile") return Query{0, [this](Numbers) { return Profile(); }};
+  if (name == "cudnn_int8.describe") {
+    return Query{1, [this](Numbers n) { return DescribeProgram(program_, n[0]); }};
+  }
+  if (name == "cudnn_int8.compile_kernels") {
+    return Query{3, [this](Numbers n) { return CompileKernels(program_, n[0], n[1], n[2]); }};
+  }
+  return std::nullopt;
+}
+
+std::string LoadedProgram::Ask(const Query& query, const std::vector<int>& arguments) {
+  if (arguments.size() != query.arity) {
+    throw UsageError(Concat("expected ", query.arity, " numbers, and got ", arguments.size()));
+  }
+  return query.answer(arguments);
+}
+
+std::string LoadedProgram::Profile() {
+  std::string list;
+  for (Executor& executor : executors_) list += (list.empty() ? "" : ",") + executor.Profile();
+  return "[" + list + "]";
+}
+
+}  // namespace ci8
