@@ -1,0 +1,31 @@
+"""The peer: a network in float16 under torch.compile, frozen, channels-last, in a CUDA graph."""
+
+import torch
+
+from .networks import architecture
+from .rows import Row, sample_images
+
+
+class Peer:
+    @torch.no_grad()
+    def __init__(self, row: Row, batch: int, device: str):
+        from torch._inductor import config
+
+        config.freezing = True
+        torch.backends.cudnn.benchmark = True
+        network = architecture(row.network).eval()
+        network.to(device, torch.half, memory_format=torch.channels_last)
+        images = torch.from_numpy(sample_images(batch, row.size)).to(device)
+
+        @torch.compile(fullgraph=True, dynamic=False)
+        def forward(x: torch.Tensor) -> object:
+            return network(x.to(torch.half, memory_format=torch.channels_last))
+
+        for _ in range(3):
+            forward(images)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            forward(images)
+        self._keep_alive = forward, images  # the graph holds only addresses
+        self.facts = {"torch": torch.__version__}
+        self.call, self.wait = graph.replay, torch.cuda.synchronize

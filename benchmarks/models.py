@@ -1,0 +1,197 @@
+"""Checks and times 16 quantized CNNs beside the same networks in fp16 under torch.compile.
+
+Needs PyTorch and torchvision, torchao for the PT2E row, and TensorFlow for the TFLite row.
+
+Each seeded network is quantized by a real producer and compiled with a symbolic batch. All its
+convolutions must be offloaded, and it must agree with the producer's runtime. Both sides start
+from float32 images on the device. They warm up in parallel, and then take turns of back-to-back
+calls while all else is idle. A time is the median turn. The exit status says whether every check
+passed.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from model_table.rows import CHECKED_IMAGES, ROWS, Row
+from model_table.table import Results, failures, render
+from model_table.workers import Worker, WorkerError
+
+os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
+
+# torch.compile takes longest on these, so they start first and get several compilers.
+SLOW_NETWORKS = ("densenet121", "inception_v3", "efficientnet_b0", "mobilenet_v3_large", "yolo")
+
+
+class Run:
+    def __init__(self, arguments: argparse.Namespace, rows: list[Row], folder: Path):
+        self.arguments, self.rows, self.folder = arguments, rows, folder
+        self.results: Results = {row.name: {b: {} for b in arguments.batch} for row in rows}
+        self.started = time.monotonic()
+        self.workers: list[Worker] = []
+        # By the row's name or the network's, and the batch.
+        self.ours: dict[tuple[str, int], Future] = {}
+        self.peers: dict[tuple[str, int], Future] = {}
+
+    def log(self, text: str) -> None:
+        print(f"{time.monotonic() - self.started:6.1f} s  {text}", file=sys.stderr, flush=True)
+
+    def save(self) -> None:
+        if self.arguments.json:
+            self.arguments.json.write_text(json.dumps(self.results))
+
+    def start(self, label: str, maker: str, *arguments: object, **environment: str) -> tuple:
+        """The worker once it is ready, and its facts."""
+        begun = time.monotonic()
+        seconds = self.started + self.arguments.warm_seconds - begun
+        if seconds <= 0:
+            raise WorkerError("it ran out of time")
+        worker = Worker(maker, *arguments, OMP_NUM_THREADS="2", **environment)
+        self.workers.append(worker)
+        facts = worker.answer(seconds)
+        self.log(f"{label} took {time.monotonic() - begun:.0f} s")
+        return worker, facts
+
+    def produce(self, row: Row) -> None:
+        if not (self.folder / f"{row.name}.npz").exists():
+            label = f"producing {row.name}"
+            self.start(label, "producers.produce", row, self.folder, CUDA_VISIBLE_DEVICES="")[
+                0
+            ].stop()
+
+    def warm_ours(self, row: Row, batch: int, produced: Future) -> tuple:
+        produced.result()
+        label, device = f"{row.name}, batch {batch}", self.arguments.device
+        worker, facts = self.start(label, "ours.Ours", row, self.folder, batch, device)
+        if device == "cpu":
+            worker.stop()
+        return worker, facts
+
+    def warm_peer(self, row: Row, batch: int) -> tuple:
+        return self.start(
+            f"fp16 {row.network}, batch {batch}",
+            *("peer.Peer", row, batch, self.arguments.device),
+            TORCHINDUCTOR_CACHE_DIR=str(self.folder / "inductor"),
+            TORCHINDUCTOR_COMPILE_THREADS="4" if row.network in SLOW_NETWORKS else "1",
+        )
+
+    def warm(self, with_peers: bool) -> None:
+        batches, by_network = self.arguments.batch, {row.network: row for row in self.rows}
+        slow = [by_network[name] for name in SLOW_NETWORKS if name in by_network]
+        rows = [*slow, *(row for row in self.rows if row not in slow)]
+        with ThreadPoolExecutor(self.arguments.jobs) as pool:
+
+            def submit_peers(rows: list[Row]) -> None:
+                for row, batch in ((row, batch) for row in rows for batch in batches):
+                    if with_peers and (row.network, batch) not in self.peers:
+                        self.peers[row.network, batch] = pool.submit(self.warm_peer, row, batch)
+
+            try:
+                submit_peers(slow[:2])
+                produced = {row: pool.submit(self.produce, row) for row in rows}
+                for row in rows:
+                    submit_peers([row])
+                    for batch in batches:
+                        job = pool.submit(self.warm_ours, row, batch, produced[row])
+                        self.ours[row.name, batch] = job
+                pool.shutdown()
+            except KeyboardInterrupt:
+                pool.shutdown(wait=False, cancel_futures=True)
+                self.stop()
+                raise
+
+    def collect(self, job: Future, results: list[dict], side: str) -> Worker | None:
+        """Notes the job's facts, or its error, in each of `results`."""
+        error = job.exception()
+        for result in results:
+            if error:
+                result.setdefault("errors", []).append(f"{side}: {error}")
+            else:
+                result.update(job.result()[1])
+        return None if error else job.result()[0]
+
+    def measure(self, network: str, batch: int) -> None:
+        """A network's rows share their peer, and take turns with it."""
+        results = {r.name: self.results[r.name][batch] for r in self.rows if r.network == network}
+        workers = {n: self.collect(self.ours[n, batch], [results[n]], "ours") for n in results}
+        if (network, batch) in self.peers:
+            workers[""] = self.collect(self.peers[network, batch], [*results.values()], "peer")
+        if self.arguments.device == "cpu":
+            return
+        from resnet50 import ROUNDS, TURN_MILLISECONDS
+
+        turns: dict[str, list[float]] = {name: [] for name, worker in workers.items() if worker}
+        for turn in range(1 + ROUNDS):
+            for name, times in list(turns.items()):
+                try:
+                    count = max(1, round(TURN_MILLISECONDS / times[-1])) if times else 4
+                    times.append(workers[name].milliseconds(count))
+                    if name and turn == ROUNDS:
+                        results[name]["profile"] = workers[name].profile()
+                except WorkerError as error:
+                    del turns[name]
+                    for result in [results[name]] if name else results.values():
+                        result.setdefault("errors", []).append(f"timing: {error}")
+        for name, result in results.items():
+            for side, key in (("ours", name), ("peer", "")):
+                if key in turns:
+                    result[side] = statistics.median(turns[key][1:])
+            self.log(f"{name}, batch {batch}: {result.get('ours')} ms, fp16 {result.get('peer')}")
+
+    def stop(self) -> None:
+        for worker in self.workers:
+            worker.stop()
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, names = parser.add_argument, [row.name for row in ROWS]
+    add("--models", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
+    add("--batch", type=int, nargs="+", help="default: 1 and 32")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu checks, and times nothing")
+    add("--work", type=Path, help="a folder to keep and reuse models and torch.compile's cache in")
+    add("--prepare", action="store_true", help="only make the models, which needs no GPU")
+    add("--no-peer", action="store_true", help="time only ours")
+    add("--jobs", type=int, default=os.cpu_count(), help="how many processes warm up at once")
+    add("--warm-seconds", type=float, default=7200, help="time what is ready after this long")
+    add("--json", type=Path, help="also write everything here, profiles included")
+    arguments = parser.parse_args()
+    arguments.batch = arguments.batch or (
+        [1, 32] if arguments.device == "cuda" else [CHECKED_IMAGES]
+    )
+    return arguments
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    rows, timed = [row for row in ROWS if row.name in arguments.models], arguments.device == "cuda"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (arguments.work or Path(scratch)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        run = Run(arguments, rows, folder)
+        try:
+            if arguments.prepare:
+                with ThreadPoolExecutor(arguments.jobs) as pool:
+                    list(pool.map(run.produce, rows))
+                return 0
+            run.warm(with_peers=timed and not arguments.no_peer)
+            for network in dict.fromkeys(row.network for row in rows):
+                for batch in arguments.batch:
+                    run.measure(network, batch)
+                    run.save()
+        finally:
+            run.stop()
+    print(render(run.results, arguments.batch if timed else []))
+    return bool(failures(run.results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
