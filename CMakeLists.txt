@@ -28,7 +28,8 @@ include_directories(src)
 # The reference executor must round exactly where its source says.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cu src/kernels/*.cuh src/kernels/params.h)
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cu src/kernels/*.cuh src/kernels/params.h
+     src/program/weight_layout.h)
 add_custom_command(
   OUTPUT kernel_sources.cc
   COMMAND "${CMAKE_COMMAND}" "-DSOURCES=${kernel_sources}" -DOUTPUT=kernel_sources.cc

@@ -21,6 +21,7 @@ def options(
     fusion: bool | None = None,
     tactics: Sequence[str] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    tf32: bool | None = None,
 ) -> Iterator[None]:
     """Sets options for the models that are compiled or loaded inside the block.
 
@@ -32,6 +33,7 @@ def options(
         fusion: False gives every op a layer of its own.
         tactics: the only tactics to use, for each layer that one of them can run.
         cache_dir: where tuned choices and compiled kernels are kept.
+        tf32: True lets cuDNN round the inputs of float32 convolutions to TF32, which is faster.
     """
     if executor not in (None, "cuda", "reference"):
         raise ValueError(f"the executor is 'cuda' or 'reference', not {executor!r}")
@@ -42,6 +44,7 @@ def options(
         "fusion": fusion,
         "tactics": None if tactics is None else list(tactics),
         "cache_dir": None if cache_dir is None else os.path.abspath(cache_dir),
+        "tf32": None if tf32 is None else bool(tf32),
     }
     given = {name: value for name, value in values.items() if value is not None}
     token = _given.set({**_given.get(), **given})

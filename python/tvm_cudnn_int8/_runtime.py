@@ -44,6 +44,11 @@ def carrier_module() -> tvm_ffi.Module:
     return load_library().create_carrier(str(_LIBRARY_FOLDER / "runtime.o"))
 
 
+def environment() -> dict[str, Any]:
+    """The driver, GPUs, NVRTC, cuDNN and cache. A part that cannot be used has an "error"."""
+    return json.loads(load_library().describe_environment(_settings()))
+
+
 def modules_in(root: tvm_ffi.Module) -> Iterator[tvm_ffi.Module]:
     yield root
     for child in root.imports:

@@ -46,22 +46,31 @@ Call CheckArguments(const Region& region, const std::vector<const DLTensor*>& te
     throw UsageError(Concat(region.name, " takes ", inputs, " inputs and ", region.outputs.size(),
                             " outputs, and got ", tensors.size(), " tensors"));
   }
-  const int64_t batch = region.batch || tensors[0]->ndim == 0 ? region.batch : tensors[0]->shape[0];
+  auto port_of = [&](size_t i) -> const Port& {
+    return i < inputs ? region.inputs[i] : region.outputs[i - inputs];
+  };
+  size_t leader = 0;  // outputs always have the batch axis
+  while (!region.tensors[port_of(leader).tensor].batched) ++leader;
+  const int64_t batch =
+      region.batch || tensors[leader]->ndim == 0 ? region.batch : tensors[leader]->shape[0];
   Call call{0, {}, DeviceOf(*tensors[0]), nullptr};
   for (size_t i = 0; i < tensors.size(); ++i) {
     const DLTensor& tensor = *tensors[i];
-    const Port& port = i < inputs ? region.inputs[i] : region.outputs[i - inputs];
+    const Port& port = port_of(i);
+    const bool batched = region.tensors[port.tensor].batched;
     const DType dtype = region.tensors[port.tensor].dtype;
     auto refuse = [&](const std::string& why) {
       return UsageError(Concat(i < inputs ? "input " : "output ", i < inputs ? i : i - inputs,
                                " of ", region.name, " ", why));
     };
     const int64_t* shape = tensor.shape;
-    if (NameOf(tensor.dtype) != NameOf(dtype) || tensor.ndim == 0 || shape[0] != batch ||
-        !std::equal(port.shape.begin(), port.shape.end(), shape + 1, shape + tensor.ndim)) {
-      throw refuse(Concat("must be ", NameOf(dtype),
-                          Join(std::to_string(batch), port.shape.begin(), port.shape.end()),
-                          ", and is ", NameOf(tensor.dtype), Join("", shape, shape + tensor.ndim)));
+    if (NameOf(tensor.dtype) != NameOf(dtype) || tensor.ndim == 0 ||
+        (batched && shape[0] != batch) ||
+        !std::equal(port.shape.begin(), port.shape.end(), shape + batched, shape + tensor.ndim)) {
+      throw refuse(
+          Concat("must be ", NameOf(dtype),
+                 Join(batched ? std::to_string(batch) : "", port.shape.begin(), port.shape.end()),
+                 ", and is ", NameOf(tensor.dtype), Join("", shape, shape + tensor.ndim)));
     }
     void* data = static_cast<char*>(tensor.data) + tensor.byte_offset;
     if (batch > 0 && !IsDense(tensor)) throw refuse("must be contiguous");
@@ -71,7 +80,9 @@ Call CheckArguments(const Region& region, const std::vector<const DLTensor*>& te
     call.arguments.push_back(data);
   }
   int64_t most_pixels = 1;
-  for (const Tensor& tensor : region.tensors) most_pixels = std::max(most_pixels, tensor.pixels());
+  for (const Tensor& tensor : region.tensors) {
+    if (tensor.batched) most_pixels = std::max(most_pixels, tensor.pixels());
+  }
   if (batch > kMaxPixels / most_pixels) {
     throw UsageError(Concat("a batch of ", batch, " is too large: at most ",
                             kMaxPixels / most_pixels, " images go in one call"));

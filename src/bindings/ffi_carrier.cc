@@ -5,6 +5,8 @@
 
 #include <filesystem>
 
+#include "engine/environment.h"
+
 namespace ci8 {
 namespace {
 
@@ -31,7 +33,12 @@ ffi::Module CreateCarrier(std::string object_file) {
   return ffi::Module(ffi::make_object<Carrier>(std::move(object_file)));
 }
 
+std::string Environment(std::string settings) {
+  return DescribeEnvironment(Settings::Read(settings));
+}
+
 }  // namespace
 }  // namespace ci8
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(create_carrier, ci8::CreateCarrier)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(describe_environment, ci8::Environment)

@@ -17,7 +17,47 @@ int TensorCoreWidth(int architecture) {
   return architecture / 10 == 10 ? 8192 : 1024;
 }
 
+CUdevice Handle(int ordinal) {
+  CUdevice device;
+  if (Driver().cuDeviceGet(&device, ordinal) != CUDA_SUCCESS) {
+    throw UsageError(Concat("there is no GPU cuda:", ordinal));
+  }
+  return device;
+}
+
 }  // namespace
+
+Gpu DescribeGpu(int ordinal) {
+  const CUdevice device = Handle(ordinal);
+  Gpu gpu;
+  auto attribute = [&](CUdevice_attribute name) {
+    int value;
+    CI8_CUDA(cuDeviceGetAttribute, &value, name, device);
+    return value;
+  };
+  char name[256];
+  CI8_CUDA(cuDeviceGetName, name, sizeof name, device);
+  gpu.name = name;
+  gpu.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                     attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  gpu.feature_level = gpu.architecture;
+  gpu.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  gpu.shared_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  gpu.shared_per_multiprocessor =
+      attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+  gpu.bytes_per_second = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
+                         attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
+  gpu.int8_operations_per_second = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE) *
+                                   gpu.multiprocessors * TensorCoreWidth(gpu.architecture);
+  return gpu;
+}
+
+void RequireSupported(const Gpu& gpu) {
+  if (gpu.architecture < kOldestArchitecture) {
+    throw std::runtime_error(Concat(gpu.name, " has compute capability ", gpu.architecture / 10,
+                                    ".", gpu.architecture % 10, ", and 7.5 or later is needed"));
+  }
+}
 
 const Device& Device::Get(int ordinal) {
   static std::mutex mutex;
@@ -28,35 +68,9 @@ const Device& Device::Get(int ordinal) {
   return found->second;
 }
 
-Device::Device(int ordinal) : ordinal_(ordinal) {
-  CUdevice device;
-  if (Driver().cuDeviceGet(&device, ordinal) != CUDA_SUCCESS) {
-    throw UsageError(Concat("there is no GPU cuda:", ordinal));
-  }
-  auto attribute = [&](CUdevice_attribute name) {
-    int value;
-    CI8_CUDA(cuDeviceGetAttribute, &value, name, device);
-    return value;
-  };
-  char name[256];
-  CI8_CUDA(cuDeviceGetName, name, sizeof name, device);
-  gpu_.name = name;
-  gpu_.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                      attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  if (gpu_.architecture < kOldestArchitecture) {
-    throw std::runtime_error(Concat(name, " has compute capability ", gpu_.architecture / 10, ".",
-                                    gpu_.architecture % 10, ", and 7.5 or later is needed"));
-  }
-  gpu_.feature_level = gpu_.architecture;
-  gpu_.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  gpu_.shared_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  gpu_.shared_per_multiprocessor =
-      attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
-  gpu_.bytes_per_second = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
-                          attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
-  gpu_.int8_operations_per_second = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE) *
-                                    gpu_.multiprocessors * TensorCoreWidth(gpu_.architecture);
-  CI8_CUDA(cuDevicePrimaryCtxRetain, &context_, device);
+Device::Device(int ordinal) : ordinal_(ordinal), gpu_(DescribeGpu(ordinal)) {
+  RequireSupported(gpu_);
+  CI8_CUDA(cuDevicePrimaryCtxRetain, &context_, Handle(ordinal));
 }
 
 Device::Scope::Scope(const Device& device) {

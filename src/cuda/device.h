@@ -18,6 +18,12 @@ struct Gpu {
   bool has_wgmma() const { return architecture == 90 && feature_level == 90; }
 };
 
+// Creates no context.
+Gpu DescribeGpu(int ordinal);
+
+// Throws for a GPU that is too old.
+void RequireSupported(const Gpu& gpu);
+
 // A GPU and its primary context, which TVM and PyTorch use too. Lives as long as the process.
 class Device {
  public:

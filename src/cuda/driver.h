@@ -9,7 +9,7 @@
 
 // clang-format off
 #define CI8_DRIVER_ENTRIES(X)                                                                     \
-  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString)                                             \
+  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) X(cuDeviceGetCount)                         \
   X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain)           \
   X(cuCtxGetCurrent) X(cuCtxPushCurrent) X(cuCtxPopCurrent)                                       \
   X(cuMemAlloc) X(cuMemFree) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemsetD8Async)         \

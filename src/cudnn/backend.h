@@ -3,6 +3,7 @@
 
 #include <cudnn_graph.h>
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
@@ -51,6 +52,13 @@ class Descriptor {
     T value{};
     GetArray(name, type, &value, 1);
     return value;
+  }
+  template <class T>
+  std::vector<T> GetList(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type,
+                         int64_t most) const {
+    std::vector<T> values(most);
+    values.resize(std::min(GetArray(name, type, values.data(), most), most));
+    return values;
   }
   std::string GetText(cudnnBackendAttributeName_t name) const;
   std::vector<Descriptor> GetChildren(cudnnBackendAttributeName_t name,

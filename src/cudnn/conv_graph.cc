@@ -21,9 +21,27 @@ std::optional<DType> ByteTypeHolding(const Step& round) {
   return std::nullopt;
 }
 
-bool CanTake(const Region& region, const Step& step) {
-  if (step.kind == Step::Kind::kRound) return ByteTypeHolding(step).has_value();
-  return step.kind != Step::Kind::kAddTensor || region.tensors[step.tensor].in_arena();
+bool CanTake(const Region& region, const Step& step, const Tensor& output) {
+  switch (step.kind) {
+    case Step::Kind::kAffine:
+    case Step::Kind::kChannelAffine:
+    case Step::Kind::kClamp:
+    case Step::Kind::kRoundFloat16:
+      return true;
+    case Step::Kind::kRound:
+      return ByteTypeHolding(step).has_value();
+    case Step::Kind::kAddTensor: {
+      const Tensor& added = region.tensors[step.tensor];
+      return added.aligned() && added.SameShape(output) && added.dtype != DType::kInt32;
+    }
+    default:
+      return false;
+  }
+}
+
+void SetPitch(GraphTensor& tensor, int64_t pitch) {
+  const auto [n, c, h, w] = tensor.dimensions;
+  tensor.strides = {h * w * pitch, 1, w * pitch, pitch};
 }
 
 class Builder {
@@ -34,7 +52,10 @@ class Builder {
   ConvGraph Build(bool fuse) {
     const std::vector<Step>& steps = layer_.epilogue;
     size_t taken = 0;
-    while (fuse && taken < steps.size() && CanTake(region_, steps[taken])) ++taken;
+    while (taken < steps.size() && CanTake(region_, steps[taken], region_.tensors[layer_.output]) &&
+           (fuse || (taken == 0 && steps[0].kind == Step::Kind::kRoundFloat16))) {
+      ++taken;
+    }
     ChooseOutput(taken);
     Vector offsets = AddConvolution();
     for (size_t i = 0; i < taken; ++i) {
@@ -49,16 +70,27 @@ class Builder {
     if (!offsets.empty()) Apply(Kind::kAdd, AddVector(offsets));
     Retype(graph_.output.dtype);
     graph_.tensors[value_].role = Role::kOutput;
+    SetPitch(graph_.tensors[value_], graph_.output.pitch());
     return graph_;
   }
 
  private:
   void ChooseOutput(size_t taken) {
-    graph_.output = region_.tensors[layer_.output];
-    graph_.tail.assign(layer_.epilogue.begin() + taken, layer_.epilogue.end());
-    graph_.leaves_tail = !graph_.tail.empty() || !graph_.output.in_arena();
-    graph_.output.storage = Storage::kArena;
-    if (graph_.leaves_tail && !exact()) graph_.output.dtype = DType::kFloat32;
+    const std::vector<Step>& steps = layer_.epilogue;
+    const Tensor& output = graph_.output = region_.tensors[layer_.output];
+    const bool sums_integers = taken == 0 && !IsFloat(region_.tensors[layer_.input].dtype);
+    graph_.tail.assign(steps.begin() + taken, steps.end());
+    graph_.leaves_tail = !graph_.tail.empty() || !output.aligned() ||
+                         (output.dtype == DType::kInt32 && !sums_integers);
+    if (!graph_.leaves_tail) return;
+    const bool wants_integers =
+        steps.empty() ? output.dtype == DType::kInt32 : steps[0].is_integer();
+    const bool halves = taken == steps.size()
+                            ? output.dtype == DType::kFloat16
+                            : taken > 0 && steps[taken - 1].kind == Step::Kind::kRoundFloat16;
+    graph_.output = output.Whole(sums_integers && wants_integers ? DType::kInt32
+                                 : halves                        ? DType::kFloat16
+                                                                 : DType::kFloat32);
   }
 
   bool exact() const { return graph_.output.dtype == DType::kInt32; }
@@ -67,7 +99,7 @@ class Builder {
   Vector AddConvolution() {
     Tensor& input = graph_.input = region_.tensors[layer_.input];
     if (layer_.groups != 1 &&
-        (input.channels != input.pitch() || graph_.output.channels != graph_.output.pitch())) {
+        (input.channels % kChannelAlignment || graph_.output.channels % kChannelAlignment)) {
       throw Unsupported("groups with padded channels");
     }
     const int zero_point = layer_.zero_point - (input.dtype == DType::kUInt8 ? 128 : 0);
@@ -75,18 +107,19 @@ class Builder {
     Window& window = graph_.window = layer_.window;
     graph_.copies_input = input.dtype == DType::kUInt8 || (zero_point != 0 && window.padded());
     if (graph_.copies_input) {
-      input.dtype = DType::kInt8;
+      input = input.Whole(DType::kInt8);
       input.height += std::exchange(window.y.pad_before, 0) + std::exchange(window.y.pad_after, 0);
       input.width += std::exchange(window.x.pad_before, 0) + std::exchange(window.x.pad_after, 0);
     }
     if (batch_ * input.pixels() > kMaxPixels) throw Unsupported("the padded input is too large");
-    const int filters = graph_.output.pitch(), depth = GroupDepth(layer_, input);
+    const int filters = graph_.output.padded_channels(), depth = GroupDepth(layer_, input);
     const int data = AddActivation(Role::kInput, input);
     const int weights =
-        AddTensor(Role::kWeights, DType::kInt8, {filters, depth, window.y.size, window.x.size});
+        AddTensor(Role::kWeights, input.dtype, {filters, depth, window.y.size, window.x.size});
     // Typed int32, this tensor crashes cuDNN 9.19 when a scaled tensor is added before a bias.
     value_ = AddVirtual(exact() ? DType::kInt32 : DType::kFloat32);
-    graph_.ops.push_back({Kind::kConv, DType::kInt32, data, weights, value_});
+    graph_.ops.push_back({Kind::kConv, IsFloat(input.dtype) ? DType::kFloat32 : DType::kInt32, data,
+                          weights, value_});
 
     Vector offsets;
     const int8_t* filter = region_.Data<int8_t>(layer_.weights);
@@ -110,6 +143,7 @@ class Builder {
 
   void AddOther(const Step& step, bool stored) {
     if (step.kind == Step::Kind::kClamp) return AddClamp(step.low, step.high);
+    if (step.kind == Step::Kind::kRoundFloat16) return Retype(DType::kFloat16);
     if (step.kind == Step::Kind::kRound) {
       const bool to_output = stored && SizeOf(graph_.output.dtype) == 1;
       const DType dtype = to_output ? graph_.output.dtype : *ByteTypeHolding(step);
@@ -137,11 +171,12 @@ class Builder {
     if (!std::isinf(high)) Apply(Kind::kMin, AddVector(Uniform(high)));
   }
 
-  // Gives the current value a type. The convolution's own result, and one that is already
-  // rounded to another type, need an op in between.
+  // Gives the current value a type. One that is already rounded to another type needs an op in
+  // between, and so does the convolution's own result, unless it is a float like the input.
   void Retype(DType dtype) {
     const DType current = graph_.tensors[value_].dtype;
-    if (graph_.ops.size() == 1 || (SizeOf(current) == 1 && current != dtype)) {
+    const bool native = IsFloat(dtype) && dtype == graph_.input.dtype;
+    if ((graph_.ops.size() == 1 && !native) || (SizeOf(current) < 4 && current != dtype)) {
       Apply(Kind::kIdentity, -1);
     }
     graph_.tensors[value_].dtype = dtype;
@@ -154,28 +189,28 @@ class Builder {
                           std::exchange(value_, result), operand, result});
   }
 
-  Vector Uniform(double value) const { return Vector(graph_.output.pitch(), value); }
+  Vector Uniform(double value) const { return Vector(graph_.output.padded_channels(), value); }
 
   int AddVector(const Vector& values) {
-    const int id = AddTensor(Role::kVector, DType::kFloat32, {1, graph_.output.pitch(), 1, 1});
+    const int id =
+        AddTensor(Role::kVector, DType::kFloat32, {1, graph_.output.padded_channels(), 1, 1});
     graph_.tensors[id].index = graph_.vectors.size();
     graph_.vectors.insert(graph_.vectors.end(), values.begin(), values.end());
     return id;
   }
 
-  int AddVirtual(DType dtype) {
-    Tensor shape = graph_.output;
-    shape.dtype = dtype;
-    return AddActivation(Role::kVirtual, shape);
-  }
+  int AddVirtual(DType dtype) { return AddActivation(Role::kVirtual, graph_.output.Whole(dtype)); }
 
   int AddActivation(Role role, const Tensor& tensor) {
-    return AddTensor(role, tensor.dtype, {batch_, tensor.pitch(), tensor.height, tensor.width});
+    const int id = AddTensor(role, tensor.dtype,
+                             {batch_, tensor.padded_channels(), tensor.height, tensor.width});
+    SetPitch(graph_.tensors[id], tensor.pitch());
+    return id;
   }
 
   int AddTensor(Role role, DType dtype, std::array<int64_t, 4> dimensions) {
-    const auto [n, c, h, w] = dimensions;
-    graph_.tensors.push_back({role, -1, dtype, dimensions, {h * w * c, 1, w * c, c}});
+    SetPitch(graph_.tensors.emplace_back(GraphTensor{role, -1, dtype, dimensions, {}}),
+             dimensions[1]);
     return graph_.tensors.size() - 1;
   }
 

@@ -28,9 +28,9 @@ struct ConvGraph {
   std::vector<GraphTensor> tensors;
   std::vector<GraphOp> ops;
   Window window;
-  std::vector<float> vectors;  // per-channel operands, each of output.pitch() values
+  std::vector<float> vectors;  // per-channel operands, each for the padded channels
 
-  // cuDNN reads int8 and pads with zeros. Any other input is first copied to this form.
+  // cuDNN reads no uint8 and pads with zeros. Any other input is first copied to this form.
   Tensor input;
   bool copies_input = false;
   // The steps that cuDNN cannot take, and any store to the caller's tensor, are left to a

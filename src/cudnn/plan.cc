@@ -9,12 +9,13 @@ namespace ci8::cudnn {
 namespace {
 
 constexpr int64_t kByteAlignment = 16;
+constexpr int kMostFloatProposals = 64;
 
 int64_t UniqueId(size_t tensor) { return tensor + 1; }
 
 cudnnDataType_t ToCudnn(DType dtype) {
   constexpr cudnnDataType_t kTypes[] = {CUDNN_DATA_INT8, CUDNN_DATA_UINT8, CUDNN_DATA_INT32,
-                                        CUDNN_DATA_FLOAT};
+                                        CUDNN_DATA_FLOAT, CUDNN_DATA_HALF};
   return kTypes[static_cast<int>(dtype)];
 }
 
@@ -92,12 +93,35 @@ Descriptor OperationGraph(const Handle& handle, const ConvGraph& graph) {
       .Finalize();
 }
 
+Descriptor EngineOf(const Descriptor& config) {
+  return config.GetChildren(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
+}
+
+// Whether an engine sums float products in float32, in the same order on every run.
+bool IsPrecise(const Descriptor& engine, DType input, bool allow_tf32) {
+  for (cudnnBackendNumericalNote_t note : engine.GetList<cudnnBackendNumericalNote_t>(
+           CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
+           CUDNN_NUMERICAL_NOTE_TYPE_COUNT)) {
+    switch (note) {
+      case CUDNN_NUMERICAL_NOTE_TENSOR_CORE:
+        if (input == DType::kFloat32 && !allow_tf32) return false;
+        break;
+      case CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS:
+      case CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION:
+      case CUDNN_NUMERICAL_NOTE_FFT:
+      case CUDNN_NUMERICAL_NOTE_WINOGRAD:
+      case CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC:
+        return false;
+      default:
+        break;
+    }
+  }
+  return true;
+}
+
 EngineChoice ChoiceOf(const Descriptor& config) {
   EngineChoice choice;
-  choice.engine =
-      config.GetChildren(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)
-          .at(0)
-          .Get<int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64);
+  choice.engine = EngineOf(config).Get<int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64);
   for (const Descriptor& knob :
        config.GetChildren(CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR,
                           CUDNN_KNOB_TYPE_COUNTS)) {
@@ -128,7 +152,8 @@ Descriptor EngineConfig(const Descriptor& operation_graph, const EngineChoice& c
 }  // namespace
 
 std::vector<EngineChoice> ProposeEngines(const cuda::Device& device, const ConvGraph& graph,
-                                         int most) {
+                                         int most, bool allow_tf32) {
+  const bool floats = IsFloat(graph.input.dtype);
   const Handle handle(device);
   std::vector<EngineChoice> choices;
   for (cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
@@ -138,8 +163,11 @@ std::vector<EngineChoice> ProposeEngines(const cuda::Device& device, const ConvG
               .SetChildren(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, {OperationGraph(handle, graph)})
               .Set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode)
               .Finalize();
-      for (const Descriptor& config : heuristics.GetChildren(
-               CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, most)) {
+      for (const Descriptor& config :
+           heuristics.GetChildren(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
+                                  floats ? kMostFloatProposals : most)) {
+        if (static_cast<int>(choices.size()) == most) break;
+        if (floats && !IsPrecise(EngineOf(config), graph.input.dtype, allow_tf32)) continue;
         choices.push_back(ChoiceOf(config));
       }
     } catch (const Unsupported&) {

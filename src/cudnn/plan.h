@@ -15,9 +15,10 @@ struct EngineChoice {
   std::map<int, int64_t> knobs;  // by cudnnBackendKnobType_t
 };
 
-// What cuDNN's heuristics propose for the graph, best first. Empty if it has no engine.
+// What cuDNN's heuristics propose for the graph, best first. Empty if it has no engine that
+// keeps to the arithmetic contract.
 std::vector<EngineChoice> ProposeEngines(const cuda::Device& device, const ConvGraph& graph,
-                                         int most);
+                                         int most, bool allow_tf32);
 
 // A compiled graph. It owns its kernel, so it must outlive any CUDA graph that captured it.
 class Plan {

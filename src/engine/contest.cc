@@ -62,7 +62,7 @@ std::vector<Entrant> Enter(const Contest& contest, Toolchain& toolchain) {
     std::vector<Knobs> candidates;
     Try(absent, [&] { candidates = tactic->Candidates(contest.task, toolchain); });
     if (contest.tactics.size() > 1) {
-      candidates.resize(std::min(candidates.size(), tactic->Quota(toolchain.gpu())));
+      candidates.resize(std::min(candidates.size(), tactic->Quota(contest.task, toolchain.gpu())));
     }
     if (candidates.empty()) entrants.push_back({tactic, absent, nullptr});
     for (Knobs& knobs : candidates) {
@@ -83,7 +83,7 @@ void BuildBaseline(const Task& task, Field& field, Toolchain& toolchain) {
 
 Choice Race(const Task& task, Field field, const TestData& data, CUdeviceptr constants,
             const Settings& settings) {
-  Trial trial(task, field.baseline, data, constants);
+  Trial trial(task, field.baseline, data, constants, settings.tf32);
   Choice choice;
   double best = INFINITY;
   for (Entrant& entrant : field.entrants) {
@@ -144,6 +144,7 @@ std::vector<Choice> HoldContests(const std::vector<Contest>& contests, Toolchain
   std::vector<Choice> choices;
   Progress progress("timing layers", contests.size());
   for (size_t i = 0; i < contests.size(); ++i, progress.Advance()) {
+    const DiskCache::Turn turn(toolchain.cache(), settings.check_interrupt);
     NamingLayer(contests[i].task, [&] {
       choices.push_back(Race(contests[i].task, std::move(fields[i]), *data, constants, settings));
     });

@@ -1,9 +1,11 @@
 #include "engine/disk_cache.h"
 
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
@@ -59,6 +61,15 @@ void DiskCache::Put(const std::string& key, const std::string& value) const {
   if (close(file) != 0 || !written ||
       std::rename(partial.c_str(), (folder_ + "/" + Digest(key)).c_str()) != 0) {
     unlink(partial.c_str());
+  }
+}
+
+DiskCache::Turn::Turn(const DiskCache& cache, const std::function<void()>& check_interrupt)
+    : folder_(cache.IsPrivate() ? opendir(cache.folder_.c_str()) : nullptr, closedir) {
+  for (int milliseconds = 0; folder_ && milliseconds < 10'000; ++milliseconds) {
+    if (flock(dirfd(folder_.get()), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
+    check_interrupt();
+    usleep(1000);
   }
 }
 

@@ -1,6 +1,10 @@
 #pragma once
 
+#include <dirent.h>
+
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -17,6 +21,16 @@ class DiskCache {
 
   // Removes the oldest files until the rest take at most `most_bytes`.
   void Trim(uintmax_t most_bytes = uintmax_t{1} << 30) const;
+
+  // Processes that share a cache take turns to time candidates, so that they do not slow each
+  // other's. One that has waited for ten seconds goes ahead.
+  class Turn {
+   public:
+    Turn(const DiskCache& cache, const std::function<void()>& check_interrupt);
+
+   private:
+    std::unique_ptr<DIR, int (*)(DIR*)> folder_;  // closing it ends the turn
+  };
 
  private:
   bool IsPrivate() const;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "engine/device_weights.h"
 #include "engine/kernel_tactic.h"
 #include "kernels/sources.h"
 #include "support/error.h"
@@ -66,6 +67,16 @@ std::string CompileKernels(const Program& program, int batch, int architecture, 
   std::set<std::string> seen;
   std::vector<std::string> sources;
   Json kernels = Json::array();
+  auto add = [&](const KernelSpec& spec, const char* tactic, const Task& task, const Knobs& knobs) {
+    std::string source = spec.definitions.Build(spec.file, architecture);
+    if (!seen.insert(source).second) return;
+    kernels.push_back({{"tactic", tactic},
+                       {"signature", task.Signature()},
+                       {"knobs", knobs},
+                       {"shared_bytes", spec.shared_bytes},
+                       {"cache_key", CubinKey(source, architecture)}});
+    sources.push_back(std::move(source));
+  };
   for (const Region& region : program.regions()) {
     for (int first = 0; first < static_cast<int>(region.layers.size()); ++first) {
       for (const Tactic* any : AllTactics()) {
@@ -76,14 +87,11 @@ std::string CompileKernels(const Program& program, int batch, int architecture, 
         candidates.resize(std::min<size_t>(candidates.size(), most));
         for (const Knobs& knobs : candidates) {
           const KernelSpec spec = tactic->Specify(task, knobs, gpu);
-          std::string source = spec.definitions.Build(spec.file, architecture);
-          if (!seen.insert(source).second) continue;
-          kernels.push_back({{"tactic", tactic->name()},
-                             {"signature", task.Signature()},
-                             {"knobs", knobs},
-                             {"shared_bytes", spec.shared_bytes},
-                             {"cache_key", CubinKey(source, architecture)}});
-          sources.push_back(std::move(source));
+          add(spec, tactic->name(), task, knobs);
+          if (task.main().given_weights >= 0) {
+            add(SpecifyPacking(region, task.main(), *spec.layout, gpu), tactic->name(), task,
+                knobs);
+          }
         }
       }
     }

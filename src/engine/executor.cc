@@ -97,7 +97,7 @@ Instance& Executor::InstanceFor(const cuda::Device& device, int batch, bool capt
 int64_t Executor::ArgumentBytes(size_t index, int batch) const {
   const size_t inputs = region_.inputs.size();
   const Port& port = index < inputs ? region_.inputs[index] : region_.outputs[index - inputs];
-  return region_.tensors[port.tensor].image_bytes() * batch;
+  return region_.tensors[port.tensor].bytes(batch);
 }
 
 void Executor::RunOnGpuFromHost(const Call& call) {

@@ -10,7 +10,8 @@ Instance::Instance(const Region& region, int batch, Toolchain& toolchain, CUdevi
     : region_(region),
       batch_(batch),
       toolchain_(toolchain),
-      stages_(Tune(region, batch, toolchain, constants, settings)) {
+      stages_(Tune(region, batch, toolchain, constants, settings)),
+      memory_(region, constants) {
   std::vector<Span> spans;
   int64_t workspace_size = 0;
   for (const Stage& stage : stages_) {
@@ -18,7 +19,7 @@ Instance::Instance(const Region& region, int batch, Toolchain& toolchain, CUdevi
     edge.tensors.push_back(stage.task.last().output);
     edge.tensors.erase(
         std::remove_if(edge.tensors.begin(), edge.tensors.end(),
-                       [&](int tensor) { return region.tensors[tensor].in_arena(); }),
+                       [&](int tensor) { return !region.tensors[tensor].is_port(); }),
         edge.tensors.end());
     edge.addresses.resize(edge.tensors.size());
     if (!edge.tensors.empty()) edges_.push_back(std::move(edge));
@@ -28,9 +29,10 @@ Instance::Instance(const Region& region, int batch, Toolchain& toolchain, CUdevi
   const ArenaPlan plan = PlanArena(region, spans, batch);
   arena_size_ = plan.size + workspace_size;
   arena_ = cuda::Allocate(arena_size_);
-  for (int64_t offset : plan.offsets) memory_.tensors.push_back(arena_.get() + offset);
+  for (size_t i = 0; i < region.tensors.size(); ++i) {
+    if (region.tensors[i].in_arena()) memory_.tensors[i] = arena_.get() + plan.offsets[i];
+  }
   memory_.workspace = arena_.get() + plan.size;
-  memory_.constants = constants;
 }
 
 Instance::~Instance() {

@@ -2,33 +2,21 @@
 
 #include <algorithm>
 
-#include "support/error.h"
+#include "engine/device_weights.h"
 
 namespace ci8 {
 namespace {
 
-// A kernel that starts early fills the multiprocessors that fall free first. If more than their
-// share of persistent blocks fitted there, others would stay idle for the whole layer.
-int SharedBytesOf(const KernelSpec& spec, const cuda::Gpu& gpu) {
-  if (!spec.most_resident || spec.blocks <= spec.most_resident * gpu.multiprocessors)
-    return spec.shared_bytes;
-  return std::max(spec.shared_bytes, gpu.shared_per_multiprocessor / (spec.most_resident + 1));
-}
-
-int64_t GridOf(const KernelSpec& spec, CUfunction function, const cuda::Gpu& gpu) {
-  int resident;
-  CI8_CUDA(cuOccupancyMaxActiveBlocksPerMultiprocessor, &resident, function, spec.threads,
-           SharedBytesOf(spec, gpu));
-  if (resident == 0) throw Unsupported("a block does not fit on a multiprocessor");
-  if (!spec.most_resident) return spec.blocks;
-  const int slots = std::min(resident, spec.most_resident) * gpu.multiprocessors;
-  return std::min<int64_t>(spec.blocks, std::max(slots / spec.grid_unit, 1) * spec.grid_unit);
-}
-
 class KernelRunner final : public Runner {
  public:
   KernelRunner(const Task& task, const KernelSpec& spec, Toolchain& toolchain)
-      : task_(task), kernel_(spec, toolchain), encode_maps_(spec.encode_maps) {}
+      : task_(task), kernel_(spec, toolchain), encode_maps_(spec.encode_maps) {
+    if (spec.layout) weights_.emplace(*task.region, task.main(), *spec.layout, toolchain);
+    if (spec.make_corrections) {
+      const std::vector<int32_t> corrections = spec.make_corrections();
+      corrections_ = cuda::Upload(corrections.data(), corrections.size() * sizeof(int32_t));
+    }
+  }
 
   void Launch(const Memory& memory, Queue& queue) const override {
     KernelCall call = kernel_.call();
@@ -37,77 +25,47 @@ class KernelRunner final : public Runner {
     params.output = cuda::Pointer(memory.tensors[task_.last().output]);
     params.batch = task_.batch;
     params.backwards = memory.backwards;
+    SetOp(params, *task_.region, task_.main(), memory);
     for (int i = 0, step = 0; i < task_.span.count; ++i) {
-      const Layer& layer = task_.layer(i);
-      step = SetSteps(params, step, layer.epilogue, memory);
-      if (layer.zero_point) params.zero_point = layer.zero_point;
-      if (layer.op != Layer::Op::kConv) continue;
-      params.weights =
-          reinterpret_cast<const signed char*>(memory.constants + layer.weights.offset);
-      params.corrections =
-          reinterpret_cast<const int*>(memory.constants + layer.corrections.offset);
+      step = SetSteps(params, step, task_.layer(i).epilogue, memory);
     }
-    if (encode_maps_) encode_maps_(memory, call.maps);
+    if (weights_) {
+      params.weights = reinterpret_cast<const signed char*>(weights_->Prepare(memory, queue));
+      call.overlaps &= !weights_->change();
+    }
+    if (corrections_.get()) params.corrections = reinterpret_cast<const int*>(corrections_.get());
+    if (encode_maps_) encode_maps_(memory, call);
     queue.Kernel(call);
   }
 
  private:
   Task task_;
   Kernel kernel_;
-  std::function<void(const Memory&, TensorMaps&)> encode_maps_;
+  std::optional<DeviceWeights> weights_;
+  cuda::Buffer corrections_;
+  std::function<void(const Memory&, KernelCall&)> encode_maps_;
 };
 
 }  // namespace
 
-KernelSpec KernelSpec::Flat(std::string file, int64_t count, const cuda::Gpu& gpu) {
-  KernelSpec spec;
-  spec.file = std::move(file);
-  spec.threads = count < 256 * gpu.multiprocessors ? 64 : 256;
-  spec.blocks = CeilDiv(count, spec.threads);
-  return spec;
+bool IsDepthwise(const Region& region, const Layer& layer) {
+  const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
+  return layer.op == Layer::Op::kConv && SizeOf(input.dtype) == 1 && layer.groups > 1 &&
+         layer.groups == input.channels && layer.groups == output.channels &&
+         layer.window.y.size <= 9 && layer.window.x.size <= 9;
 }
 
-Kernel::Kernel(const KernelSpec& spec, Toolchain& toolchain) {
-  const cuda::Gpu& gpu = toolchain.gpu();
-  if (spec.blocks > INT32_MAX) throw Unsupported("too many blocks");
-  module_ = toolchain.Kernels(spec.definitions.Build(spec.file, gpu.feature_level));
-  CUfunction function;
-  CI8_CUDA(cuModuleGetFunction, &function, module_->get(), spec.file.c_str());
-  // Layers of different sizes share the function, so it is allowed all that there is.
-  int static_bytes;
-  CI8_CUDA(cuFuncGetAttribute, &static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
-  CI8_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-           gpu.shared_per_block - static_bytes);
-  call_.function = function;
-  call_.blocks = GridOf(spec, function, gpu);
-  call_.threads = spec.threads;
-  call_.shared_bytes = SharedBytesOf(spec, gpu);
-  call_.overlaps = gpu.feature_level >= 90;
+bool SuitsTensorCores(const Region& region, const Layer& layer) {
+  return layer.op == Layer::Op::kConv && SizeOf(region.tensors[layer.input].dtype) == 1 &&
+         !IsDepthwise(region, layer);
 }
 
-int SetSteps(KernelParams& params, int index, const std::vector<Step>& steps,
-             const Memory& memory) {
-  for (const Step& step : steps) {
-    StepParams& slot = params.steps[index++];
-    switch (step.kind) {
-      case Step::Kind::kAffine:
-        slot = {nullptr, nullptr, step.scale, step.bias};
-        break;
-      case Step::Kind::kChannelAffine:
-        slot = {cuda::Pointer(memory.constants + step.scales.offset),
-                cuda::Pointer(memory.constants + step.biases.offset), 0, 0};
-        break;
-      case Step::Kind::kAddTensor:
-        slot = {cuda::Pointer(memory.tensors[step.tensor]), nullptr, step.scale,
-                static_cast<float>(step.zero_point)};
-        break;
-      case Step::Kind::kClamp:
-      case Step::Kind::kRound:
-        slot = {nullptr, nullptr, step.low, step.high};
-        break;
-    }
-  }
-  return index;
+int WidestTile(const Layer& conv) {
+  return conv.groups == 1 ? INT32_MAX : WeightLayout::kBandFilters;
+}
+
+int64_t Tiles(const Task& task, int rows, int channels) {
+  return CeilDiv(task.output_rows(), rows) * CeilDiv(task.output().padded_channels(), channels);
 }
 
 std::unique_ptr<Runner> KernelTactic::Build(const Task& task, const Knobs& knobs,

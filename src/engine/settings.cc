@@ -1,6 +1,7 @@
 #include "engine/settings.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
@@ -23,6 +24,11 @@ std::string DefaultCacheFolder() {
   return home.empty() ? "" : home + "/.cache/tvm_cudnn_int8";
 }
 
+bool IsOn(std::string value) {
+  for (char& letter : value) letter = std::tolower(static_cast<unsigned char>(letter));
+  return value == "1" || value == "true" || value == "yes" || value == "on";
+}
+
 std::vector<std::string> SplitAtCommas(std::string text) {
   std::replace(text.begin(), text.end(), ',', ' ');
   std::istringstream words(text);
@@ -37,6 +43,7 @@ Settings Settings::Read(const std::string& overrides) {
   settings.executor = given.value("executor", Environment("TVM_CUDNN_INT8_EXECUTOR"));
   settings.tactics = given.value("tactics", SplitAtCommas(Environment("TVM_CUDNN_INT8_TACTICS")));
   settings.cache_folder = given.value("cache_dir", DefaultCacheFolder());
+  settings.tf32 = given.value("tf32", IsOn(Environment("TVM_CUDNN_INT8_TF32")));
   settings.feature_level = std::atoi(Environment("TVM_CUDNN_INT8_TEST_FEATURE_LEVEL").c_str());
   AddLibraryFolders(given.value("library_folders", std::vector<std::string>{}));
 

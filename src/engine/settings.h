@@ -11,6 +11,7 @@ struct Settings {
   std::string executor;              // "cuda", "reference", or empty for the program's own
   std::vector<std::string> tactics;  // empty for all
   std::string cache_folder;          // empty for none
+  bool tf32 = false;                 // cuDNN may round the inputs of float32 convolutions
   int feature_level = 0;             // tests use it to run an older GPU's code; 0 for the real one
   std::function<void()> check_interrupt = [] {};  // throws to stop tuning
 

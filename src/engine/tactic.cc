@@ -5,18 +5,22 @@
 namespace ci8 {
 
 const Tactic& CudnnTactic();
+const Tactic& DepthwiseTactic();
 const Tactic& DirectTactic();
+const Tactic& FmaTactic();
 const Tactic& MmaTactic();
 const Tactic& PointwiseTactic();
 const Tactic& PoolTactic();
+const Tactic& SoftmaxTactic();
 const Tactic& SplitKTactic();
 const Tactic& StemTactic();
 const Tactic& WgmmaTactic();
 
 const std::vector<const Tactic*>& AllTactics() {
   static const auto* tactics = new std::vector<const Tactic*>{
-      &CudnnTactic(), &WgmmaTactic(),  &MmaTactic(),  &SplitKTactic(),
-      &StemTactic(),  &DirectTactic(), &PoolTactic(), &PointwiseTactic()};
+      &CudnnTactic(), &WgmmaTactic(),     &MmaTactic(),      &SplitKTactic(),
+      &StemTactic(),  &DepthwiseTactic(), &FmaTactic(),      &DirectTactic(),
+      &PoolTactic(),  &SoftmaxTactic(),   &PointwiseTactic()};
   return *tactics;
 }
 
@@ -31,6 +35,7 @@ const Tactic& FindTactic(const std::string& name) {
 
 const Tactic& BaselineTactic(const Layer& layer) {
   if (layer.op == Layer::Op::kConv) return DirectTactic();
+  if (layer.op == Layer::Op::kSoftmax) return SoftmaxTactic();
   const bool pools = layer.op == Layer::Op::kMaxPool || layer.op == Layer::Op::kAveragePool;
   return pools ? PoolTactic() : PointwiseTactic();
 }

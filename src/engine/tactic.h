@@ -16,8 +16,18 @@ namespace ci8 {
 // Where a task finds its data on the device.
 struct Memory {
   std::vector<CUdeviceptr> tensors;  // by the region's index
-  CUdeviceptr constants = 0, workspace = 0;
+  CUdeviceptr constants, workspace = 0;
   bool backwards = false;  // see KernelParams
+
+  // Knows where the region's constants are, and none of the other tensors.
+  Memory(const Region& region, CUdeviceptr constants) : constants(constants) {
+    for (const Tensor& tensor : region.tensors) tensors.push_back(constants + tensor.data.offset);
+  }
+
+  template <class T>
+  const T* Data(Constant constant) const {
+    return reinterpret_cast<const T*>(constants + constant.offset);
+  }
 };
 
 // A task made ready to launch.
@@ -41,7 +51,7 @@ class Tactic {
 
   // How many of them to try when other tactics compete. NVRTC, which cuDNN uses too, sets the cold
   // start and gains little from more threads.
-  virtual size_t Quota(const cuda::Gpu&) const { return SIZE_MAX; }
+  virtual size_t Quota(const Task&, const cuda::Gpu&) const { return SIZE_MAX; }
 
   // Compiles, or throws. Called from several threads at once.
   virtual std::unique_ptr<Runner> Build(const Task& task, const Knobs& knobs,

@@ -9,9 +9,12 @@ namespace ci8 {
 namespace {
 
 std::string Describe(const Tensor& tensor) {
-  constexpr const char* kStorages[] = {"", " nhwc", " nchw"};
+  std::string place;
+  if (!tensor.in_arena()) place = Concat(" ", kStorageNames[static_cast<int>(tensor.storage)]);
+  if (tensor.is_port() && !tensor.batched) place += " unbatched";
+  if (tensor.is_slice()) place = tensor.aligned() ? " slice" : " unaligned slice";
   return Concat(NameOf(tensor.dtype), "[", tensor.height, ",", tensor.width, ",", tensor.channels,
-                kStorages[static_cast<int>(tensor.storage)], "]");
+                place, "]");
 }
 
 std::string Describe(const Window& window) {
@@ -23,41 +26,46 @@ std::string Describe(const Window& window) {
 
 std::string Describe(const Region& region, const Step& step) {
   auto bound = [](float at) { return std::isinf(at) ? "none" : at == 0 ? "0" : "given"; };
-  switch (step.kind) {
-    case Step::Kind::kAffine:
-      return "affine";
-    case Step::Kind::kChannelAffine:
-      return "channel_affine";
-    case Step::Kind::kAddTensor:
-      return Concat("add ", Describe(region.tensors[step.tensor]),
-                    step.zero_point ? " shifted" : "");
-    case Step::Kind::kClamp:
-      return Concat("clamp ", bound(step.low), ",", bound(step.high));
-    case Step::Kind::kRound:
-      break;
+  if (step.tensor >= 0) {
+    return Concat(step.kind == Step::Kind::kAddTensor ? "add" : step.name(), " ",
+                  Describe(region.tensors[step.tensor]), step.zero_point ? " shifted" : "");
   }
-  return Concat("round ", step.low, ",", step.high);
+  if (step.kind == Step::Kind::kClamp)
+    return Concat("clamp ", bound(step.low), ",", bound(step.high));
+  if (step.kind == Step::Kind::kRound) return Concat("round ", step.low, ",", step.high);
+  return step.name();
 }
 
 std::string DescribeOp(const Layer& layer) {
+  const std::string name = Layer::kOpNames[static_cast<int>(layer.op)];
   switch (layer.op) {
     case Layer::Op::kConv:
-      return Concat("conv ", Describe(layer.window), " groups ", layer.groups,
-                    layer.zero_point ? " shifted" : "");
+      return Concat(name, " ", Describe(layer.window), " groups ", layer.groups,
+                    layer.zero_point ? " shifted" : "", layer.given_weights >= 0 ? " given" : "");
     case Layer::Op::kMaxPool:
-      return "max_pool " + Describe(layer.window);
     case Layer::Op::kAveragePool:
-      return Concat("average_pool ", Describe(layer.window), layer.count_padding ? " counted" : "");
-    case Layer::Op::kPointwise:
-      return "pointwise";
+      return Concat(name, " ", Describe(layer.window), layer.count_padding ? " counted" : "");
     case Layer::Op::kReshape:
-      break;
+      return Concat(name, " ", layer.source_planar ? "chw" : "hwc", ",",
+                    layer.result_planar ? "chw" : "hwc");
+    default:
+      return name;
   }
-  return Concat("reshape ", layer.source_planar ? "chw" : "hwc", ",",
-                layer.result_planar ? "chw" : "hwc");
+}
+
+// Leaves out the rest of a slice's host.
+double OwnBytes(const Tensor& tensor, int batch) {
+  return (tensor.is_slice() ? tensor.Whole(tensor.dtype) : tensor).bytes(batch);
 }
 
 }  // namespace
+
+const Layer& Task::main() const {
+  for (int i = 1; i < span.count; ++i) {
+    if (layer(i).op == Layer::Op::kConv) return layer(i);
+  }
+  return layer();
+}
 
 std::vector<int> Task::Reads() const {
   std::vector<int> known, reads;
@@ -83,15 +91,14 @@ std::string Task::Signature() const {
 }
 
 double Task::Bytes() const {
-  double bytes = output().image_bytes();
+  double bytes = OwnBytes(output(), batch);
   for (int tensor : Reads()) {
     // A stride beyond the window skips part of the input.
     auto share = [](const Axis& axis) { return std::min(1.0, 1.0 * axis.size / axis.stride); };
     const Window& window = layer().window;
-    bytes += region->tensors[tensor].image_bytes() *
+    bytes += OwnBytes(region->tensors[tensor], batch) *
              (tensor == layer().input ? share(window.y) * share(window.x) : 1);
   }
-  bytes *= batch;
   for (int i = 0; i < span.count; ++i) bytes += layer(i).weights.size;
   return bytes;
 }
@@ -113,9 +120,9 @@ bool FeedsOnlyNext(const Region& region, int layer) {
   if (next == region.layers.size() || region.layers[next].input != tensor) return false;
   int uses = 0;
   for (size_t later = next; later < region.layers.size(); ++later) {
-    for (int read : ReadsOf(region.layers[later])) uses += read == tensor;
+    for (int read : ReadsOf(region.layers[later])) uses += region.HostOf(read) == tensor;
   }
-  return uses == 1 && region.tensors[tensor].in_arena();
+  return uses == 1 && region.tensors[tensor].in_arena() && !region.tensors[tensor].is_slice();
 }
 
 }  // namespace ci8

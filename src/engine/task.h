@@ -16,6 +16,8 @@ struct Task {
 
   const Layer& layer(int index = 0) const { return region->layers[span.first + index]; }
   const Layer& last() const { return layer(span.count - 1); }
+  // The convolution if there is one, and else the first layer.
+  const Layer& main() const;
   const Tensor& input() const { return region->tensors[layer().input]; }
   const Tensor& output() const { return region->tensors[last().output]; }
   int64_t output_rows() const { return batch * output().pixels(); }

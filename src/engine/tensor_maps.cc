@@ -31,7 +31,7 @@ int UpperCorner(const Axis& axis) { return axis.pad_after - (axis.extent() - 1);
 }  // namespace
 
 TensorMap MapRows(CUdeviceptr data, const Tensor& tensor, int batch, Box box) {
-  return MapTiles(data, {tensor.pitch(), batch * tensor.pixels()}, {tensor.pitch()},
+  return MapTiles(data, {tensor.padded_channels(), batch * tensor.pixels()}, {tensor.pitch()},
                   {box.bytes, box.rows}, box);
 }
 
@@ -47,7 +47,8 @@ TensorMap MapWindows(CUdeviceptr data, const Tensor& tensor, int batch, const Wi
                      Box box) {
   const auto& [y, x] = window;
   const cuuint64_t pitch = tensor.pitch(), width = tensor.width, height = tensor.height;
-  const cuuint64_t sizes[] = {pitch, width, height, cuuint64_t(batch)};
+  const cuuint64_t sizes[] = {cuuint64_t(tensor.padded_channels()), width, height,
+                              cuuint64_t(batch)};
   const cuuint64_t strides[] = {pitch, width * pitch, height * width * pitch};
   const int lower[] = {-x.pad_before, -y.pad_before}, upper[] = {UpperCorner(x), UpperCorner(y)};
   const cuuint32_t steps[] = {1, cuuint32_t(x.stride), cuuint32_t(y.stride), 1};

@@ -24,7 +24,10 @@ std::string CubinKey(const std::string& source, int architecture) {
 }
 
 Toolchain::Toolchain(const cuda::Device& device, const Settings& settings)
-    : device_(device), gpu_(device.gpu()), cache_(settings.cache_folder) {
+    : device_(device),
+      gpu_(device.gpu()),
+      allows_tf32_(settings.tf32),
+      cache_(settings.cache_folder) {
   if (settings.feature_level)
     gpu_.feature_level = std::min(gpu_.architecture, settings.feature_level);
 }

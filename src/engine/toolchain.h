@@ -23,6 +23,7 @@ class Toolchain {
 
   const cuda::Device& device() const { return device_; }
   const cuda::Gpu& gpu() const { return gpu_; }
+  bool allows_tf32() const { return allows_tf32_; }
   const DiskCache& cache() const { return cache_; }
   // Names the GPU model and the cuDNN version, which tuned choices and plans are tied to.
   std::string Environment() const;
@@ -42,6 +43,7 @@ class Toolchain {
 
   const cuda::Device& device_;
   cuda::Gpu gpu_;
+  bool allows_tf32_;
   DiskCache cache_;
   std::mutex mutex_;
   std::map<std::string, Slot> slots_;

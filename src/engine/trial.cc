@@ -11,7 +11,7 @@ namespace {
 constexpr double kTimedMicroseconds = 300;
 
 int64_t Elements(const Tensor& tensor, int batch) {
-  return batch * tensor.pixels() * tensor.pitch();
+  return tensor.bytes(batch) / SizeOf(tensor.dtype);
 }
 
 // The float that is one step of the quantization that a layer begins with, if it does.
@@ -31,20 +31,35 @@ struct Allowance {
     for (int i = 0; i < task.span.count; ++i) {
       for (const Step& step : task.layer(i).epilogue) Follow(*task.region, step);
     }
-    if (task.output().dtype == DType::kFloat32) distance = INFINITY, ++roundings;
+    if (IsFloat(task.output().dtype)) distance = INFINITY, ++roundings;
   }
 
   void Follow(const Region& region, const Step& step) {
-    if (step.kind == Step::Kind::kRound) distance = std::floor(distance) + 1, ++roundings;
-    if (step.kind == Step::Kind::kAffine) distance *= std::abs(step.scale);
-    if (step.kind == Step::Kind::kChannelAffine) {
+    using Kind = Step::Kind;
+    if (step.kind == Kind::kRound || step.kind == Kind::kRoundAway ||
+        step.kind == Kind::kRoundFloat16 || step.kind == Kind::kTruncate) {
+      distance = std::floor(distance) + 1, ++roundings;
+    } else if (distance == 0 || std::isinf(distance)) {
+      return;
+    } else if (step.kind == Kind::kAffine) {
+      distance *= std::abs(step.scale);
+    } else if (step.kind == Kind::kChannelAffine) {
       const float* scales = region.Data<float>(step.scales);
       const auto [low, high] =
           std::minmax_element(scales, scales + step.scales.size / sizeof(float));
       distance *= std::max(-*low, *high);
+    } else if (step.kind != Kind::kAddTensor && step.kind != Kind::kClamp) {
+      distance = INFINITY;  // only the count of errors is bounded
     }
   }
 };
+
+// Float sums depend on their order, so their error goes with their terms and not with the result.
+float NoiseOf(const Task& task, bool tf32) {
+  const DType dtype = task.region->tensors[task.main().input].dtype;
+  if (task.main().op != Layer::Op::kConv || !IsFloat(dtype)) return 0;
+  return dtype == DType::kFloat16 || tf32 ? 1e-3f : 1e-5f;
+}
 
 }  // namespace
 
@@ -61,7 +76,7 @@ void TestData::Launch(const char* kernel, std::vector<void*> arguments, CUstream
 
 cuda::Buffer TestData::Random(const Task& reader, int tensor, CUstream stream) const {
   const Tensor& shape = reader.region->tensors[tensor];
-  cuda::Buffer buffer = cuda::Allocate(shape.image_bytes() * reader.batch);
+  cuda::Buffer buffer = cuda::Allocate(shape.bytes(reader.batch));
   CUdeviceptr data = buffer.get();
   int64_t count = Elements(shape, reader.batch);
   int type = static_cast<int>(shape.dtype);
@@ -71,47 +86,56 @@ cuda::Buffer TestData::Random(const Task& reader, int tensor, CUstream stream) c
 }
 
 TestData::Mismatch TestData::Compare(const Task& task, CUdeviceptr actual, CUdeviceptr expected,
-                                     float limit, CUstream stream) const {
+                                     float limit, float noise, CUstream stream) const {
   CUdeviceptr counts = counts_.get();
   int64_t count = Elements(task.output(), task.batch);
   int type = static_cast<int>(task.output().dtype);
   Mismatch mismatch;
   CI8_CUDA(cuMemsetD8Async, counts, 0, sizeof mismatch, stream);
-  Launch("Compare", {&actual, &expected, &count, &type, &limit, &counts}, stream);
+  if (noise) Launch("FindLargest", {&expected, &count, &type, &counts}, stream);
+  Launch("Compare", {&actual, &expected, &count, &type, &limit, &noise, &counts}, stream);
   CI8_CUDA(cuMemcpyDtoHAsync, &mismatch, counts, sizeof mismatch, stream);
   CI8_CUDA(cuStreamSynchronize, stream);
   return mismatch;
 }
 
 Trial::Trial(const Task& task, const std::vector<std::unique_ptr<Runner>>& baseline,
-             const TestData& data, CUdeviceptr constants)
-    : task_(task), data_(data) {
+             const TestData& data, CUdeviceptr constants, bool tf32)
+    : task_(task), data_(data), noise_(NoiseOf(task, tf32)), memory_(*task.region, constants) {
   const Region& region = *task.region;
-  memory_.constants = constants;
-  memory_.tensors.resize(region.tensors.size());
   for (int tensor : task.Reads()) {
-    memory_.tensors[tensor] = buffers_.emplace_back(data.Random(task, tensor, stream_.get())).get();
+    if (region.tensors[tensor].storage == Storage::kConstant) continue;
+    buffers_.push_back(data.Random(task, tensor, stream_.get()));
+    memory_.tensors[tensor] = buffers_.back().get() + region.tensors[tensor].offset_in_host();
   }
   std::vector<cuda::Buffer> outputs;
   StreamQueue queue(stream_.get());
   for (int i = 0; i < task.span.count; ++i) {
     const int tensor = task.layer(i).output;
-    outputs.push_back(cuda::Allocate(region.tensors[tensor].image_bytes() * task.batch));
-    memory_.tensors[tensor] = outputs.back().get();
+    PlaceOutput(tensor,
+                outputs.emplace_back(cuda::Allocate(region.tensors[tensor].bytes(task.batch))));
     baseline[i]->Launch(memory_, queue);
   }
   CI8_CUDA(cuStreamSynchronize, stream_.get());
   expected_ = std::move(outputs.back());
   outputs.clear();
-  buffers_.push_back(cuda::Allocate(task.output().image_bytes() * task.batch));
-  memory_.tensors[task.last().output] = buffers_.back().get();
+  actual_ = cuda::Allocate(task.output().bytes(task.batch));
+}
+
+// The poison shows what a kernel left out, and that it kept off the rest of a slice's host.
+void Trial::PlaceOutput(int tensor, const cuda::Buffer& buffer) {
+  const Tensor& output = task_.region->tensors[tensor];
+  const unsigned char poison = IsFloat(output.dtype) ? 0xFF : 0x5A;
+  CI8_CUDA(cuMemsetD8Async, buffer.get(), poison, output.bytes(task_.batch), stream_.get());
+  memory_.tensors[tensor] = buffer.get() + output.offset_in_host();
 }
 
 void Trial::CheckOutput() const {
   const Allowance allowed(task_);
-  const auto [different, far] = data_.Compare(task_, memory_.tensors[task_.last().output],
-                                              expected_.get(), allowed.distance, stream_.get());
-  const int64_t count = Elements(task_.output(), task_.batch);
+  const auto [different, far, largest] =
+      data_.Compare(task_, actual_.get(), expected_.get(), allowed.distance, noise_, stream_.get());
+  const int64_t count =
+      task_.output_rows() * std::min(task_.output().padded_channels(), task_.output().pitch());
   if (far > 0 || static_cast<int64_t>(different) > allowed.roundings * CeilDiv(count, 1000)) {
     throw std::runtime_error(
         Concat("wrong output: ", different, " of ", count, " elements differ"));
@@ -139,9 +163,7 @@ double Trial::Measure(const Runner& runner, double best) {
     memory_.workspace = workspace_.get();
   }
   const CUstream stream = stream_.get();
-  const unsigned char poison = task_.output().dtype == DType::kFloat32 ? 0xFF : 0x5A;
-  CI8_CUDA(cuMemsetD8Async, memory_.tensors[task_.last().output], poison,
-           task_.output().image_bytes() * task_.batch, stream);
+  PlaceOutput(task_.last().output, actual_);
   auto run_once = [&] {
     StreamQueue queue(stream);
     runner.Launch(memory_, queue);

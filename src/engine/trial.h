@@ -16,9 +16,11 @@ class TestData {
 
   struct Mismatch {
     unsigned long long different, far;
+    float largest;
   };
+  // `noise` is how much floats may differ, as a share of the largest.
   Mismatch Compare(const Task& task, CUdeviceptr actual, CUdeviceptr expected, float limit,
-                   CUstream stream) const;
+                   float noise, CUstream stream) const;
 
  private:
   void Launch(const char* kernel, std::vector<void*> arguments, CUstream stream) const;
@@ -33,7 +35,7 @@ class Trial {
  public:
   // `baseline` has a runner for each layer of the task.
   Trial(const Task& task, const std::vector<std::unique_ptr<Runner>>& baseline,
-        const TestData& data, CUdeviceptr constants);
+        const TestData& data, CUdeviceptr constants, bool tf32);
 
   // Microseconds a run. Throws if the runner fails or is wrong. One that is far slower than
   // `best` is timed less well.
@@ -43,13 +45,15 @@ class Trial {
   void CheckDeviceAlive(const std::string& tactic) const;
 
  private:
+  void PlaceOutput(int tensor, const cuda::Buffer& buffer);
   void CheckOutput() const;
 
   const Task task_;
   const TestData& data_;
+  const float noise_;
   cuda::Stream stream_ = cuda::CreateStream();
   std::vector<cuda::Buffer> buffers_;
-  cuda::Buffer expected_, workspace_;
+  cuda::Buffer expected_, actual_, workspace_;
   int64_t workspace_size_ = 0;
   Memory memory_;
 };

@@ -14,15 +14,15 @@ namespace {
 class Tuner {
  public:
   Tuner(const Region& region, int batch, Toolchain& toolchain, CUdeviceptr constants,
-        const Settings& settings)
+        const Settings& settings, bool trust_cache)
       : region_(region),
         batch_(batch),
         toolchain_(toolchain),
         constants_(constants),
-        settings_(settings) {}
+        settings_(settings),
+        trust_cache_(trust_cache) {}
 
-  std::vector<Stage> Schedule(bool trust_cache) {
-    trust_cache_ = trust_cache;
+  std::vector<Stage> Schedule() {
     std::vector<Contest> contests = AllowedContests();
     Decide(contests);
     std::vector<Contest> fallbacks = FallbackContests(contests);
@@ -87,6 +87,8 @@ class Tuner {
     std::string key =
         Concat("choice ", environment_, "\nbatch ", batch, "\n", contest.task.Signature(), "\n");
     for (const std::string& name : settings_.tactics) key += name + " ";
+    const bool reads_float32 = contest.task.input().dtype == DType::kFloat32;
+    if (settings_.tf32 && reads_float32) key += "tf32 ";
     return Allows(*contest.tactics[0]) ? key : key + "fallback";
   }
 
@@ -187,18 +189,19 @@ class Tuner {
   Toolchain& toolchain_;
   const CUdeviceptr constants_;
   const Settings& settings_;
+  const bool trust_cache_;
   const std::string environment_ = toolchain_.Environment();
   std::map<std::string, Choice> choices_;
-  bool trust_cache_ = true, used_cache_ = false;
+  bool used_cache_ = false;
 };
 
 }  // namespace
 
 std::vector<Stage> Tune(const Region& region, int batch, Toolchain& toolchain,
                         CUdeviceptr constants, const Settings& settings) {
-  Tuner tuner(region, batch, toolchain, constants, settings);
+  Tuner tuner(region, batch, toolchain, constants, settings, true);
   try {
-    return tuner.Schedule(true);
+    return tuner.Schedule();
   } catch (const OutOfMemory&) {
     throw;
   } catch (const std::runtime_error&) {
@@ -207,7 +210,7 @@ std::vector<Stage> Tune(const Region& region, int batch, Toolchain& toolchain,
     if (!tuner.used_cache()) throw;
   }
   // A saved choice no longer builds, or names a tactic or knob that this release lacks.
-  return Tuner(region, batch, toolchain, constants, settings).Schedule(false);
+  return Tuner(region, batch, toolchain, constants, settings, false).Schedule();
 }
 
 }  // namespace ci8

@@ -1,26 +1,25 @@
 // What the convolution kernels share. They see a convolution as a matrix product: a row of the
-// left side is one output pixel's patch of the input, kDepth bytes in the order tap, channel.
+// left side is one output pixel's patch of the input, kDepth elements in the order tap, channel.
 //
-// The host defines Input, Output, WindowY, WindowX, Epilogue<V> and kHasZeroPoint.
+// The host defines Input, Output, WindowY, WindowX, Epilogue<V>, kHasZeroPoint and Layout().
 #pragma once
 
 namespace ci8 {
 
 constexpr int kTaps = WindowY::kSize * WindowX::kSize;
-constexpr int kDepth = kTaps * Input::kPitch;
+constexpr int kTapDepth = Layout().tap_depth, kDepth = kTaps * kTapDepth;
 constexpr bool kPadded = WindowY::kPadded || WindowX::kPadded;
 constexpr bool kSignedInput = kSame<Input::Element, int8>;
 
-inline unsigned PaddingWord(const KernelParams& params) {
-  return kHasZeroPoint ? (params.zero_point & 0xFF) * 0x01010101u : 0;
-}
+inline unsigned PaddingWord(const KernelParams& params) { return kHasZeroPoint ? params.fill : 0; }
 
-// One row of the left side.
+// One row of the left side, for the group or band of one filter.
 struct Patch {
   int pixel, y, x;  // of its first tap, which may lie in the padding
+  int start;        // its first channel
 
   Patch() = default;
-  explicit Patch(unsigned row) {
+  Patch(unsigned row, int filter) : start(Layout().Start(filter)) {
     y = WindowY::Start(row % Output::kPixels / Output::kWidth);
     x = WindowX::Start(row % Output::kWidth);
     pixel = (row / Output::kPixels * Input::kHeight + y) * Input::kWidth + x;
@@ -31,9 +30,10 @@ struct Patch {
            (unsigned(y + Down(k)) < Input::kHeight && unsigned(x + Across(k)) < Input::kWidth);
   }
 
-  const char* Address(const KernelParams& params, unsigned k) const {
+  const Input::Element* Address(const KernelParams& params, unsigned k) const {
     const int tap = pixel + Down(k) * Input::kWidth + Across(k);
-    return static_cast<const char*>(params.input) + int64(tap) * Input::kPitch + k % Input::kPitch;
+    return static_cast<const Input::Element*>(params.input) + int64(tap) * Input::kPitch +
+           (start + k % kTapDepth);
   }
 
   // Sixteen bytes from depth k on.
@@ -44,12 +44,12 @@ struct Patch {
   }
 
  private:
-  static int Down(unsigned k) { return k / Input::kPitch / WindowX::kSize * WindowY::kDilation; }
-  static int Across(unsigned k) { return k / Input::kPitch % WindowX::kSize * WindowX::kDilation; }
+  static int Down(unsigned k) { return k / kTapDepth / WindowX::kSize * WindowY::kDilation; }
+  static int Across(unsigned k) { return k / kTapDepth % WindowX::kSize * WindowX::kDilation; }
 };
 
 // Turns the sums of V channels into output, for any number of rows.
-template <int V>
+template <int V, bool kCorrects = kHasZeroPoint>
 struct Finisher {
   using Operands = typename Epilogue<V>::Operands;
   typename Epilogue<V>::Constants constants;
@@ -58,29 +58,34 @@ struct Finisher {
   Finisher() = default;
   Finisher(const KernelParams& params, int channel) {
     constants.Load(params, channel);
-    if constexpr (kHasZeroPoint) corrections = corrections.Load(params.corrections + channel);
+    if constexpr (kCorrects) corrections = corrections.Load(params.corrections + channel);
   }
 
-  Pack<Output::Element, V> Finish(const int (&sums)[V], const KernelParams& params,
+  template <class Sum>
+  Pack<Output::Element, V> Finish(const Sum (&sums)[V], const KernelParams& params,
                                   const Operands& operands) const {
-    Pack<Output::Element, V> exact;
-    float values[V];
+    Sum values[V];
 #pragma unroll
-    for (int i = 0; i < V; ++i) {
-      const int sum = kHasZeroPoint ? sums[i] + corrections.word[i] : sums[i];
-      if constexpr (kSame<Output::Element, int32>) exact.word[i] = sum;
-      values[i] = sum;
-    }
-    if constexpr (kSame<Output::Element, int32>) return exact;
-    Epilogue<V>::Apply(values, params, constants, operands);
-    return exact.FromFloats(values);
+    for (int i = 0; i < V; ++i)
+      values[i] = kCorrects ? sums[i] + int(corrections.word[i]) : sums[i];
+    return Epilogue<V>::template Apply<Output::Element>(values, params, constants, operands);
   }
 
-  void Store(const int (&sums)[V], const KernelParams& params, const Operands& operands, int row,
+  template <class Sum>
+  void Store(const Sum (&sums)[V], const KernelParams& params, const Operands& operands, int row,
              int channel) const {
     Output::Store(params.output, row, channel, Finish(sums, params, operands));
   }
 };
+
+inline int Dot4(unsigned inputs, unsigned weights, int sum) {
+  if constexpr (kSignedInput) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(inputs), "r"(weights));
+  } else {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(inputs), "r"(weights));
+  }
+  return sum;
+}
 
 // A matrix instruction leaves a thread with 2 of every 8 columns. With weights taken in this
 // order, its V columns of a block of 4V are consecutive channels, and go out in one store.

@@ -6,16 +6,10 @@
 
 namespace ci8 {
 
-inline int Dot4(unsigned inputs, unsigned weights, int sum) {
-  if constexpr (kSignedInput) {
-    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(inputs), "r"(weights));
-  } else {
-    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(inputs), "r"(weights));
-  }
-  return sum;
-}
+using Sum = Either<kIsFloat<Input::Element>, float, int>::Type;
+constexpr bool kDenseBytes = kGroups == 1 && kSame<Sum, int>;
 
-inline void SumDense(int (&sums)[4], const KernelParams& params, Patch patch, int channel) {
+inline void SumDense(Sum (&sums)[4], const KernelParams& params, Patch patch, int channel) {
   for (int k = 0; k < kDepth; k += 16) {
     const uint4 x = patch.Load(params, k);
 #pragma unroll
@@ -27,15 +21,25 @@ inline void SumDense(int (&sums)[4], const KernelParams& params, Patch patch, in
   }
 }
 
-inline int SumGroup(const KernelParams& params, Patch patch, int channel) {
-  constexpr int kGroupDepth = Input::kChannels / kGroups;
-  const int first = channel / (Output::kChannels / kGroups) * kGroupDepth;
-  const int8* weight = params.weights + int64(channel) * kTaps * kGroupDepth;
-  int sum = 0;
-  for (int k = first; k < kDepth; k += Input::kPitch) {
-    const auto* x = reinterpret_cast<const Input::Element*>(patch.Address(params, k));
+template <class T>
+Sum Widen(T element) {
+  if constexpr (kSame<T, float16>) {
+    return FromFloat16Bits(element.bits);
+  } else {
+    return element;
+  }
+}
+
+inline Sum SumGroup(const KernelParams& params, Patch patch, int channel) {
+  using Weight = Either<kSame<Sum, int>, int8, Input::Element>::Type;
+  const Weight* weights = reinterpret_cast<const Weight*>(params.weights) + int64(channel) * kDepth;
+  Sum sum = 0;
+  for (int k = 0; k < kDepth; k += kTapDepth) {
+    const Input::Element* x = patch.Address(params, k);
     const bool inside = patch.Inside(k);
-    for (int c = 0; c < kGroupDepth; ++c) sum += (inside ? x[c] : params.zero_point) * *weight++;
+    for (int c = 0; c < Input::kChannels / kGroups; ++c) {
+      sum += (inside ? Widen(x[c]) : params.zero_point) * Widen(weights[k + c]);
+    }
   }
   return sum;
 }
@@ -51,13 +55,14 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   AwaitPreviousKernel();
   if (row >= int64(params.batch) * Output::kPixels) return;
 
-  int sums[4] = {};
-  if constexpr (kGroups == 1) {
-    SumDense(sums, params, Patch(row), channel);
+  Sum sums[4] = {};
+  if constexpr (kDenseBytes) {
+    SumDense(sums, params, Patch(row, 0), channel);
   } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (channel + i < Output::kChannels) sums[i] = SumGroup(params, Patch(row), channel + i);
+      if (channel + i < Output::kChannels)
+        sums[i] = SumGroup(params, Patch(row, channel + i), channel + i);
     }
   }
   Finisher<4>::Operands operands;

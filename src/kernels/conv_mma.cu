@@ -67,7 +67,8 @@ struct Loader {
 #pragma unroll
     for (int i = 0; i < kTileRows / kRowsPerPass; ++i) {
       patches[i] =
-          Patch(min(first_row + row + i * kRowsPerPass, params.batch * Output::kPixels - 1));
+          Patch(min(first_row + row + i * kRowsPerPass, params.batch * Output::kPixels - 1),
+                first_channel);
     }
   }
 
@@ -80,7 +81,8 @@ struct Loader {
     for (int i = 0; i < kTileRows / kRowsPerPass; ++i) {
       const bool valid = InDepth(k) && patches[i].Inside(k);
       Copy(stage + Swizzled(row + i * kRowsPerPass, chunk),
-           valid ? patches[i].Address(params, k) : params.input, valid, PaddingWord(params));
+           valid ? static_cast<const void*>(patches[i].Address(params, k)) : params.input, valid,
+           PaddingWord(params));
     }
   }
 

@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Patch patches[2 * kRowBlocks];
 #pragma unroll
   for (int i = 0; i < 2 * kRowBlocks; ++i)
-    patches[i] = Patch(min(first_row + 8 * i + quad, rows - 1));
+    patches[i] = Patch(min(first_row + 8 * i + quad, rows - 1), first_channel);
   AwaitPreviousKernel();
 
   uint4 inputs[kSlices][2 * kRowBlocks];

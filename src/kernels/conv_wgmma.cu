@@ -5,7 +5,11 @@
 // knob::halo, at stride 1, copies each input pixel once instead of once a tap: rows then count
 // the pixels of a padded image, so a tap is a fixed number of rows further on.
 //
-// The host defines what conv.cuh needs, the knobs, kHaloHeight, kHaloWidth and kInputRows.
+// The copy engine pads with zeros, so another zero point needs corrections that differ near the
+// borders. All places from kFirstInner to kLastInner along an axis share theirs.
+//
+// The host defines what conv.cuh needs, the knobs, kHaloHeight, kHaloWidth, kInputRows, and those
+// two for Y and X.
 #include "conv.cuh"
 #include "hopper.cuh"
 
@@ -19,7 +23,7 @@ constexpr int kChannelTiles = CeilDiv(Output::kPaddedChannels, kTileChannels);
 constexpr bool kPlainRows = kTaps == 1 && !kPadded && WindowY::kStride * WindowX::kStride == 1;
 constexpr int kImageRows = kHalo ? kHaloHeight * kHaloWidth : Output::kPixels;
 
-constexpr int kStepsPerTap = CeilDiv(Input::kPitch, kTileDepth);
+constexpr int kStepsPerTap = CeilDiv(kTapDepth, kTileDepth);
 constexpr int kWeightSteps = kTaps * kStepsPerTap, kSteps = kHalo ? kStepsPerTap : kWeightSteps;
 constexpr int kInputBytes = kInputRows * kTileDepth, kWeightBytes = kTileChannels * kTileDepth;
 constexpr int kInputSlotBytes = CeilDiv(kInputBytes, 1024) * 1024;
@@ -58,11 +62,12 @@ struct Tile {
 };
 
 constexpr int DepthOfStep(unsigned step) {
-  return step / kStepsPerTap * Input::kPitch + step % kStepsPerTap * kTileDepth;
+  return step / kStepsPerTap * kTapDepth + step % kStepsPerTap * kTileDepth;
 }
 
-inline void CopyInput(const Pipeline& pipe, const TensorMap& map, unsigned row, unsigned step) {
-  const int channel = step % kStepsPerTap * kTileDepth, tap = step / kStepsPerTap;
+inline void CopyInput(const Pipeline& pipe, const TensorMap& map, const Tile& tile, unsigned step) {
+  const unsigned row = tile.Row(), tap = step / kStepsPerTap;
+  const int channel = Layout().Start(tile.Channel()) + step % kStepsPerTap * kTileDepth;
   if constexpr (kPlainRows) {
     CopyRows(pipe.InputSlot(), map, pipe.steps.Full(), channel, row);
   } else {
@@ -108,7 +113,7 @@ inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps&
                       DepthOfStep(step), tile.Channel());
         }
       }
-      CopyInput(pipe, maps.input, tile.Row(), step);
+      CopyInput(pipe, maps.input, tile, step);
     }
     if constexpr (kOperandStages != 0) {
       pipe.operands.AwaitEmpty();
@@ -168,7 +173,16 @@ inline int OutputRow(unsigned row, int batch) {
 constexpr int kSlabs = kTileChannels / 64;
 // Where registers allow, the epilogue's constants are loaded ahead and kept from tile to tile.
 constexpr bool kKeepConstants = kSlabs == 1 || kThreads * knob::blocks <= 384;
-using Finishers = Finisher<4>[4];
+constexpr bool kCorrectsBorders = kHasZeroPoint && kPadded;
+using Finishers = Finisher<4, kHasZeroPoint && !kCorrectsBorders>[4];
+
+inline const int* BorderCorrections(const KernelParams& params, unsigned row) {
+  auto merged = [](int at, int first, int last) { return at - min(max(at, first), last) + first; };
+  const int y = merged(row % Output::kPixels / Output::kWidth, kFirstInnerY, kLastInnerY);
+  const int x = merged(row % Output::kWidth, kFirstInnerX, kLastInnerX);
+  constexpr int kColumns = Output::kWidth - (kLastInnerX - kFirstInnerX);
+  return params.corrections + (y * kColumns + x) * Output::kPaddedChannels;
+}
 
 // Where a thread past the last channel reads instead.
 inline int Readable(int channel) {
@@ -194,7 +208,12 @@ inline void FinishSlab(const Sums& sums, int slab, Finishers& finishers, const K
     const int* eight = &sums[32 * slab + 8 * i];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int own[4] = {eight[2 * r], eight[2 * r + 1], eight[2 * r + 4], eight[2 * r + 5]};
+      int own[4] = {eight[2 * r], eight[2 * r + 1], eight[2 * r + 4], eight[2 * r + 5]};
+      if constexpr (kCorrectsBorders) {
+        const int* corrections = BorderCorrections(params, max(rows[r], 0)) + Readable(channel);
+        const int4 four = __ldg(reinterpret_cast<const int4*>(corrections) + i);
+        own[0] += four.x, own[1] += four.y, own[2] += four.z, own[3] += four.w;
+      }
       results[r].SetFour(i, finishers[i].Finish(own, params, operands[r].Four(i)));
     }
   }

@@ -10,7 +10,7 @@ constexpr int kMaxKernelSteps = 24;
 struct StepParams {
   const void* first_array;
   const void* second_array;
-  float first, second;
+  float first, second;  // an integer step's hold the bits of integers
 };
 
 struct KernelParams {
@@ -18,8 +18,13 @@ struct KernelParams {
   void* output;
   const signed char* weights;
   const int* corrections;
+  // A gather's or an interpolation's, for rows and then columns.
+  const int* indices[2];
+  const float* fractions[2];
   int batch;
   int zero_point;
+  unsigned fill;  // what lies outside the input, repeated to four bytes
+  float scale;    // a softmax's
   // Work from the last pixel to the first, to start on what the layer before left in L2.
   int backwards;
   StepParams steps[kMaxKernelSteps];

@@ -1,12 +1,17 @@
-// An epilogue alone, or after a reshape. One thread handles kVector channels of a row.
+// An epilogue alone, or after an op that moves or blends pixels. One thread handles kVector
+// channels of a row.
 //
-// The host defines Input, Output, Epilogue<V>, kVector, kReshape, kSourcePlanar and kResultPlanar.
+// The host defines Input, Output, Epilogue<V>, kVector, kSourcePlanar, kResultPlanar, and COMPUTE
+// as one of the functions below.
 namespace ci8 {
 
 using Loaded = Pack<Input::Element, kVector>;
 
-inline Loaded Gather(const KernelParams& params, int row, int channel) {
-  if constexpr (!kReshape) return Input::Load<kVector>(params.input, row, channel);
+inline Loaded Copy(const KernelParams& params, int row, int channel) {
+  return Input::Load<kVector>(params.input, row, channel);
+}
+
+inline Loaded Reshape(const KernelParams& params, int row, int channel) {
   const int image = row / Output::kPixels, pixel = row % Output::kPixels;
   Loaded pack{};
 #pragma unroll
@@ -22,16 +27,45 @@ inline Loaded Gather(const KernelParams& params, int row, int channel) {
   return pack;
 }
 
-template <class T>
-void Finish(const Pack<T, kVector>& pack, const KernelParams& params, int row, int channel) {
-  if constexpr (Epilogue<kVector>::kEmpty && kSame<T, Output::Element>) {
-    Output::Store(params.output, row, channel, pack);
-  } else {
-    float values[kVector];
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) values[i] = pack.Float(i);
-    ApplyAndStore<Epilogue<kVector>, Output>(values, params, row, channel);
+// Where a row of the output looks on the input.
+struct Origin {
+  int image_start, output_y, output_x, y, x;
+
+  Origin(const KernelParams& params, unsigned row)
+      : image_start(row / Output::kPixels * Input::kPixels),
+        output_y(row % Output::kPixels / Output::kWidth),
+        output_x(row % Output::kWidth),
+        y(params.indices[0][output_y]),
+        x(params.indices[1][output_x]) {}
+
+  Loaded Load(const KernelParams& params, int down, int across, int channel) const {
+    const int pixel =
+        min(y + down, Input::kHeight - 1) * Input::kWidth + min(x + across, Input::kWidth - 1);
+    return Input::Load<kVector>(params.input, image_start + pixel, channel);
   }
+};
+
+inline Loaded Gather(const KernelParams& params, int row, int channel) {
+  const Origin origin(params, row);
+  if (origin.y < 0 || origin.x < 0) return Loaded::Filled(params.fill);
+  return origin.Load(params, 0, 0, channel);
+}
+
+inline Pack<float32, kVector> Interpolate(const KernelParams& params, int row, int channel) {
+  const Origin origin(params, row);
+  const float down = params.fractions[0][origin.output_y];
+  const float across = params.fractions[1][origin.output_x];
+  Loaded corners[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) corners[i] = origin.Load(params, i / 2, i % 2, channel);
+  auto blend = [](float a, float b, float fraction) { return fmaf(b - a, fraction, a); };
+  float values[kVector];
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) {
+    auto at = [&](int corner) { return corners[corner].Float(i, params.zero_point); };
+    values[i] = blend(blend(at(0), at(1), across), blend(at(2), at(3), across), down);
+  }
+  return Pack<float32, kVector>::From(values);
 }
 
 extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams params) {
@@ -44,7 +78,7 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   const int channel = thread / kRun % kVectors * kVector;
   AwaitPreviousKernel();
   if (row < int64(params.batch) * Output::kPixels) {
-    Finish(Gather(params, row, channel), params, row, channel);
+    ApplyAndStore<Epilogue<kVector>, Output>(COMPUTE(params, row, channel), params, row, channel);
   }
 }
 

@@ -20,7 +20,7 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   Pack<int8, 16> result;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const unsigned word = inside ? source.word[i] : (params.zero_point & 0xFF) * 0x01010101u;
+    const unsigned word = inside ? source.word[i] : params.fill;
     result.word[i] = kSame<Input::Element, uint8> ? word ^ 0x80808080 : word;
   }
   Output::Store(params.output, row, channel, result);

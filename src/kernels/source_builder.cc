@@ -1,5 +1,6 @@
 #include "kernels/source_builder.h"
 
+#include <cctype>
 #include <cmath>
 
 #include "support/error.h"
@@ -8,9 +9,14 @@ namespace ci8 {
 namespace {
 
 std::string TypeOf(const Tensor& tensor) {
-  constexpr const char* kStorages[] = {"kArena", "kNhwc", "kNchw"};
-  return Concat("Tensor<", NameOf(tensor.dtype), ", ", kStorages[static_cast<int>(tensor.storage)],
-                ", ", tensor.height, ", ", tensor.width, ", ", tensor.channels, ">");
+  const char* storage = tensor.aligned()                   ? "kArena"
+                        : tensor.storage == Storage::kNchw ? "kNchw"
+                                                           : "kNhwc";
+  const int tail =
+      !tensor.aligned() && tensor.ends_host() ? tensor.pitch() - tensor.host_channels : 0;
+  return Concat("Tensor<", NameOf(tensor.dtype), ", ", storage, ", ", tensor.height, ", ",
+                tensor.width, ", ", tensor.channels, ", ", tensor.pitch(), ", ", tail, ", ",
+                tensor.batched, ">");
 }
 
 std::string TypeOf(const Axis& axis) {
@@ -28,40 +34,46 @@ std::string ClampType(const char* low, const char* high, bool round) {
 
 bool ReadsFloats(const SourceBuilder::Steps& chain) {
   for (const Step& step : chain.steps) {
-    if (step.tensor >= 0 && chain.region.tensors[step.tensor].dtype == DType::kFloat32) return true;
+    if (step.tensor >= 0 && IsFloat(chain.region.tensors[step.tensor].dtype)) return true;
   }
-  return chain.from == DType::kFloat32;
+  return IsFloat(chain.from);
 }
 
 // A store to bytes rounds and saturates by itself, so a last rounding needs only tighter bounds.
 // The low bound stays where a NaN could arrive, since it decides what a NaN becomes.
 std::string LastRoundType(const Step& step, const SourceBuilder::Steps& chain) {
-  const float lowest = chain.to == DType::kInt8 ? -128 : 0;
+  const float lowest = chain.to.dtype == DType::kInt8 ? -128 : 0;
   const bool needs_low = step.low > lowest || ReadsFloats(chain);
   // CUDA 13.0 folds a literal ReLU into a conversion to uint8, and Hopper has no such instruction.
-  const char* low = chain.to == DType::kUInt8 ? "kGiven" : BoundOf(step.low);
+  const char* low = chain.to.dtype == DType::kUInt8 ? "kGiven" : BoundOf(step.low);
   return ClampType(needs_low ? low : "kUnbounded",
                    step.high < lowest + 255 ? BoundOf(step.high) : "kUnbounded", false);
 }
 
-std::string StepType(const SourceBuilder::Steps& chain, int index) {
-  const Step& step = chain.steps[index];
-  switch (step.kind) {
-    case Step::Kind::kAffine:
-      return "Affine";
-    case Step::Kind::kChannelAffine:
-      return "ChannelAffine";
-    case Step::Kind::kAddTensor:
-      return Concat("AddTensor<", TypeOf(chain.region.tensors[step.tensor]), ", ",
-                    index == chain.staged_step, ">");
-    case Step::Kind::kClamp:
-      return ClampType(BoundOf(step.low), BoundOf(step.high), false);
-    case Step::Kind::kRound:
-      break;
+// "leaky_relu" is the type LeakyRelu.
+std::string CamelCase(const std::string& name) {
+  std::string type;
+  for (size_t i = 0; i < name.size(); ++i) {
+    if (name[i] != '_') type += i == 0 || name[i - 1] == '_' ? std::toupper(name[i]) : name[i];
   }
-  const bool stored = &step == &chain.steps.back() && SizeOf(chain.to) == 1;
-  return stored ? LastRoundType(step, chain)
-                : ClampType(BoundOf(step.low), BoundOf(step.high), true);
+  return type;
+}
+
+std::string StepType(const SourceBuilder::Steps& chain, int index) {
+  using Kind = Step::Kind;
+  const Step& step = chain.steps[index];
+  const char* value = step.is_integer() ? "int" : "float";
+  if (step.scales) return Concat("ChannelAffine<", value, ">");
+  if (step.tensor >= 0) {
+    return Concat("WithTensor<", value, ", ", step.kind != Kind::kMultiplyTensor, ", ",
+                  TypeOf(chain.region.tensors[step.tensor]), ", ", TypeOf(chain.to), ", ",
+                  index == chain.staged_step, ">");
+  }
+  if (step.kind != Kind::kClamp && step.kind != Kind::kRound) return CamelCase(step.name());
+  const bool rounds = step.kind == Kind::kRound;
+  const bool stored = &step == &chain.steps.back() && SizeOf(chain.to.dtype) == 1;
+  return rounds && stored ? LastRoundType(step, chain)
+                          : ClampType(BoundOf(step.low), BoundOf(step.high), rounds);
 }
 
 }  // namespace
@@ -85,6 +97,13 @@ SourceBuilder& SourceBuilder::Define(const Knobs& knobs) {
   return Append("}");
 }
 
+SourceBuilder& SourceBuilder::Define(const WeightLayout& layout) {
+  const auto& [order, filters, padded, per_group, depth, height, width, tap_depth, last] = layout;
+  return Append(Concat("constexpr WeightLayout Layout() { return {", order, ", ", filters, ", ",
+                       padded, ", ", per_group, ", ", depth, ", ", height, ", ", width, ", ",
+                       tap_depth, ", ", last, "}; }"));
+}
+
 SourceBuilder& SourceBuilder::Define(const char* alias, const Steps& chain) {
   std::string types;
   for (size_t i = 0; i < chain.steps.size(); ++i) types += ", " + StepType(chain, i);
@@ -99,7 +118,7 @@ SourceBuilder& SourceBuilder::DefineLayer(const Region& region, const Layer& lay
       .Define("Output", output)
       .Define(layer.window)
       .Define("kHasZeroPoint", layer.zero_point != 0)
-      .Define("Epilogue", {region, layer.epilogue, input.dtype, output.dtype, 0, staged_step});
+      .Define("Epilogue", {region, layer.epilogue, input.dtype, output, 0, staged_step});
 }
 
 SourceBuilder& SourceBuilder::Append(const std::string& code) {

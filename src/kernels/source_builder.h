@@ -19,13 +19,15 @@ class SourceBuilder {
   SourceBuilder& Define(const char* alias, const Tensor& tensor);
   SourceBuilder& Define(const Window& window);
   SourceBuilder& Define(const Knobs& knobs);
+  SourceBuilder& Define(const WeightLayout& layout);
 
   struct Steps {
     const Region& region;
     std::vector<Step> steps;
-    DType from, to;
+    DType from;
+    Tensor to;
     int first_param = 0;   // their place in KernelParams::steps
-    int staged_step = -1;  // an AddTensor whose tensor the kernel copies to shared memory
+    int staged_step = -1;  // a step whose tensor the kernel copies to shared memory
   };
   SourceBuilder& Define(const char* alias, const Steps& steps);
 

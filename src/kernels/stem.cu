@@ -48,10 +48,9 @@ inline void FillPatch(unsigned* patch, const KernelParams& params, int image, in
       }
 #pragma unroll
       for (int y = first; y < Min(first + kBatch, kPatchHeight); ++y) {
-        const auto& pack = packs[y - first];
-        float values[4] = {pack.Float(0), pack.Float(1), pack.Float(2), pack.Float(3)};
-        Prologue<4>::Apply(values, params, constants, {});
-        const unsigned word = Pack<Input::Element, 4>::FromFloats(values).word[0];
+        const unsigned word =
+            ApplyToPack<Prologue<4>, Input::Element>(packs[y - first], params, constants, {})
+                .word[0];
         patch[y * kPatchWidth + x] = unsigned(top + y) < height ? word : PaddingWord(params);
       }
     }

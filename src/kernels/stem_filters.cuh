@@ -16,7 +16,7 @@ inline unsigned FilterWord(const KernelParams& params, int first_channel, int co
                            int x) {
   const int channel =
       min(first_channel + ChannelOfColumn<kVector>(column), Output::kPaddedChannels - 1);
-  const int8* tap = params.weights + channel * kDepth + (y * WindowX::kSize + x) * Input::kPitch;
+  const int8* tap = params.weights + channel * kDepth + (y * WindowX::kSize + x) * kTapDepth;
   return x < WindowX::kSize ? *reinterpret_cast<const unsigned*>(tap) : 0;
 }
 

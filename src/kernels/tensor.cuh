@@ -3,6 +3,7 @@
 #pragma once
 
 #include "params.h"
+#include "weight_layout.h"
 
 namespace ci8 {
 
@@ -11,11 +12,44 @@ using uint8 = unsigned char;
 using int32 = int;
 using float32 = float;
 using int64 = long long;
+struct float16 {
+  unsigned short bits;
+};
 
 template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
+template <class T>
+constexpr bool kIsFloat = kSame<T, float32> || kSame<T, float16>;
+
+template <bool kFirst, class A, class B>
+struct Either {
+  using Type = A;
+};
+template <class A, class B>
+struct Either<false, A, B> {
+  using Type = B;
+};
+
+// Between the two types that epilogues work in.
+template <class To, class From>
+To Convert(From value) {
+  if constexpr (kSame<To, int> && kSame<From, float>) return __float2int_rn(value);
+  return value;
+}
+
+inline unsigned short Float16Bits(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+inline float FromFloat16Bits(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
 
 constexpr int CeilDiv(int value, int unit) { return (value + unit - 1) / unit; }
 constexpr int Min(int a, int b) { return a < b ? a : b; }
@@ -62,6 +96,13 @@ struct Pack {
     return pack;
   }
 
+  static Pack Filled(unsigned fill) {
+    Pack pack;
+#pragma unroll
+    for (unsigned& word : pack.word) word = fill;
+    return pack;
+  }
+
   void Store(void* aligned) const {
     if constexpr (kWords == 1) {
       *static_cast<unsigned*>(aligned) = word[0];
@@ -92,6 +133,8 @@ struct Pack {
   void Read(int i, const void* source) {
     if constexpr (sizeof(T) == 1) {
       word[i / 4] |= unsigned(*static_cast<const uint8*>(source)) << i % 4 * 8;
+    } else if constexpr (sizeof(T) == 2) {
+      word[i / 2] |= unsigned(*static_cast<const unsigned short*>(source)) << i % 2 * 16;
     } else {
       word[i] = *static_cast<const unsigned*>(source);
     }
@@ -100,6 +143,8 @@ struct Pack {
   void Write(int i, void* result) const {
     if constexpr (sizeof(T) == 1) {
       *static_cast<uint8*>(result) = word[i / 4] >> i % 4 * 8;
+    } else if constexpr (sizeof(T) == 2) {
+      *static_cast<unsigned short*>(result) = word[i / 2] >> i % 2 * 16;
     } else {
       *static_cast<unsigned*>(result) = word[i];
     }
@@ -112,29 +157,47 @@ struct Pack {
       constexpr unsigned kShift = kSame<T, int8> ? 0x80808080 : 0;
       const unsigned bits = __byte_perm(word[i / 4] ^ kShift, 0x4B000000, 0x7650 + i % 4);
       return __uint_as_float(bits) - (zero_point + (8388608.f + kShift % 256));
+    } else if constexpr (sizeof(T) == 2) {
+      return FromFloat16Bits(word[i / 2] >> i % 2 * 16);
     } else {
       return kSame<T, int32> ? float(int(word[i])) : __uint_as_float(word[i]);
     }
   }
 
-  // Bytes round to even and saturate.
-  static Pack FromFloats(const float (&values)[V]) {
+  // Element i as a float or, from integers, as an int.
+  template <class Value>
+  Value Get(int i) const {
+    if constexpr (kSame<Value, float>) {
+      return Float(i);
+    } else if constexpr (sizeof(T) == 4) {
+      return word[i];
+    } else {
+      return T(word[i / 4] >> i % 4 * 8);
+    }
+  }
+
+  // Bytes saturate.
+  template <class Value>
+  static Pack From(const Value (&values)[V]) {
     Pack pack;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       if constexpr (sizeof(T) == 1) {
-        const float* four = values + 4 * i;
+        const Value* four = values + 4 * i;
         pack.word[i] = PushBytes(four[1], four[0], PushBytes(four[3], four[2], 0));
+      } else if constexpr (sizeof(T) == 2) {
+        pack.word[i] = Float16Bits(values[2 * i]) | unsigned(Float16Bits(values[2 * i + 1])) << 16;
       } else {
-        pack.word[i] = __float_as_uint(values[i]);
+        pack.word[i] = kSame<T, int32> ? Convert<int>(values[i]) : __float_as_int(values[i]);
       }
     }
     return pack;
   }
 
  private:
-  static unsigned PushBytes(float high, float low, unsigned word) {
-    const int a = __float2int_rn(high), b = __float2int_rn(low);
+  template <class Value>
+  static unsigned PushBytes(Value high, Value low, unsigned word) {
+    const int a = Convert<int>(high), b = Convert<int>(low);
     if constexpr (kSame<T, int8>) {
       asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(a), "r"(b));
     } else {
@@ -144,22 +207,23 @@ struct Pack {
   }
 };
 
+// kNhwc is also for constants, and for slices that are not aligned.
 enum Storage { kArena, kNhwc, kNchw };
 
-template <class T, Storage S, int H, int W, int C>
+// An unaligned slice at its host's end must zero the host's padding, which is Tail channels.
+template <class T, Storage S, int H, int W, int C, int Pitch, int Tail = 0, bool Batched = true>
 struct Tensor {
   using Element = T;
   static constexpr Storage kStorage = S;
-  static constexpr int kHeight = H, kWidth = W, kChannels = C, kPixels = H * W;
+  static constexpr int kHeight = H, kWidth = W, kChannels = C, kPixels = H * W, kPitch = Pitch;
   static constexpr int kPaddedChannels = CeilDiv(C, 16) * 16;
-  static constexpr int kPitch = S == kArena ? kPaddedChannels : C;
 
   static int64 Index(unsigned row, int channel) {
     if constexpr (S == kNchw) return (int64(row / kPixels) * C + channel) * kPixels + row % kPixels;
     return int64(row) * kPitch + channel;
   }
 
-  // The caller's tensors have no padding and may be misaligned, so they move by the element.
+  // Outside the arena there is no padding and no alignment, so tensors move by the element.
   template <int V>
   static Pack<T, V> Load(const void* data, int row, int channel) {
     const T* first = static_cast<const T*>(data) + Index(row, channel);
@@ -172,6 +236,20 @@ struct Tensor {
     return pack;
   }
 
+  // For a row and channels of Result, which this tensor is broadcast to.
+  template <int V, class Result>
+  static Pack<T, V> LoadBroadcast(const void* data, unsigned row, int channel) {
+    if constexpr (kPixels != Result::kPixels || !Batched) {
+      const int y = row % Result::kPixels / Result::kWidth, x = row % Result::kWidth;
+      row = Batched * (row / Result::kPixels * kPixels) + (H > 1 ? y * W : 0) + (W > 1 ? x : 0);
+    }
+    if constexpr (C == Result::kChannels) return Load<V>(data, row, channel);
+    Pack<T, V> pack{};
+#pragma unroll
+    for (int i = 0; i < V; ++i) pack.Read(i, static_cast<const T*>(data) + Index(row, 0));
+    return pack;
+  }
+
   template <int V>
   static void Store(void* data, int row, int channel, const Pack<T, V>& pack) {
     T* first = static_cast<T*>(data) + Index(row, channel);
@@ -179,6 +257,10 @@ struct Tensor {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       if (channel + i < C) pack.Write(i, first + i * kChannelStride);
+    }
+#pragma unroll
+    for (int i = 0; i < Tail; ++i) {
+      if (channel == 0) first[C + i] = T{};
     }
   }
 

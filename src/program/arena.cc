@@ -18,13 +18,18 @@ std::vector<Block> Lifetimes(const Region& region, const std::vector<Span>& span
   for (int time = 0; time < static_cast<int>(spans.size()); ++time) {
     for (int layer = spans[time].first; layer < spans[time].end(); ++layer) {
       for (int tensor : ReadsOf(region.layers[layer])) {
-        if (block_of[tensor] >= 0) blocks[block_of[tensor]].last_use = time;
+        const int block = block_of[region.HostOf(tensor)];
+        if (block >= 0) blocks[block].last_use = time;
       }
     }
-    const int output = region.layers[spans[time].end() - 1].output;
+    const int output = region.HostOf(region.layers[spans[time].end() - 1].output);
     if (!region.tensors[output].in_arena()) continue;
+    if (block_of[output] >= 0) {
+      blocks[block_of[output]].last_use = time;
+      continue;
+    }
     block_of[output] = blocks.size();
-    const int64_t size = RoundUp(region.tensors[output].image_bytes() * batch, kAlignment);
+    const int64_t size = RoundUp(region.tensors[output].bytes(batch), kAlignment);
     blocks.push_back({output, time, time, size, 0});
   }
   return blocks;
@@ -49,6 +54,10 @@ ArenaPlan PlanArena(const Region& region, const std::vector<Span>& spans, int64_
                      block);
     plan.offsets[block.tensor] = block.offset;
     plan.size = std::max(plan.size, block.offset + block.size);
+  }
+  for (size_t i = 0; i < region.tensors.size(); ++i) {
+    const Tensor& tensor = region.tensors[i];
+    if (tensor.is_slice()) plan.offsets[i] = plan.offsets[tensor.host] + tensor.offset_in_host();
   }
   return plan;
 }

@@ -5,38 +5,27 @@
 #include <string>
 #include <vector>
 
+#include "program/weight_layout.h"
 #include "support/arithmetic.h"
+#include "support/float16.h"
 
 namespace ci8 {
 
-constexpr uint32_t kFormatVersion = 1;
+constexpr uint32_t kFormatVersion = 2;
 constexpr int kChannelAlignment = 16;
-constexpr size_t kMaxLayerSteps = 12;
+constexpr size_t kMaxLayerSteps = 24;
 // Kernels count pixels (batch x height x width) in 32 bits, with room for a ragged last tile.
 constexpr int64_t kMaxPixels = 2'000'000'000;
 
-enum class DType { kInt8, kUInt8, kInt32, kFloat32 };
+enum class DType { kInt8, kUInt8, kInt32, kFloat32, kFloat16 };
+inline constexpr const char* kDTypeNames[] = {"int8", "uint8", "int32", "float32", "float16"};
 
-inline int SizeOf(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8 ? 1 : 4; }
-inline const char* NameOf(DType dtype) {
-  constexpr const char* kNames[] = {"int8", "uint8", "int32", "float32"};
-  return kNames[static_cast<int>(dtype)];
+inline const char* NameOf(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
+inline bool IsFloat(DType dtype) { return dtype == DType::kFloat32 || dtype == DType::kFloat16; }
+inline int SizeOf(DType dtype) {
+  constexpr int kSizes[] = {1, 1, 4, 4, 2};
+  return kSizes[static_cast<int>(dtype)];
 }
-
-// Arena tensors are NHWC with padded channels. The other two are the caller's, and dense.
-enum class Storage { kArena, kNhwc, kNchw };
-
-struct Tensor {
-  DType dtype;
-  Storage storage;
-  int height, width, channels;
-
-  bool in_arena() const { return storage == Storage::kArena; }
-  int padded_channels() const { return RoundUp(channels, kChannelAlignment); }
-  int pitch() const { return in_arena() ? padded_channels() : channels; }
-  int64_t pixels() const { return int64_t{height} * width; }
-  int64_t image_bytes() const { return pixels() * pitch() * SizeOf(dtype); }
-};
 
 // A range of a region's constants.
 struct Constant {
@@ -44,20 +33,84 @@ struct Constant {
   explicit operator bool() const { return size != 0; }
 };
 
-// One float32 operation on each value v that a layer produces.
+// Arena tensors are NHWC with padded channels. The others are dense, and two are the caller's.
+enum class Storage { kArena, kNhwc, kNchw, kConstant };
+inline constexpr const char* kStorageNames[] = {"arena", "nhwc", "nchw", "constant"};
+
+struct Tensor {
+  DType dtype;
+  Storage storage;
+  int height, width, channels;
+  bool batched = true;
+  // A slice is some of the channels of another arena tensor, its host.
+  int host = -1, first_channel = 0, host_channels = 0;
+  Constant data = {};
+
+  bool in_arena() const { return storage == Storage::kArena; }
+  bool is_port() const { return storage == Storage::kNhwc || storage == Storage::kNchw; }
+  bool is_slice() const { return host >= 0; }
+  bool ends_host() const { return first_channel + channels == host_channels; }
+  // Whether its padded channels can move in vectors.
+  bool aligned() const {
+    return in_arena() && first_channel % kChannelAlignment == 0 &&
+           (!is_slice() || channels % kChannelAlignment == 0 || ends_host());
+  }
+  int padded_channels() const { return RoundUp(channels, kChannelAlignment); }
+  // Elements from one pixel to the next.
+  int pitch() const {
+    return in_arena() ? RoundUp(is_slice() ? host_channels : channels, kChannelAlignment)
+                      : channels;
+  }
+  int64_t pixels() const { return int64_t{height} * width; }
+  // For a slice, these are its host's.
+  int64_t image_bytes() const { return pixels() * pitch() * SizeOf(dtype); }
+  int64_t bytes(int64_t batch) const { return image_bytes() * (batched ? batch : 1); }
+  int64_t offset_in_host() const { return first_channel * SizeOf(dtype); }
+
+  // An arena tensor of this shape that is no slice.
+  Tensor Whole(DType type) const { return {type, Storage::kArena, height, width, channels}; }
+  bool SameShape(const Tensor& other) const {
+    return height == other.height && width == other.width && channels == other.channels;
+  }
+};
+
+// One operation on each value that a layer produces. docs/program-format.md gives their results.
 struct Step {
   enum class Kind {
-    kAffine,         // v * scale + bias
-    kChannelAffine,  // v * scales[c] + biases[c]
-    kAddTensor,      // v + (tensor - zero_point) * scale
-    kClamp,          // to [low, high]
-    kRound,          // to the nearest integer of [low, high], ties to even
+    kAffine,
+    kChannelAffine,
+    kAddTensor,
+    kMultiplyTensor,
+    kClamp,
+    kRound,
+    kLeakyRelu,
+    kSigmoid,
+    kTanh,
+    kRoundAway,
+    kTruncate,
+    kRoundFloat16,
+    kSave,
+    kMultiplySaved,
+    kIntegerAffine,
+    kIntegerAddTensor,
+    kIntegerShift,
+    kIntegerClamp,
   };
+  static constexpr const char* kNames[] = {
+      "affine",        "channel_affine", "add_tensor",     "multiply_tensor",
+      "clamp",         "round",          "leaky_relu",     "sigmoid",
+      "tanh",          "round_away",     "truncate",       "round_float16",
+      "save",          "multiply_saved", "integer_affine", "integer_add_tensor",
+      "integer_shift", "integer_clamp"};
+
   Kind kind;
-  float scale = 1, bias = 0;
+  // Each holds a float32 or an int32, as the step does its work.
+  double scale = 1, bias = 0, low = 0, high = 0;
   Constant scales, biases;
-  int tensor = -1, zero_point = 0;
-  float low = 0, high = 0;
+  int tensor = -1, zero_point = 0, bits = 0;
+
+  const char* name() const { return kNames[static_cast<int>(kind)]; }
+  bool is_integer() const { return kind >= Kind::kIntegerAffine; }
 };
 
 // How a window moves along one axis.
@@ -76,7 +129,19 @@ struct Window {
 };
 
 struct Layer {
-  enum class Op { kConv, kMaxPool, kAveragePool, kPointwise, kReshape };
+  enum class Op {
+    kConv,
+    kMaxPool,
+    kAveragePool,
+    kPointwise,
+    kReshape,
+    kGather,
+    kInterpolate,
+    kSoftmax,
+  };
+  static constexpr const char* kOpNames[] = {"conv",    "max_pool", "average_pool", "pointwise",
+                                             "reshape", "gather",   "interpolate",  "softmax"};
+
   std::string name;
   Op op;
   int input, output;
@@ -86,16 +151,24 @@ struct Layer {
   int zero_point = 0;  // of the input; padding holds it
 
   int groups = 1;
-  Constant weights;      // int8 [padded output channels][y][x][GroupDepth]
+  Constant weights;        // [padded output channels][y][x][GroupDepth]
+  int given_weights = -1;  // in their place, a tensor of the caller's
+  WeightStrides weight_strides{};
   Constant corrections;  // int32 per output channel, added to the sums when zero_point != 0
 
   bool count_padding = false;  // an average's divisor includes padding
 
   // A reshape keeps each element's place in these two orders: CHW if set, else HWC.
   bool source_planar = false, result_planar = false;
+
+  // Where a gather or an interpolation reads each row and column of its output.
+  Constant rows, columns, row_fractions, column_fractions;
+  double fill = 0;  // a gather's value at index -1
+
+  float scale = 1;  // of a softmax's input
 };
 
-// A tensor that the caller passes, with its shape after the batch axis as the model has it.
+// A tensor that the caller passes, with its shape after any batch axis as the model has it.
 struct Port {
   int tensor;
   std::vector<int64_t> shape;
@@ -111,22 +184,37 @@ struct Region {
   const char* constants = nullptr;
   int64_t constants_size = 0;
 
+  // The tensor that owns this one's memory.
+  int HostOf(int tensor) const {
+    return tensors[tensor].is_slice() ? tensors[tensor].host : tensor;
+  }
+
   template <class T>
   const T* Data(Constant constant) const {
     return reinterpret_cast<const T*>(constants + constant.offset);
   }
 };
 
-// Weights per tap of one output channel.
-inline int GroupDepth(const Layer& conv, const Tensor& input) {
-  return conv.groups == 1 ? input.pitch() : input.channels / conv.groups;
+// A value of a type, repeated to fill four bytes.
+inline uint32_t FillWord(DType dtype, double value) {
+  const float single = value;
+  if (dtype == DType::kFloat16) return Float16::From(single).bits * 0x10001u;
+  if (dtype == DType::kFloat32) return BitCast<uint32_t>(single);
+  const int32_t integer = value;
+  return dtype == DType::kInt32 ? integer : (integer & 0xFF) * 0x01010101u;
 }
 
-// The tensors that a layer reads: its input, then those that its epilogue adds.
+// Weights per tap of one output channel.
+inline int GroupDepth(const Layer& conv, const Tensor& input) {
+  return conv.groups == 1 ? input.padded_channels() : input.channels / conv.groups;
+}
+
+// The tensors that a layer reads: its input, any given weights, and those of its steps.
 inline std::vector<int> ReadsOf(const Layer& layer) {
   std::vector<int> reads{layer.input};
+  if (layer.given_weights >= 0) reads.push_back(layer.given_weights);
   for (const Step& step : layer.epilogue) {
-    if (step.kind == Step::Kind::kAddTensor) reads.push_back(step.tensor);
+    if (step.tensor >= 0) reads.push_back(step.tensor);
   }
   return reads;
 }

@@ -2,7 +2,6 @@
 // they agree with each other.
 #include <cmath>
 #include <cstring>
-#include <initializer_list>
 #include <nlohmann/json.hpp>
 
 #include "program/program.h"
@@ -31,6 +30,9 @@ int64_t Integer(const Json& value, int64_t low, int64_t high) {
   return value.get<int64_t>();
 }
 
+int32_t Int32(const Json& value) { return Integer(value, INT32_MIN, INT32_MAX); }
+int ZeroPoint(const Json& json) { return Integer(json.at("zero_point"), -128, 255); }
+
 float Finite(const Json& value) {
   const double number = value.get<double>();
   Require(std::abs(number) <= std::numeric_limits<float>::max(), "a factor is not finite");
@@ -43,8 +45,8 @@ const Json& List(const Json& value) {
 }
 
 // `names` are in the order of the enumeration.
-template <class Enum>
-Enum OneOf(const Json& value, std::initializer_list<const char*> names) {
+template <class Enum, size_t N>
+Enum OneOf(const Json& value, const char* const (&names)[N]) {
   const std::string name = value.get<std::string>();
   int index = 0;
   for (const char* known : names) {
@@ -62,14 +64,22 @@ Constant ReadRange(const Json& json, int64_t available) {
   return range;
 }
 
-Tensor ReadTensor(const Json& json) {
+Tensor ReadTensor(const Json& json, const Region& region, int64_t tensors) {
   Tensor tensor;
-  tensor.dtype = OneOf<DType>(json.at("dtype"), {"int8", "uint8", "int32", "float32"});
-  tensor.storage = OneOf<Storage>(json.at("storage"), {"arena", "nhwc", "nchw"});
+  tensor.dtype = OneOf<DType>(json.at("dtype"), kDTypeNames);
+  tensor.storage = OneOf<Storage>(json.at("storage"), kStorageNames);
   tensor.height = Integer(json.at("height"), 1, kMaxExtent);
   tensor.width = Integer(json.at("width"), 1, kMaxExtent);
   tensor.channels = Integer(json.at("channels"), 1, kMaxExtent);
   Require(tensor.pixels() <= INT32_MAX / tensor.padded_channels(), "a tensor is too large");
+  tensor.batched = json.value("batched", true) && tensor.storage != Storage::kConstant;
+  if (tensor.storage == Storage::kConstant) {
+    tensor.data = ReadRange(json.at("data"), region.constants_size);
+  }
+  if (const Json within = json.value("within", Json()); !within.is_null()) {
+    tensor.host = Integer(within.at("tensor"), 0, tensors - 1);
+    tensor.first_channel = Integer(within.at("channel"), 0, kMaxExtent);
+  }
   return tensor;
 }
 
@@ -80,21 +90,28 @@ int TensorIndex(const Json& value, const Region& region) {
 Step ReadStep(const Json& json, const Region& region) {
   using Kind = Step::Kind;
   Step step;
-  step.kind =
-      OneOf<Kind>(json.at("kind"), {"affine", "channel_affine", "add_tensor", "clamp", "round"});
+  step.kind = OneOf<Kind>(json.at("kind"), Step::kNames);
   switch (step.kind) {
     case Kind::kAffine:
-      step.scale = Finite(json.at("scale"));
       step.bias = Finite(json.at("bias"));
+      [[fallthrough]];
+    case Kind::kLeakyRelu:
+      step.scale = Finite(json.at("scale"));
       break;
     case Kind::kChannelAffine:
+    case Kind::kIntegerAffine:
       step.scales = ReadRange(json.at("scales"), region.constants_size);
       step.biases = ReadRange(json.at("biases"), region.constants_size);
       break;
     case Kind::kAddTensor:
+    case Kind::kIntegerAddTensor:
+      step.scale = step.is_integer() ? Int32(json.at("scale")) : double{Finite(json.at("scale"))};
+      [[fallthrough]];
+    case Kind::kMultiplyTensor:
       step.tensor = TensorIndex(json.at("tensor"), region);
-      step.scale = Finite(json.at("scale"));
-      step.zero_point = Integer(json.at("zero_point"), -128, 255);
+      [[fallthrough]];
+    case Kind::kMultiplySaved:
+      step.zero_point = ZeroPoint(json);
       break;
     case Kind::kClamp:
       step.low = json.at("low").is_null() ? -INFINITY : Finite(json.at("low"));
@@ -103,6 +120,15 @@ Step ReadStep(const Json& json, const Region& region) {
     case Kind::kRound:
       step.low = Integer(json.at("low"), -kMaxWindow, kMaxWindow);
       step.high = Integer(json.at("high"), -kMaxWindow, kMaxWindow);
+      break;
+    case Kind::kIntegerClamp:
+      step.low = Int32(json.at("low"));
+      step.high = Int32(json.at("high"));
+      break;
+    case Kind::kIntegerShift:
+      step.bits = Integer(json.at("bits"), 0, 31);
+      break;
+    default:
       break;
   }
   return step;
@@ -118,33 +144,72 @@ Axis ReadAxis(const Json& json) {
   return axis;
 }
 
+void ReadWeights(const Json& json, const Region& region, Layer& conv) {
+  conv.groups = Integer(json.at("groups"), 1, kMaxExtent);
+  if (conv.zero_point != 0) {
+    conv.corrections = ReadRange(json.at("corrections"), region.constants_size);
+  }
+  if (json.contains("given_weights")) {
+    const Json& given = json.at("given_weights");
+    auto stride = [&](int axis) { return Int32(List(given.at("strides")).at(axis)); };
+    conv.given_weights = TensorIndex(given.at("tensor"), region);
+    conv.weight_strides = {
+        Int32(given.at("offset")), stride(0), stride(1), stride(2), stride(3), stride(4)};
+    return;
+  }
+  conv.weights = ReadRange(json.at("weights"), region.constants_size);
+  const int64_t depth = GroupDepth(conv, region.tensors[conv.input]);
+  const int64_t length = depth * conv.window.taps();
+  Require(length <= INT32_MAX, "a filter is too large");
+  const int group_filters = region.tensors[conv.output].channels / conv.groups;
+  conv.weight_strides = {0, group_filters * length, length, conv.window.x.size * depth, depth, 1};
+}
+
 Layer ReadLayer(const Json& json, const Region& region) {
   using Op = Layer::Op;
+  auto range = [&](const char* name) { return ReadRange(json.at(name), region.constants_size); };
+  auto window = [&] {
+    return Window{ReadAxis(json.at("window").at("y")), ReadAxis(json.at("window").at("x"))};
+  };
   Layer layer;
   layer.name = json.at("name").get<std::string>();
-  layer.op = OneOf<Op>(json.at("op"), {"conv", "max_pool", "average_pool", "pointwise", "reshape"});
+  layer.op = OneOf<Op>(json.at("op"), Layer::kOpNames);
   layer.input = TensorIndex(json.at("input"), region);
   layer.output = TensorIndex(json.at("output"), region);
   for (const Json& step : List(json.at("epilogue"))) {
     layer.epilogue.push_back(ReadStep(step, region));
   }
-  if (layer.op == Op::kConv || layer.op == Op::kMaxPool || layer.op == Op::kAveragePool) {
-    layer.window = {ReadAxis(json.at("window").at("y")), ReadAxis(json.at("window").at("x"))};
-  }
-  if (layer.op == Op::kConv || layer.op == Op::kAveragePool) {
-    layer.zero_point = Integer(json.at("zero_point"), -128, 255);
-  }
-  if (layer.op == Op::kConv) {
-    layer.groups = Integer(json.at("groups"), 1, kMaxExtent);
-    layer.weights = ReadRange(json.at("weights"), region.constants_size);
-    if (layer.zero_point != 0) {
-      layer.corrections = ReadRange(json.at("corrections"), region.constants_size);
-    }
-  }
-  if (layer.op == Op::kAveragePool) layer.count_padding = json.at("count_padding").get<bool>();
-  if (layer.op == Op::kReshape) {
-    layer.source_planar = json.at("source_planar").get<bool>();
-    layer.result_planar = json.at("result_planar").get<bool>();
+  switch (layer.op) {
+    case Op::kConv:
+      layer.window = window();
+      layer.zero_point = ZeroPoint(json);
+      ReadWeights(json, region, layer);
+      break;
+    case Op::kAveragePool:
+      layer.zero_point = ZeroPoint(json);
+      layer.count_padding = json.at("count_padding").get<bool>();
+      [[fallthrough]];
+    case Op::kMaxPool:
+      layer.window = window();
+      break;
+    case Op::kPointwise:
+      break;
+    case Op::kReshape:
+      layer.source_planar = json.at("source_planar").get<bool>();
+      layer.result_planar = json.at("result_planar").get<bool>();
+      break;
+    case Op::kGather:
+      layer.rows = range("rows"), layer.columns = range("columns");
+      layer.fill = json.at("fill").get<double>();
+      break;
+    case Op::kInterpolate:
+      layer.rows = range("rows"), layer.row_fractions = range("row_fractions");
+      layer.columns = range("columns"), layer.column_fractions = range("column_fractions");
+      layer.zero_point = ZeroPoint(json);
+      break;
+    case Op::kSoftmax:
+      layer.scale = Finite(json.at("scale"));
+      break;
   }
   return layer;
 }
@@ -168,7 +233,13 @@ Region ReadRegion(const Json& json, std::string_view constants) {
   const Constant range = ReadRange(json.at("constants"), constants.size());
   region.constants = constants.data() + range.offset;
   region.constants_size = range.size;
-  for (const Json& tensor : List(json.at("tensors"))) region.tensors.push_back(ReadTensor(tensor));
+  const Json& tensors = List(json.at("tensors"));
+  for (const Json& tensor : tensors) {
+    region.tensors.push_back(ReadTensor(tensor, region, tensors.size()));
+  }
+  for (Tensor& tensor : region.tensors) {
+    if (tensor.is_slice()) tensor.host_channels = region.tensors[tensor.host].channels;
+  }
   for (const Json& layer : List(json.at("layers"))) {
     region.layers.push_back(ReadLayer(layer, region));
   }

@@ -1,13 +1,13 @@
 #include "program/validate.h"
 
+#include <algorithm>
+#include <cmath>
+#include <map>
+
 namespace ci8 {
 namespace {
 
 using Op = Layer::Op;
-
-bool SameShape(const Tensor& a, const Tensor& b) {
-  return a.height == b.height && a.width == b.width && a.channels == b.channels;
-}
 
 bool Holds(const Tensor& tensor, int zero_point) {
   if (tensor.dtype == DType::kInt8) return zero_point <= 127;
@@ -19,17 +19,42 @@ void ValidateConvAxis(const Axis& axis, int input, int output) {
   Require(slack >= 0 && output == slack / axis.stride + 1, "a convolution has a wrong output size");
 }
 
-void ValidateConv(const Layer& layer, const Tensor& input, const Tensor& output) {
-  Require(input.in_arena() && SizeOf(input.dtype) == 1, "a convolution has a wrong input");
+void ValidateGivenWeights(const Region& region, const Layer& conv) {
+  const Tensor &input = region.tensors[conv.input], &weights = region.tensors[conv.given_weights];
+  Require(weights.is_port() && !weights.batched && conv.zero_point == 0 &&
+              weights.dtype == (IsFloat(input.dtype) ? input.dtype : DType::kInt8),
+          "given weights are of a wrong kind");
+  const WeightStrides& strides = conv.weight_strides;
+  const std::pair<int64_t, int> axes[] = {
+      {strides.group, conv.groups},
+      {strides.filter, region.tensors[conv.output].channels / conv.groups},
+      {strides.y, conv.window.y.size},
+      {strides.x, conv.window.x.size},
+      {strides.channel, input.channels / conv.groups}};
+  int64_t first = strides.offset, last = strides.offset;
+  double count = 1;
+  for (const auto& [stride, size] : axes) {
+    (stride < 0 ? first : last) += stride * (size - 1);
+    count *= size;
+  }
+  const int64_t available = weights.pixels() * weights.channels;
+  Require(first >= 0 && last < available && count <= available, "weights lie outside their tensor");
+}
+
+void ValidateConv(const Region& region, const Layer& layer) {
+  const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
+  Require(input.aligned() && input.dtype != DType::kInt32, "a convolution has a wrong input");
   Require(input.channels % layer.groups == 0 && output.channels % layer.groups == 0,
           "groups do not divide the channels");
   ValidateConvAxis(layer.window.y, input.height, output.height);
   ValidateConvAxis(layer.window.x, input.width, output.width);
   const int64_t depth = int64_t{layer.window.taps()} * GroupDepth(layer, input);
-  Require(depth <= INT32_MAX && layer.weights.size == depth * output.padded_channels(),
-          "weights have a wrong size");
+  Require(depth <= INT32_MAX, "a filter is too large");
   Require(layer.corrections.size == (layer.zero_point ? 4 * output.padded_channels() : 0),
           "zero-point corrections have a wrong size");
+  if (layer.given_weights >= 0) return ValidateGivenWeights(region, layer);
+  Require(layer.weights.size == depth * output.padded_channels() * SizeOf(input.dtype),
+          "weights have a wrong size");
 }
 
 // Every window must hold part of the input.
@@ -39,46 +64,127 @@ void ValidatePoolAxis(const Axis& axis, int input, int output) {
           "a pooling window misses the input");
 }
 
-void ValidateOp(const Layer& layer, const Tensor& input, const Tensor& output) {
+void ValidateIndices(const Region& region, Constant table, int lowest, int input, int output) {
+  const int32_t* indices = region.Data<int32_t>(table);
+  Require(table.size == 4 * output &&
+              std::all_of(indices, indices + output,
+                          [&](int32_t index) { return index >= lowest && index < input; }),
+          "an index misses the input");
+}
+
+void ValidateResampling(const Region& region, const Layer& layer) {
+  const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
+  const int lowest = layer.op == Op::kGather ? -1 : 0;
+  ValidateIndices(region, layer.rows, lowest, input.height, output.height);
+  ValidateIndices(region, layer.columns, lowest, input.width, output.width);
+  Require(input.channels == output.channels, "resampling changes the channels");
+  Require(layer.op == Op::kGather || (layer.row_fractions.size == layer.rows.size &&
+                                      layer.column_fractions.size == layer.columns.size),
+          "fractions have a wrong size");
+  const double most = IsFloat(input.dtype) ? std::numeric_limits<float>::max() : INT32_MAX;
+  Require(std::abs(layer.fill) <= most &&
+              (SizeOf(input.dtype) > 1 || (layer.fill >= -128 && Holds(input, layer.fill))),
+          "a fill is outside its type");
+}
+
+void ValidateOp(const Region& region, const Layer& layer) {
+  const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
+  Require(input.batched && output.batched, "a layer lacks the batch axis");
   Require(Holds(input, layer.zero_point), "a zero point is outside its type");
   switch (layer.op) {
     case Op::kConv:
-      return ValidateConv(layer, input, output);
+      return ValidateConv(region, layer);
     case Op::kMaxPool:
     case Op::kAveragePool:
       ValidatePoolAxis(layer.window.y, input.height, output.height);
       ValidatePoolAxis(layer.window.x, input.width, output.width);
       return Require(input.channels == output.channels, "a pool changes the channels");
+    case Op::kSoftmax:
+      Require(layer.scale > 0, "a softmax's scale is not positive");
+      [[fallthrough]];
     case Op::kPointwise:
-      return Require(SameShape(input, output), "a pointwise layer changes the shape");
+      return Require(input.SameShape(output), "a pointwise layer changes the shape");
     case Op::kReshape:
       return Require(input.pixels() * input.channels == output.pixels() * output.channels,
                      "a reshape changes the size");
+    case Op::kGather:
+    case Op::kInterpolate:
+      return ValidateResampling(region, layer);
   }
 }
 
+void ValidateOperand(const Step& step, const Tensor& operand, const Tensor& output) {
+  auto fits = [](int size, int wanted) { return size == wanted || size == 1; };
+  Require(fits(operand.height, output.height) && fits(operand.width, output.width) &&
+              fits(operand.channels, output.channels) && Holds(operand, step.zero_point) &&
+              !(step.is_integer() && IsFloat(operand.dtype)),
+          "a step's tensor does not fit");
+}
+
 void ValidateEpilogue(const Region& region, const Layer& layer) {
+  using Kind = Step::Kind;
   const Tensor& output = region.tensors[layer.output];
   Require(layer.epilogue.size() <= kMaxLayerSteps, "an epilogue is too long");
-  if (output.dtype == DType::kInt32) {
-    const bool copies = (layer.op == Op::kPointwise || layer.op == Op::kReshape) &&
-                        region.tensors[layer.input].dtype == DType::kInt32;
-    Require(layer.epilogue.empty() && (copies || layer.op == Op::kConv),
-            "an int32 output would not be exact");
-  }
+  bool saved = false;
   for (const Step& step : layer.epilogue) {
     Require(step.low <= step.high, "a range is empty");
-    if (step.kind == Step::Kind::kChannelAffine) {
+    saved |= step.kind == Kind::kSave;
+    Require(saved || step.kind != Kind::kMultiplySaved, "a value is used before it is saved");
+    if (step.kind == Kind::kChannelAffine || step.kind == Kind::kIntegerAffine) {
       Require(
           step.scales.size == 4 * output.padded_channels() && step.biases.size == step.scales.size,
           "per-channel factors have a wrong size");
-    } else if (step.kind == Step::Kind::kAddTensor) {
-      const Tensor& operand = region.tensors[step.tensor];
-      Require(SameShape(operand, output) && Holds(operand, step.zero_point),
-              "an added tensor does not fit");
     }
+    if (step.tensor >= 0) ValidateOperand(step, region.tensors[step.tensor], output);
   }
 }
+
+void ValidateTensor(const Region& region, const Tensor& tensor) {
+  Require(tensor.batched || !tensor.in_arena(), "an arena tensor lacks the batch axis");
+  Require(tensor.storage != Storage::kConstant || tensor.data.size == tensor.image_bytes(),
+          "a constant tensor has a wrong size");
+  if (!tensor.is_slice()) return;
+  const Tensor& host = region.tensors[tensor.host];
+  Require(tensor.in_arena() && host.in_arena() && !host.is_slice() && host.dtype == tensor.dtype &&
+              host.height == tensor.height && host.width == tensor.width &&
+              tensor.first_channel + tensor.channels <= host.channels,
+          "a slice does not fit its host");
+}
+
+// The runs of each host's channels that hold values so far.
+class Written {
+ public:
+  explicit Written(const Region& region) : region_(region), runs_(region.tensors.size()) {}
+
+  bool Has(int index) const {
+    const Tensor& tensor = region_.tensors[index];
+    const auto& runs = runs_[region_.HostOf(index)];
+    const auto after = runs.upper_bound(tensor.first_channel);
+    return tensor.storage == Storage::kConstant ||
+           (after != runs.begin() &&
+            std::prev(after)->second >= tensor.first_channel + tensor.channels);
+  }
+
+  void Add(int index) {
+    auto& runs = runs_[region_.HostOf(index)];
+    int begin = region_.tensors[index].first_channel, end = begin + region_.tensors[index].channels;
+    auto after = runs.upper_bound(begin);
+    if (after != runs.begin()) {
+      Require(std::prev(after)->second <= begin, "a tensor is written twice");
+      if (std::prev(after)->second == begin) begin = std::prev(after)->first;
+    }
+    if (after != runs.end() && after->first <= end) {
+      Require(after->first == end, "a tensor is written twice");
+      end = after->second;
+      runs.erase(after);
+    }
+    runs[begin] = end;
+  }
+
+ private:
+  const Region& region_;
+  std::vector<std::map<int, int>> runs_;
+};
 
 void ValidatePorts(const Region& region) {
   std::vector<int> ports(region.tensors.size());
@@ -93,24 +199,26 @@ void ValidatePorts(const Region& region) {
     }
   }
   for (size_t i = 0; i < ports.size(); ++i) {
-    Require(ports[i] == !region.tensors[i].in_arena(), "ports and tensors do not match");
+    Require(ports[i] == region.tensors[i].is_port(), "ports and tensors do not match");
   }
 }
 
 }  // namespace
 
 void Validate(const Region& region) {
+  for (const Tensor& tensor : region.tensors) ValidateTensor(region, tensor);
   ValidatePorts(region);
-  std::vector<bool> written(region.tensors.size());
-  for (const Port& port : region.inputs) written[port.tensor] = true;
+  Written written(region);
+  for (const Port& port : region.inputs) written.Add(port.tensor);
   for (const Layer& layer : region.layers) {
-    for (int tensor : ReadsOf(layer)) Require(written[tensor], "a tensor is read too early");
-    Require(!written[layer.output], "a tensor is written twice");
-    written[layer.output] = true;
-    ValidateOp(layer, region.tensors[layer.input], region.tensors[layer.output]);
+    for (int tensor : ReadsOf(layer)) Require(written.Has(tensor), "a tensor is read too early");
+    written.Add(layer.output);
+    ValidateOp(region, layer);
     ValidateEpilogue(region, layer);
   }
-  for (bool done : written) Require(done, "a tensor is never written");
+  for (size_t i = 0; i < region.tensors.size(); ++i) {
+    Require(written.Has(i), "a tensor is never written");
+  }
 }
 
 }  // namespace ci8

@@ -3,14 +3,7 @@
 #include <vector>
 
 #include "program/program.h"
-
-// Compiles a function for a CPU feature and without it, and picks one when the library loads.
-// Clang's sanitizers cannot run that early.
-#ifdef __clang__
-#define CI8_ALSO_FOR(feature)
-#else
-#define CI8_ALSO_FOR(feature) __attribute__((target_clones(feature, "default")))
-#endif
+#include "reference/values.h"
 
 namespace ci8::reference {
 
@@ -29,13 +22,14 @@ class Image {
     return data_[index] + element * SizeOf(shape.dtype);
   }
 
-  // Reads `count` channels of a pixel as float32.
-  void Load(int index, int64_t pixel, int first_channel, int count, float* values) const;
+  Values Load(int index, int64_t pixel) const;
 
-  // Applies the layer's epilogue to one pixel's channels, in place, and stores them.
-  void Finish(const Layer& layer, int64_t pixel, float* values) const;
+  // Applies the layer's epilogue to one pixel's channels, and stores them.
+  void Finish(const Layer& layer, int64_t pixel, Values values) const;
 
  private:
+  Values LoadBroadcast(int index, const Tensor& output, int64_t pixel) const;
+
   const Region& region_;
   std::vector<char*> data_;
 };

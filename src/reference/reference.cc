@@ -23,61 +23,107 @@ struct Overlap {
   }
 };
 
-void RunPool(const Layer& layer, const Image& image) {
+Values Pool(const Layer& layer, const Image& image, int64_t pixel) {
   const Tensor &input = image.tensor(layer.input), &output = image.tensor(layer.output);
   const bool average = layer.op == Layer::Op::kAveragePool;
-  std::vector<float> tap(input.channels), values(input.channels);
-  std::vector<double> totals;
-  for (int64_t pixel = 0; pixel < output.pixels(); ++pixel) {
-    const Overlap rows(layer.window.y, pixel / output.width, input.height, layer.count_padding);
-    const Overlap columns(layer.window.x, pixel % output.width, input.width, layer.count_padding);
-    totals.assign(input.channels, average ? 0 : -INFINITY);
-    for (int64_t y = rows.begin; y < rows.end; ++y) {
-      for (int x = columns.begin; x < columns.end; ++x) {
-        image.Load(layer.input, y * input.width + x, 0, input.channels, tap.data());
-        for (int c = 0; c < input.channels; ++c) {
-          totals[c] = average ? totals[c] + (tap[c] - layer.zero_point)
-                              : std::max<double>(totals[c], tap[c]);
-        }
+  const Overlap rows(layer.window.y, pixel / output.width, input.height, layer.count_padding);
+  const Overlap columns(layer.window.x, pixel % output.width, input.width, layer.count_padding);
+  std::vector<double> totals(input.channels, average ? 0 : -INFINITY);
+  for (int64_t y = rows.begin; y < rows.end; ++y) {
+    for (int x = columns.begin; x < columns.end; ++x) {
+      Values loaded = image.Load(layer.input, y * input.width + x);
+      const float* tap = loaded.floats();
+      for (int c = 0; c < input.channels; ++c) {
+        totals[c] =
+            average ? totals[c] + (tap[c] - layer.zero_point) : std::max<double>(totals[c], tap[c]);
       }
     }
-    const float divisor = average ? rows.counted * columns.counted : 1;
-    for (int c = 0; c < input.channels; ++c) values[c] = static_cast<float>(totals[c]) / divisor;
-    image.Finish(layer, pixel, values.data());
   }
+  const float divisor = average ? rows.counted * columns.counted : 1;
+  std::vector<float> values(totals.begin(), totals.end());
+  for (float& value : values) value /= divisor;
+  return Values(std::move(values));
 }
 
-// A pointwise layer is a reshape between equal shapes.
-void RunElementwise(const Layer& layer, const Image& image) {
+Values Reshape(const Layer& layer, const Image& image, int64_t pixel) {
   const Tensor &input = image.tensor(layer.input), &output = image.tensor(layer.output);
-  std::vector<float> values(output.channels);
-  for (int64_t pixel = 0; pixel < output.pixels(); ++pixel) {
-    for (int c = 0; c < output.channels; ++c) {
-      const int64_t place =
-          layer.result_planar ? c * output.pixels() + pixel : pixel * output.channels + c;
-      const int64_t from = layer.source_planar ? place % input.pixels() : place / input.channels;
-      const int channel = layer.source_planar ? place / input.pixels() : place % input.channels;
-      if (output.dtype == DType::kInt32) {
-        std::memcpy(image.Address(layer.output, pixel, c),
-                    image.Address(layer.input, from, channel), sizeof(int32_t));
-      } else {
-        image.Load(layer.input, from, channel, 1, &values[c]);
-      }
-    }
-    if (output.dtype != DType::kInt32) image.Finish(layer, pixel, values.data());
+  const int size = SizeOf(input.dtype);
+  std::vector<char> elements(output.channels * size);
+  for (int c = 0; c < output.channels; ++c) {
+    const int64_t place =
+        layer.result_planar ? c * output.pixels() + pixel : pixel * output.channels + c;
+    const int64_t from = layer.source_planar ? place % input.pixels() : place / input.channels;
+    const int channel = layer.source_planar ? place / input.pixels() : place % input.channels;
+    std::memcpy(&elements[c * size], image.Address(layer.input, from, channel), size);
+  }
+  return Values::Load(input.dtype, elements.data(), 1, output.channels);
+}
+
+Values Gather(const Layer& layer, const Image& image, int64_t pixel) {
+  const Tensor& input = image.tensor(layer.input);
+  const int width = image.tensor(layer.output).width;
+  const int64_t y = image.region().Data<int32_t>(layer.rows)[pixel / width];
+  const int64_t x = image.region().Data<int32_t>(layer.columns)[pixel % width];
+  if (y >= 0 && x >= 0) return image.Load(layer.input, y * input.width + x);
+  const uint32_t word = FillWord(input.dtype, layer.fill);
+  return Values::Load(input.dtype, reinterpret_cast<const char*>(&word), 0, input.channels);
+}
+
+Values Interpolate(const Layer& layer, const Image& image, int64_t pixel) {
+  const Region& region = image.region();
+  const Tensor& input = image.tensor(layer.input);
+  const int width = image.tensor(layer.output).width;
+  auto blend = [&](Values first, Values second, float fraction) {
+    float *a = first.floats(), *b = second.floats();
+    for (int c = 0; c < input.channels; ++c) a[c] = std::fma(b[c] - a[c], fraction, a[c]);
+    return first;
+  };
+  auto load = [&](int y, int x) {
+    const int64_t row = std::min(y, input.height - 1);
+    Values values = image.Load(layer.input, row * input.width + std::min(x, input.width - 1));
+    std::for_each_n(values.floats(), input.channels, [&](float& v) { v -= layer.zero_point; });
+    return values;
+  };
+  const int y = region.Data<int32_t>(layer.rows)[pixel / width];
+  const int x = region.Data<int32_t>(layer.columns)[pixel % width];
+  const float across = region.Data<float>(layer.column_fractions)[pixel % width];
+  return blend(blend(load(y, x), load(y, x + 1), across),
+               blend(load(y + 1, x), load(y + 1, x + 1), across),
+               region.Data<float>(layer.row_fractions)[pixel / width]);
+}
+
+Values Softmax(const Layer& layer, const Image& image, int64_t pixel) {
+  Values values = image.Load(layer.input, pixel);
+  float *begin = values.floats(), *end = begin + values.count();
+  const float largest = *std::max_element(begin, end);
+  double total = 0;
+  std::for_each(begin, end, [&](float& v) { total += v = std::exp((v - largest) * layer.scale); });
+  std::for_each(begin, end, [&](float& v) { v /= total; });
+  return values;
+}
+
+Values Compute(const Layer& layer, const Image& image, int64_t pixel) {
+  switch (layer.op) {
+    case Layer::Op::kMaxPool:
+    case Layer::Op::kAveragePool:
+      return Pool(layer, image, pixel);
+    case Layer::Op::kReshape:
+      return Reshape(layer, image, pixel);
+    case Layer::Op::kGather:
+      return Gather(layer, image, pixel);
+    case Layer::Op::kInterpolate:
+      return Interpolate(layer, image, pixel);
+    case Layer::Op::kSoftmax:
+      return Softmax(layer, image, pixel);
+    default:
+      return image.Load(layer.input, pixel);
   }
 }
 
 void RunLayer(const Layer& layer, const Image& image) {
-  switch (layer.op) {
-    case Layer::Op::kConv:
-      return RunConv(layer, image);
-    case Layer::Op::kMaxPool:
-    case Layer::Op::kAveragePool:
-      return RunPool(layer, image);
-    case Layer::Op::kPointwise:
-    case Layer::Op::kReshape:
-      return RunElementwise(layer, image);
+  if (layer.op == Layer::Op::kConv) return RunConv(layer, image);
+  for (int64_t pixel = 0; pixel < image.tensor(layer.output).pixels(); ++pixel) {
+    image.Finish(layer, pixel, Compute(layer, image, pixel));
   }
 }
 
@@ -89,12 +135,16 @@ void RunReference(const Region& region, int64_t batch, const std::vector<void*>&
   std::vector<char> arena(plan.size);
   for (int64_t index = 0; index < batch; ++index) {
     std::vector<char*> data;
-    for (int64_t offset : plan.offsets) data.push_back(arena.data() + offset);
+    for (size_t i = 0; i < region.tensors.size(); ++i) {
+      const Constant constant = region.tensors[i].data;  // never written
+      data.push_back(constant ? const_cast<char*>(region.Data<char>(constant))
+                              : arena.data() + plan.offsets[i]);
+    }
     auto argument = arguments.begin();
     for (const auto* ports : {&region.inputs, &region.outputs}) {
       for (const Port& port : *ports) {
-        data[port.tensor] =
-            static_cast<char*>(*argument++) + index * region.tensors[port.tensor].image_bytes();
+        const Tensor& tensor = region.tensors[port.tensor];
+        data[port.tensor] = static_cast<char*>(*argument++) + tensor.batched * tensor.bytes(index);
       }
     }
     const reference::Image image(region, std::move(data));

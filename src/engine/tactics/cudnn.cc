@@ -1,6 +1,8 @@
 #include <optional>
 
+#include "engine/device_weights.h"
 #include "engine/kernel_tactic.h"
+#include "program/weights.h"
 #include "support/error.h"
 
 namespace ci8 {
@@ -33,6 +35,7 @@ class CudnnRunner final : public Runner {
       : task_(task),
         graph_(cudnn::MakeConvGraph(*task.region, task.layer(), task.batch, knobs.at("fuse"))),
         plan_(toolchain.CudnnPlan(graph_, FromKnobs(knobs))),
+        weights_(*task.region, task.layer(), SavedLayout(*task.region, task.layer()), toolchain),
         vectors_(cuda::Upload(graph_.vectors.data(), graph_.vectors.size() * sizeof(float))) {
     auto room = [&](const Tensor& tensor) {
       return RoundUp(tensor.image_bytes() * task.batch, kWorkspaceAlignment);
@@ -64,11 +67,12 @@ class CudnnRunner final : public Runner {
     const CUdeviceptr result = memory.tensors[task_.layer().output];
     const CUdeviceptr input = copy_ ? memory.workspace + input_offset_ : source;
     const CUdeviceptr output = tail_ ? memory.workspace + output_offset_ : result;
+    const CUdeviceptr weights = weights_.Prepare(memory, queue);
     if (copy_) LaunchKernel(*copy_, source, input, {}, memory, queue);
     queue.Library([&](CUstream stream) {
       std::vector<void*> pointers;
       for (const cudnn::GraphTensor& tensor : graph_.tensors) {
-        pointers.push_back(cuda::Pointer(AddressOf(tensor, input, output, memory)));
+        pointers.push_back(cuda::Pointer(AddressOf(tensor, input, weights, output, memory)));
       }
       plan_->Execute(pointers, cuda::Pointer(memory.workspace), stream);
     });
@@ -76,8 +80,8 @@ class CudnnRunner final : public Runner {
   }
 
  private:
-  CUdeviceptr AddressOf(const cudnn::GraphTensor& tensor, CUdeviceptr input, CUdeviceptr output,
-                        const Memory& memory) const {
+  CUdeviceptr AddressOf(const cudnn::GraphTensor& tensor, CUdeviceptr input, CUdeviceptr weights,
+                        CUdeviceptr output, const Memory& memory) const {
     using Role = cudnn::GraphTensor::Role;
     switch (tensor.role) {
       case Role::kInput:
@@ -85,7 +89,7 @@ class CudnnRunner final : public Runner {
       case Role::kOutput:
         return output;
       case Role::kWeights:
-        return memory.constants + task_.layer().weights.offset;
+        return weights;
       case Role::kRegionTensor:
         return memory.tensors[tensor.index];
       case Role::kVector:
@@ -102,7 +106,7 @@ class CudnnRunner final : public Runner {
     call.params.input = cuda::Pointer(input);
     call.params.output = cuda::Pointer(output);
     call.params.batch = task_.batch;
-    call.params.zero_point = task_.layer().zero_point;
+    SetOp(call.params, *task_.region, task_.layer(), memory);
     SetSteps(call.params, 0, steps, memory);
     queue.Kernel(call);
   }
@@ -110,6 +114,7 @@ class CudnnRunner final : public Runner {
   Task task_;
   cudnn::ConvGraph graph_;
   std::shared_ptr<const cudnn::Plan> plan_;
+  DeviceWeights weights_;
   cuda::Buffer vectors_;
   std::optional<Kernel> copy_, tail_;
   int64_t input_offset_, output_offset_, workspace_size_;
@@ -124,19 +129,27 @@ class Cudnn final : public Tactic {
   }
 
   std::vector<Knobs> Candidates(const Task& task, Toolchain& toolchain) const override {
+    // For floats, the engines that fuse are not the fastest on every layer.
+    const bool floats = IsFloat(task.input().dtype);
     std::vector<Knobs> candidates;
+    std::string tried;
     for (bool fuse : {true, false}) {
       const auto graph = cudnn::MakeConvGraph(*task.region, task.layer(), task.batch, fuse);
-      for (const auto& choice : cudnn::ProposeEngines(toolchain.device(), graph, kMostPlans)) {
+      if (std::exchange(tried, graph.Describe()) == graph.Describe()) break;
+      for (const auto& choice :
+           cudnn::ProposeEngines(toolchain.device(), graph, floats ? kMostPlans / 2 : kMostPlans,
+                                 toolchain.allows_tf32())) {
         candidates.push_back(ToKnobs(choice, fuse));
       }
-      if (!candidates.empty()) break;
+      if (!floats && !candidates.empty()) break;
     }
     return candidates;
   }
 
-  // On Hopper it ties with wgmma at best, and only with its first choices.
-  size_t Quota(const cuda::Gpu& gpu) const override { return gpu.has_wgmma() ? 2 : kMostPlans; }
+  // On Hopper its int8 ties with wgmma at best, and only with its first choice.
+  size_t Quota(const Task& task, const cuda::Gpu& gpu) const override {
+    return gpu.has_wgmma() && !IsFloat(task.input().dtype) ? 1 : kMostPlans;
+  }
 
   std::unique_ptr<Runner> Build(const Task& task, const Knobs& knobs,
                                 Toolchain& toolchain) const override {

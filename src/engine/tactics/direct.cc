@@ -1,4 +1,5 @@
 #include "engine/kernel_tactic.h"
+#include "program/weights.h"
 
 namespace ci8 {
 namespace {
@@ -15,6 +16,7 @@ class Direct final : public KernelTactic {
     KernelSpec spec = KernelSpec::Flat(
         "conv_direct", RoundUp(task.output_rows(), 32) * task.output().padded_channels() / 4, gpu);
     spec.definitions.DefineLayer(*task.region, task.layer()).Define("kGroups", task.layer().groups);
+    spec.ReadWeightsAs(SavedLayout(*task.region, task.layer()));
     return spec;
   }
 };

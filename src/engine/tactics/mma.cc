@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "engine/kernel_tactic.h"
+#include "program/weights.h"
 
 namespace ci8 {
 namespace {
@@ -12,22 +13,20 @@ struct Shape {
 constexpr Shape kShapes[] = {{128, 128, 2, 2}, {128, 128, 4, 2}, {128, 64, 4, 1}, {64, 128, 2, 2},
                              {64, 64, 2, 2},   {32, 64, 2, 2},   {128, 32, 4, 1}, {64, 32, 4, 1}};
 
-int64_t Tiles(const Task& task, int rows, int channels) {
-  return CeilDiv(task.output_rows(), rows) * CeilDiv(task.output().padded_channels(), channels);
-}
-
 class Mma final : public KernelTactic {
  public:
   const char* name() const override { return "mma"; }
 
   int Takes(const Region& region, int first, const cuda::Gpu&) const override {
-    return IsDenseConv(region.layers[first]);
+    return SuitsTensorCores(region, region.layers[first]);
   }
 
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
-    const int64_t depth = task.layer().window.taps() * task.input().pitch();
+    const int64_t depth =
+        task.layer().window.taps() * MatrixLayout(*task.region, task.layer()).tap_depth;
     std::vector<std::pair<double, Knobs>> estimates;
     for (const Shape& shape : kShapes) {
+      if (shape.channels > WidestTile(task.layer())) continue;
       // Two blocks should fit on a multiprocessor.
       const int budget = gpu.shared_per_multiprocessor / 2 - 1024;
       const int lines = shape.rows + shape.channels;
@@ -46,12 +45,13 @@ class Mma final : public KernelTactic {
     return Cheapest(std::move(estimates), 5);
   }
 
-  size_t Quota(const cuda::Gpu& gpu) const override { return gpu.has_wgmma() ? 1 : 5; }
+  size_t Quota(const Task&, const cuda::Gpu& gpu) const override { return gpu.has_wgmma() ? 1 : 5; }
 
   KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
     KernelSpec spec;
     spec.file = "conv_mma";
     spec.definitions.DefineLayer(*task.region, task.layer()).Define(knobs);
+    spec.ReadWeightsAs(MatrixLayout(*task.region, task.layer()));
     spec.blocks = Tiles(task, knobs.at("rows"), knobs.at("channels"));
     spec.threads = 32 * knobs.at("row_warps") * knobs.at("channel_warps");
     spec.shared_bytes =

@@ -3,6 +3,12 @@
 namespace ci8 {
 namespace {
 
+const char* FunctionFor(Layer::Op op) {
+  if (op == Layer::Op::kGather) return "Gather";
+  if (op == Layer::Op::kInterpolate) return "Interpolate";
+  return op == Layer::Op::kReshape ? "Reshape" : "Copy";
+}
+
 class Pointwise final : public KernelTactic {
  public:
   const char* name() const override { return "pointwise"; }
@@ -27,11 +33,11 @@ KernelSpec SpecifyPointwise(const Region& region, const Tensor& input, const Ten
       "pointwise", batch * output.pixels() * output.padded_channels() / vector, gpu);
   spec.definitions.Define("Input", input)
       .Define("Output", output)
-      .Define("Epilogue", {region, layer.epilogue, input.dtype, output.dtype})
+      .Define("Epilogue", {region, layer.epilogue, input.dtype, output})
       .Define("kVector", vector)
-      .Define("kReshape", layer.op == Layer::Op::kReshape)
       .Define("kSourcePlanar", layer.source_planar)
-      .Define("kResultPlanar", layer.result_planar);
+      .Define("kResultPlanar", layer.result_planar)
+      .Append(std::string("#define COMPUTE ") + FunctionFor(layer.op));
   return spec;
 }
 

@@ -14,6 +14,12 @@ class Pool final : public KernelTactic {
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu&) const override {
     const int wide = 16 / SizeOf(task.input().dtype);
     if (task.layer().window.taps() < 16) return {{{"vector", wide}, {"split", 1}}};
+    if (task.layer().window.taps() > 128) {
+      return {{{"vector", wide}, {"split", 32}},
+              {{"vector", wide}, {"split", 8}},
+              {{"vector", wide}, {"split", 64}, {"items", 4}},
+              {{"vector", wide}, {"split", 256}, {"items", task.output_rows() < 16 ? 1 : 2}}};
+    }
     return {{{"vector", wide}, {"split", 8}},
             {{"vector", wide}, {"split", 2}},
             {{"vector", 4}, {"split", 4}}};
@@ -22,7 +28,12 @@ class Pool final : public KernelTactic {
   KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu& gpu) const override {
     const int64_t items = task.output_rows() * task.output().padded_channels() / knobs.at("vector");
     KernelSpec spec = KernelSpec::Flat("pool", items * knobs.at("split"), gpu);
+    if (knobs.at("split") > 32) {
+      spec.threads = knobs.at("split") * knobs.at("items");
+      spec.blocks = CeilDiv(items, knobs.at("items"));
+    }
     spec.definitions.DefineLayer(*task.region, task.layer())
+        .Define("kThreads", spec.threads)
         .Define("kVector", knobs.at("vector"))
         .Define("kSplit", knobs.at("split"))
         .Define("kAverage", task.layer().op == Layer::Op::kAveragePool)

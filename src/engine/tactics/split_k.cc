@@ -1,16 +1,13 @@
 #include <algorithm>
 
 #include "engine/kernel_tactic.h"
+#include "program/weights.h"
 
 namespace ci8 {
 namespace {
 
 constexpr int kMostWaves = 4;
 constexpr int kSpareRegisters = 40;
-
-int64_t Blocks(const Task& task, int rows, int channels) {
-  return CeilDiv(task.output_rows(), rows) * CeilDiv(task.output().padded_channels(), channels);
-}
 
 int SharedBytes(int rows, int channels, int warps) { return warps * rows * (channels + 8) * 4; }
 
@@ -25,15 +22,16 @@ class SplitK final : public KernelTactic {
   const char* name() const override { return "split_k"; }
 
   int Takes(const Region& region, int first, const cuda::Gpu&) const override {
-    return IsDenseConv(region.layers[first]);
+    return SuitsTensorCores(region, region.layers[first]);
   }
 
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
-    const int64_t all_slices = CeilDiv(task.layer().window.taps() * task.input().pitch(), 64);
+    const int64_t tap_depth = MatrixLayout(*task.region, task.layer()).tap_depth;
+    const int64_t all_slices = CeilDiv(task.layer().window.taps() * tap_depth, 64);
     std::vector<std::pair<double, Knobs>> estimates;
     for (int rows : {16, 32}) {
       for (int channels : {8, 16, 32, 64}) {
-        const int64_t waves = CeilDiv(Blocks(task, rows, channels), gpu.multiprocessors);
+        const int64_t waves = CeilDiv(Tiles(task, rows, channels), gpu.multiprocessors);
         if (waves > kMostWaves || channels > RoundUp(task.output().channels, 32)) continue;
         for (int most_warps : {4, 8, 16}) {
           const int64_t slices = CeilDiv(all_slices, most_warps),
@@ -55,7 +53,8 @@ class SplitK final : public KernelTactic {
     KernelSpec spec;
     spec.file = "conv_split_k";
     spec.definitions.DefineLayer(*task.region, task.layer()).Define(knobs);
-    spec.blocks = Blocks(task, knobs.at("rows"), knobs.at("channels"));
+    spec.ReadWeightsAs(MatrixLayout(*task.region, task.layer()));
+    spec.blocks = Tiles(task, knobs.at("rows"), knobs.at("channels"));
     spec.threads = 32 * knobs.at("warps");
     spec.shared_bytes = SharedBytes(knobs.at("rows"), knobs.at("channels"), knobs.at("warps"));
     return spec;

@@ -1,21 +1,27 @@
 #include <algorithm>
 
 #include "engine/kernel_tactic.h"
+#include "program/weights.h"
 
 namespace ci8 {
 namespace {
 
-bool AddsTensors(const Layer& layer) { return ReadsOf(layer).size() > 1; }
+bool ReadsOperands(const Layer& layer) {
+  return std::any_of(layer.epilogue.begin(), layer.epilogue.end(),
+                     [](const Step& step) { return step.tensor >= 0; });
+}
 
 bool IsStemConv(const Region& region, const Layer& layer) {
   auto fits = [](const Axis& axis) {
     return axis.size <= 8 && axis.stride <= 4 && axis.dilation == 1;
   };
-  return IsDenseConv(layer) && region.tensors[layer.input].channels <= 4 && fits(layer.window.y) &&
-         fits(layer.window.x) && !AddsTensors(layer);
+  return SuitsTensorCores(region, layer) && layer.groups == 1 &&
+         region.tensors[layer.input].channels <= 4 && fits(layer.window.y) &&
+         fits(layer.window.x) && !ReadsOperands(layer);
 }
 
 bool NeverDecreases(const Region& region, const Step& step) {
+  if (step.is_integer() || step.kind == Step::Kind::kMultiplySaved) return false;
   const float* scales = region.Data<float>(step.scales);
   return step.scale >= 0 && std::all_of(scales, scales + step.scales.size / sizeof(float),
                                         [](float scale) { return scale >= 0; });
@@ -24,7 +30,7 @@ bool NeverDecreases(const Region& region, const Step& step) {
 bool CanPoolSums(const Region& region, const Layer& conv, const Layer& pool) {
   auto fits = [](const Axis& axis) { return axis.size == 3 && axis.stride == 2; };
   return pool.op == Layer::Op::kMaxPool && fits(pool.window.y) && fits(pool.window.x) &&
-         !AddsTensors(pool) &&
+         !ReadsOperands(pool) && region.tensors[conv.output].dtype != DType::kFloat16 &&
          std::all_of(conv.epilogue.begin(), conv.epilogue.end(),
                      [&](const Step& step) { return NeverDecreases(region, step); });
 }
@@ -55,7 +61,7 @@ class Stem final : public KernelTactic {
     const size_t conv = first + (layers[first].op == Layer::Op::kPointwise);
     if (conv == layers.size() || !IsStemConv(region, layers[conv])) return 0;
     if (layers[first].op == Layer::Op::kPointwise &&
-        (AddsTensors(layers[first]) || !FeedsOnlyNext(region, first))) {
+        (ReadsOperands(layers[first]) || !FeedsOnlyNext(region, first))) {
       return 0;
     }
     const bool pools =
@@ -102,9 +108,9 @@ class Stem final : public KernelTactic {
         .Define("Output", task.output())
         .Define(conv->window)
         .Define("kHasZeroPoint", conv->zero_point != 0)
-        .Define("Prologue", {region, before, task.input().dtype, input.dtype})
+        .Define("Prologue", {region, before, task.input().dtype, input})
         .Define("Epilogue",
-                {region, after, input.dtype, task.output().dtype, static_cast<int>(before.size())})
+                {region, after, input.dtype, task.output(), static_cast<int>(before.size())})
         .Define("kPooled", pool != nullptr)
         .Define("kPoolTop", pool ? pool->window.y.pad_before : 0)
         .Define("kPoolLeft", pool ? pool->window.x.pad_before : 0)
@@ -112,10 +118,11 @@ class Stem final : public KernelTactic {
         .Define("kConvWidth", unpooled.width)
         .Define(knobs)
         .Append(knobs.at("wgmma") ? "#define USE_WGMMA 1" : "#define USE_WGMMA 0");
+    spec.ReadWeightsAs(SavedLayout(region, *conv));
     spec.grid_unit = CeilDiv(task.output().padded_channels(), knobs.at("channels"));
     spec.blocks = Tiles(task, knobs) * spec.grid_unit;
     spec.threads = 128;
-    spec.most_resident = INT16_MAX;  // as many as fit
+    spec.most_resident = KernelSpec::kAllThatFit;
     return spec;
   }
 };

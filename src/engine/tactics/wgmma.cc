@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <optional>
 
+#include "engine/border_corrections.h"
 #include "engine/kernel_tactic.h"
 #include "engine/tensor_maps.h"
+#include "program/weights.h"
 #include "support/error.h"
 
 namespace ci8 {
@@ -10,6 +12,7 @@ namespace {
 
 constexpr int kBarrierBytes = 256;
 constexpr int kMostStages = 8;
+constexpr int64_t kMostBorderCorrections = 1 << 22;
 
 // A warpgroup takes 64 rows. `blocks` share a multiprocessor.
 struct Shape {
@@ -19,13 +22,13 @@ struct Shape {
 constexpr Shape kShapes[] = {{64, 64, 1},  {64, 64, 2},   {64, 64, 4},  {64, 128, 2}, {128, 64, 1},
                              {128, 64, 2}, {128, 128, 1}, {192, 64, 1}, {192, 128, 1}};
 
-// The first step that adds bytes from the arena, or -1.
+// The first step that reads an arena tensor of bytes in the output's shape, or -1.
 int StageableStep(const Task& task) {
   const std::vector<Step>& steps = task.layer().epilogue;
   for (size_t i = 0; i < steps.size(); ++i) {
-    if (steps[i].kind != Step::Kind::kAddTensor) continue;
+    if (steps[i].tensor < 0) continue;
     const Tensor& added = task.region->tensors[steps[i].tensor];
-    if (added.in_arena() && SizeOf(added.dtype) == 1) return i;
+    if (added.aligned() && SizeOf(added.dtype) == 1 && added.SameShape(task.output())) return i;
   }
   return -1;
 }
@@ -39,6 +42,7 @@ int HaloSize(const Axis& axis, int size) {
 struct Geometry {
   int rows, channels, depth, stages, operand_stages;
   bool resident, halo;
+  WeightLayout layout;
   int halo_height, halo_width, input_rows;
   int64_t weight_steps, steps, channel_tiles, tiles;
 
@@ -49,13 +53,14 @@ struct Geometry {
         stages(knobs.at("stages")),
         operand_stages(knobs.at("operand_stages")),
         resident(knobs.at("resident")),
-        halo(knobs.at("halo")) {
+        halo(knobs.at("halo")),
+        layout(MatrixLayout(*task.region, task.layer(), depth)) {
     const auto& [y, x] = task.layer().window;
     halo_height = HaloSize(y, task.input().height);
     halo_width = HaloSize(x, task.input().width);
     input_rows = rows + (halo ? (y.extent() - 1) * halo_width + x.extent() - 1 : 0);
-    weight_steps = y.size * x.size * CeilDiv(task.input().pitch(), depth);
-    steps = halo ? CeilDiv(task.input().pitch(), depth) : weight_steps;
+    weight_steps = y.size * x.size * CeilDiv(layout.tap_depth, depth);
+    steps = halo ? CeilDiv(layout.tap_depth, depth) : weight_steps;
     channel_tiles = CeilDiv(task.output().padded_channels(), channels);
     const int64_t all_rows =
         halo ? int64_t{task.batch} * halo_height * halo_width : task.output_rows();
@@ -80,13 +85,13 @@ bool CanUseHalo(const Task& task, const Geometry& geometry) {
 // Gives the rings as many slots as are useful and fit.
 std::optional<Knobs> FitRings(const Task& task, const Shape& shape, bool resident, bool halo,
                               const cuda::Gpu& gpu) {
-  const int pitch = task.input().pitch();
+  const int tap_depth = MatrixLayout(*task.region, task.layer()).tap_depth;
   Knobs knobs{{"rows", shape.rows},
               {"channels", shape.channels},
               {"blocks", shape.blocks},
-              {"depth", pitch <= 32                ? 32
-                        : RoundUp(pitch, 64) % 128 ? 64
-                                                   : 128},
+              {"depth", tap_depth <= 32                ? 32
+                        : RoundUp(tap_depth, 64) % 128 ? 64
+                                                       : 128},
               {"resident", resident},
               {"halo", halo},
               {"stages", 0},
@@ -132,7 +137,8 @@ double Estimate(const Task& task, const Knobs& knobs, const cuda::Gpu& gpu) {
 }
 
 void EncodeMaps(const Task& task, const Geometry& geometry, const Memory& memory,
-                TensorMaps& maps) {
+                KernelCall& call) {
+  TensorMaps& maps = call.maps;
   const Layer& layer = task.layer();
   const CUdeviceptr input = memory.tensors[layer.input];
   const Box box{geometry.input_rows, geometry.depth, true};
@@ -147,8 +153,8 @@ void EncodeMaps(const Task& task, const Geometry& geometry, const Memory& memory
   maps.input = plain ? MapRows(input, task.input(), task.batch, box)
                      : MapWindows(input, task.input(), task.batch, window, box);
   maps.weights = MapWeights(
-      memory.constants + layer.weights.offset, task.output().padded_channels(),
-      layer.window.taps() * task.input().pitch(), {geometry.channels, geometry.depth, true});
+      reinterpret_cast<CUdeviceptr>(call.params.weights), task.output().padded_channels(),
+      layer.window.taps() * geometry.layout.tap_depth, {geometry.channels, geometry.depth, true});
   if (geometry.operand_stages) {
     const int added = layer.epilogue[StageableStep(task)].tensor;
     maps.operand = MapRows(memory.tensors[added], task.region->tensors[added], task.batch,
@@ -162,14 +168,16 @@ class Wgmma final : public KernelTactic {
 
   int Takes(const Region& region, int first, const cuda::Gpu& gpu) const override {
     const Layer& layer = region.layers[first];
-    const bool pads_with_zeros = layer.zero_point == 0 || !layer.window.padded();
-    return gpu.has_wgmma() && IsDenseConv(layer) && pads_with_zeros && CanMapWindows(layer.window);
+    return gpu.has_wgmma() && SuitsTensorCores(region, layer) && CanMapWindows(layer.window) &&
+           (!BorderCorrections::AreNeeded(layer) ||
+            BorderCorrections(region, layer).size() <= kMostBorderCorrections);
   }
 
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
     std::vector<std::pair<double, Knobs>> estimates;
     for (const Shape& shape : kShapes) {
       if (shape.channels > RoundUp(task.output().padded_channels(), 64)) continue;
+      if (shape.channels > WidestTile(task.layer())) continue;
       auto whole = FitRings(task, shape, true, false, gpu);
       if (!whole) whole = FitRings(task, shape, false, false, gpu);
       for (const auto& knobs : {whole, FitRings(task, shape, true, true, gpu)}) {
@@ -183,6 +191,7 @@ class Wgmma final : public KernelTactic {
     const Geometry geometry(task, knobs);
     if (geometry.halo && !CanUseHalo(task, geometry))
       throw Unsupported("too many pixels for a halo");
+    const BorderCorrections borders(*task.region, task.layer());
     KernelSpec spec;
     spec.file = "conv_wgmma";
     spec.threads = 2 * geometry.rows + 32;
@@ -191,13 +200,21 @@ class Wgmma final : public KernelTactic {
         .Define(knobs)
         .Define("kHaloHeight", geometry.halo_height)
         .Define("kHaloWidth", geometry.halo_width)
-        .Define("kInputRows", geometry.input_rows);
+        .Define("kInputRows", geometry.input_rows)
+        .Define("kFirstInnerY", borders.y.first_inner)
+        .Define("kLastInnerY", borders.y.last_inner)
+        .Define("kFirstInnerX", borders.x.first_inner)
+        .Define("kLastInnerX", borders.x.last_inner);
+    spec.ReadWeightsAs(geometry.layout);
+    if (BorderCorrections::AreNeeded(task.layer())) {
+      spec.make_corrections = [borders] { return borders.Make(); };
+    }
     spec.blocks = geometry.tiles;
     spec.shared_bytes = geometry.SharedBytes();
     spec.most_resident = knobs.at("blocks");
     spec.grid_unit = geometry.resident ? geometry.channel_tiles : 1;
-    spec.encode_maps = [task, geometry](const Memory& memory, TensorMaps& maps) {
-      EncodeMaps(task, geometry, memory, maps);
+    spec.encode_maps = [task, geometry](const Memory& memory, KernelCall& call) {
+      EncodeMaps(task, geometry, memory, call);
     };
     return spec;
   }

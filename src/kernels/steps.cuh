@@ -1,0 +1,155 @@
+// The steps of an epilogue, as types. Each says what it reads from its StepParams.
+#pragma once
+
+#include "tensor.cuh"
+
+namespace ci8 {
+
+template <class T>
+struct Step {
+  using Value = T;
+  template <int V>
+  struct Constants {
+    void Load(const StepParams&, int) {}
+  };
+  template <int V>
+  struct Operand {
+    void Load(const StepParams&, int, int, const void*) {}
+    Operand<4> Four(int) const { return {}; }
+  };
+};
+
+// A step that needs only the value and StepParams' two numbers.
+template <class T, class Function>
+struct Unary : Step<T> {
+  template <int V, class Constants, class Operand>
+  static T Apply(T value, int, const StepParams& step, const Constants&, const Operand&) {
+    if constexpr (kSame<T, int>) {
+      return Function::Of(value, __float_as_int(step.first), __float_as_int(step.second));
+    } else {
+      return Function::Of(value, step.first, step.second);
+    }
+  }
+};
+
+struct Affine : Unary<float, Affine> {
+  static float Of(float value, float scale, float bias) { return fmaf(value, scale, bias); }
+};
+
+// A literal zero lets the compiler fold a ReLU into the conversion to bytes.
+enum Bound { kUnbounded, kZero, kGiven };
+
+template <Bound kLow, Bound kHigh, bool kRound>
+struct Clamp : Unary<float, Clamp<kLow, kHigh, kRound>> {
+  static float Of(float value, float low, float high) {
+    if (kLow != kUnbounded) value = fmaxf(value, kLow == kZero ? 0.f : low);
+    if (kHigh != kUnbounded) value = fminf(value, kHigh == kZero ? 0.f : high);
+    // Two additions round to even at four times the throughput of rintf.
+    return kRound ? __fadd_rn(__fadd_rn(value, 12582912.f), -12582912.f) : value;
+  }
+};
+
+struct LeakyRelu : Unary<float, LeakyRelu> {
+  static float Of(float value, float slope, float) { return value < 0 ? value * slope : value; }
+};
+
+struct Sigmoid : Unary<float, Sigmoid> {
+  static float Of(float value, float, float) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value * -1.442695041f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(result + 1));
+    return result;
+  }
+};
+
+struct Tanh : Unary<float, Tanh> {
+  static float Of(float value, float, float) { return tanhf(value); }
+};
+
+struct RoundAway : Unary<float, RoundAway> {
+  static float Of(float value, float, float) { return roundf(value); }
+};
+
+struct Truncate : Unary<float, Truncate> {
+  static float Of(float value, float, float) { return truncf(value); }
+};
+
+struct RoundFloat16 : Unary<float, RoundFloat16> {
+  static float Of(float value, float, float) { return FromFloat16Bits(Float16Bits(value)); }
+};
+
+// Chain does the work of these two. second: the saved value's zero point.
+struct Save : Step<float> {};
+struct MultiplySaved : Step<float> {};
+
+struct IntegerShift : Unary<int, IntegerShift> {
+  static int Of(int value, int bits, int) { return value >> bits; }
+};
+
+struct IntegerClamp : Unary<int, IntegerClamp> {
+  static int Of(int value, int low, int high) { return min(max(value, low), high); }
+};
+
+// Volatile, so that the compiler neither hoists it until registers spill nor sinks it below a wait.
+inline float4 LoadHere(const float* constants) {
+  float4 v;
+  asm volatile("ld.global.nc.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(constants));
+  return v;
+}
+
+// first_array: the scales; second_array: the biases.
+template <class T>
+struct ChannelAffine : Step<T> {
+  template <int V>
+  struct Constants {
+    float4 scales[V / 4], biases[V / 4];
+    void Load(const StepParams& step, int channel) {
+#pragma unroll
+      for (int i = 0; i < V / 4; ++i) {
+        scales[i] = LoadHere(static_cast<const float*>(step.first_array) + channel + 4 * i);
+        biases[i] = LoadHere(static_cast<const float*>(step.second_array) + channel + 4 * i);
+      }
+    }
+  };
+  template <int V, class Operand>
+  static T Apply(T value, int i, const StepParams&, const Constants<V>& constants, const Operand&) {
+    const float scale = Lane(constants.scales[i / 4], i % 4);
+    const float bias = Lane(constants.biases[i / 4], i % 4);
+    if constexpr (kSame<T, int>) {
+      return value * __float_as_uint(scale) + __float_as_uint(bias);
+    } else {
+      return fmaf(value, scale, bias);
+    }
+  }
+  static float Lane(float4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+};
+
+// first_array: the tensor; first: its scale, if it is added; second: its zero point.
+// A staged tensor is one that the kernel has already copied to shared memory.
+template <class T, bool kAdds, class Source, class Result, bool kStaged>
+struct WithTensor : Step<T> {
+  template <int V>
+  struct Operand {
+    Pack<typename Source::Element, V> pack;
+    void Load(const StepParams& step, int row, int channel, const void* staged) {
+      pack = kStaged ? pack.Load(staged)
+                     : Source::template LoadBroadcast<V, Result>(step.first_array, row, channel);
+    }
+    Operand<4> Four(int i) const { return {pack.Four(i)}; }
+  };
+  template <int V, class Constants>
+  static T Apply(T value, int i, const StepParams& step, const Constants&,
+                 const Operand<V>& operand) {
+    if constexpr (kSame<T, int>) {
+      const int other = operand.pack.template Get<int>(i) - __float_as_int(step.second);
+      return value + other * __float_as_uint(step.first);
+    } else {
+      const float other = operand.pack.Float(i, step.second);
+      return kAdds ? fmaf(other, step.first, value) : value * other;
+    }
+  }
+};
+
+}  // namespace ci8

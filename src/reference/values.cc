@@ -1,0 +1,148 @@
+#include "reference/values.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace ci8::reference {
+namespace {
+
+using Kind = Step::Kind;
+
+template <class T, class Wide>
+Values Widen(const char* source, int64_t stride, int count) {
+  std::vector<Wide> values(count);
+  for (int i = 0; i < count; ++i) {
+    T element;
+    std::memcpy(&element, source + i * stride * sizeof(T), sizeof(T));
+    values[i] = element;
+  }
+  return Values(std::move(values));
+}
+
+// As on the GPU, NaN becomes `low`.
+inline float Clamp(float value, float low, float high) {
+  value = value > low ? value : low;
+  return value < high ? value : high;
+}
+
+// Exact below 2^22, and unlike nearbyint it vectorizes on every x86-64.
+inline float RoundToEven(float value) { return (value + 12582912.f) - 12582912.f; }
+
+// Fused multiply-adds, so that the result has the same bits as our kernels give.
+CI8_ALSO_FOR("fma")
+void ApplyToFloats(const Step& step, const Region& region, const float* operand, int count,
+                   float* __restrict values) {
+  const float* scales = region.Data<float>(step.scales);
+  const float* biases = region.Data<float>(step.biases);
+  const float scale = step.scale, bias = step.bias, low = step.low, high = step.high;
+  const float zero_point = step.zero_point;
+#define CI8_EACH(result)            \
+  for (int i = 0; i < count; ++i) { \
+    const float v = values[i];      \
+    values[i] = (result);           \
+  }                                 \
+  break
+  switch (step.kind) {
+    case Kind::kAffine:
+      CI8_EACH(std::fma(v, scale, bias));
+    case Kind::kChannelAffine:
+      CI8_EACH(std::fma(v, scales[i], biases[i]));
+    case Kind::kAddTensor:
+      CI8_EACH(std::fma(operand[i] - zero_point, scale, v));
+    case Kind::kMultiplyTensor:
+    case Kind::kMultiplySaved:
+      CI8_EACH(v * (operand[i] - zero_point));
+    case Kind::kClamp:
+      CI8_EACH(Clamp(v, low, high));
+    case Kind::kRound:
+      CI8_EACH(RoundToEven(Clamp(v, low, high)));
+    case Kind::kLeakyRelu:
+      CI8_EACH(v < 0 ? v * scale : v);
+    case Kind::kSigmoid:
+      CI8_EACH(1 / (1 + std::exp(-v)));
+    case Kind::kTanh:
+      CI8_EACH(std::tanh(v));
+    case Kind::kRoundAway:
+      CI8_EACH(std::round(v));
+    case Kind::kTruncate:
+      CI8_EACH(std::trunc(v));
+    case Kind::kRoundFloat16:
+      CI8_EACH(Float16::From(v));
+    default:
+      break;
+  }
+#undef CI8_EACH
+}
+
+int32_t ApplyToInteger(const Step& step, const Region& region, const int32_t* operand, int channel,
+                       int32_t value) {
+  switch (step.kind) {
+    case Kind::kIntegerAffine:
+      return value * region.Data<uint32_t>(step.scales)[channel] +
+             region.Data<uint32_t>(step.biases)[channel];
+    case Kind::kIntegerAddTensor:
+      return value + static_cast<uint32_t>(operand[channel] - step.zero_point) *
+                         static_cast<int32_t>(step.scale);
+    case Kind::kIntegerShift:
+      return value >> step.bits;
+    default:
+      return std::clamp<int32_t>(value, step.low, step.high);
+  }
+}
+
+}  // namespace
+
+Values Values::Load(DType dtype, const char* source, int64_t stride, int count) {
+  switch (dtype) {
+    case DType::kInt8:
+      return Widen<int8_t, int32_t>(source, stride, count);
+    case DType::kUInt8:
+      return Widen<uint8_t, int32_t>(source, stride, count);
+    case DType::kInt32:
+      return Widen<int32_t, int32_t>(source, stride, count);
+    case DType::kFloat16:
+      return Widen<Float16, float>(source, stride, count);
+    case DType::kFloat32:
+      break;
+  }
+  return Widen<float, float>(source, stride, count);
+}
+
+void Values::Store(DType dtype, char* result, int64_t stride) {
+  auto store = [&, size = count()](const auto* values, auto convert) {
+    auto* elements = reinterpret_cast<decltype(convert(*values))*>(result);
+    for (int i = 0; i < size; ++i) elements[i * stride] = convert(values[i]);
+  };
+  if (dtype == DType::kInt32) return store(integers(), [](int32_t v) { return v; });
+  if (dtype == DType::kFloat32) return store(floats(), [](float v) { return v; });
+  if (dtype == DType::kFloat16) return store(floats(), Float16::From);
+  const float low = dtype == DType::kInt8 ? -128 : 0;
+  store(floats(), [low](float v) -> uint8_t {
+    return static_cast<int>(RoundToEven(Clamp(v, low, low + 255)));
+  });
+}
+
+float* Values::floats() {
+  if (!integers_.empty()) floats_.assign(integers_.begin(), integers_.end());
+  integers_.clear();
+  return floats_.data();
+}
+
+int32_t* Values::integers() {
+  for (double value : floats_) {
+    integers_.push_back(
+        std::isnan(value) ? 0 : std::clamp<double>(std::nearbyint(value), INT32_MIN, INT32_MAX));
+  }
+  floats_.clear();
+  return integers_.data();
+}
+
+void Values::Apply(const Step& step, const Region& region, Values& operand) {
+  if (!step.is_integer()) return ApplyToFloats(step, region, operand.floats(), count(), floats());
+  int32_t* values = integers();
+  const int32_t* others = step.tensor >= 0 ? operand.integers() : nullptr;
+  for (int c = 0; c < count(); ++c) values[c] = ApplyToInteger(step, region, others, c, values[c]);
+}
+
+}  // namespace ci8::reference
