@@ -47,7 +47,9 @@ def test_only_stored_tensors_are_quantized():
 def test_an_outlier_does_not_set_the_scale():
     samples = np.random.default_rng(0).uniform(-1, 1, (64, 3, 32, 32)).astype(np.float32)
     samples[0, 0, 0, 0] = 50
-    scale, _ = activation_parameters(quantize(small_resnet(), samples=samples))["image"]
+    scale, _ = activation_parameters(ci8.quantize(small_resnet(), samples, method="percentile"))[
+        "image"
+    ]
     assert scale == pytest.approx(1 / 127, rel=0.02)
 
 

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from ._options import options
 from ._report import DeclinedWarning, Report
+from .quantize import quantize
 
 if TYPE_CHECKING:
     from . import relax
     from ._api import compile, load
     from ._model import Model
 
-__all__ = ["DeclinedWarning", "Model", "Report", "compile", "load", "options", "relax"]
+__all__ = ["DeclinedWarning", "Model", "Report", "compile", "load", "options", "quantize", "relax"]
 
 _HOMES = {"compile": "._api", "load": "._api", "Model": "._model"}
 

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from ._signature import Input
+from ._terminal import track
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+WHOLE_PHOTO_MODES = ("stretch", "letterbox")
 _CROP_FRACTION = 224 / 256
+_LETTERBOX_GREY = (114, 114, 114)
+_BICUBIC = Image.Resampling.BICUBIC
 
 
 def open_photo(path: Path) -> Image.Image:
@@ -22,16 +28,42 @@ def open_photo(path: Path) -> Image.Image:
             upright = ImageOps.exif_transpose(image)
             if upright.mode.startswith("I"):  # converting 16 bits would clip them
                 upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("RGB")
+            return upright.convert("RGBA" if upright.mode == "P" else upright.mode).convert("RGB")
     except (FileNotFoundError, PermissionError):
         raise
-    except (OSError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"{path} cannot be read as an image: {error}") from None
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    """Follows links to folders, and enters each folder once."""
+    entered = set()
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        subfolders.sort()
+        if os.path.realpath(parent) in entered:
+            subfolders.clear()
+            continue
+        entered.add(os.path.realpath(parent))
+        yield from (Path(parent, name) for name in sorted(names))
+
+
+def _is_photo(path: Path) -> bool:
+    try:
+        return path.is_file() and open_photo(path) is not None
+    except (ValueError, PermissionError):
+        return False
+
+
+def find_photos(folder: Path) -> tuple[list[Path], int]:
+    """The photos in a folder and its subfolders, and the number of other files."""
+    files = list(_files_under(folder))
+    photos = [path for path in track(files, "Finding photos") if _is_photo(path)]
+    return photos, len(files) - len(photos)
 
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """Scales a photo so that its centre fills the input, as ImageNet models expect."""
+    """By default, scales a photo so that its centre fills the input, as ImageNet models expect."""
 
     height: int
     width: int
@@ -39,35 +71,59 @@ class Preprocessor:
     channels_first: bool
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
+    resize: int | str | None = None  # the short side before the crop, or one of WHOLE_PHOTO_MODES
+    bgr: bool = False
+
+    def __post_init__(self) -> None:
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if np.size(values) not in (1, 3) or not np.isfinite(values).all():
+                raise ValueError(f"the {name} is one number or three, not {values}")
+        if np.min(self.std) <= 0:
+            raise ValueError("the standard deviations must be positive")
+        side = min(self.height, self.width)
+        crops = isinstance(self.resize, int) and self.resize >= side
+        if not crops and self.resize not in (None, *WHOLE_PHOTO_MODES):
+            raise ValueError(
+                f"resize is 'stretch', 'letterbox' or a short side of at least {side}, "
+                f"not {self.resize!r}"
+            )
 
     @classmethod
-    def for_inputs(
-        cls, inputs: Sequence[Input], mean: Sequence[float], std: Sequence[float]
-    ) -> Preprocessor:
-        shape = inputs[0].shape if len(inputs) == 1 and inputs[0].dtype == "float32" else None
+    def for_inputs(cls, inputs: Sequence[Input], **settings: Any) -> Preprocessor:
+        """Takes the size and the layout from the model. Settings of None keep their defaults."""
+        takes_floats = len(inputs) == 1 and inputs[0].dtype.startswith("float")
+        shape = inputs[0].shape if takes_floats else None
         sizes = [size for size in (shape or ())[1:] if isinstance(size, int)]
         if len(shape or ()) != 4 or len(sizes) != 3 or not {sizes[0], sizes[2]} & {1, 3}:
             raise ValueError(
-                "photos need one float32 image input of a known size, and the model has "
+                "photos need one float image input of a known size, and the model has "
                 + ", ".join(f"{spec.name!r} {spec}" for spec in inputs)
             )
-        if min(std) <= 0:
-            raise ValueError("the standard deviations must be positive")
+        given = {name: value for name, value in settings.items() if value is not None}
         if sizes[0] in (1, 3):
-            return cls(sizes[1], sizes[2], sizes[0], True, mean, std)
-        return cls(sizes[0], sizes[1], sizes[2], False, mean, std)
+            return cls(sizes[1], sizes[2], sizes[0], True, **given)
+        return cls(sizes[0], sizes[1], sizes[2], False, **given)
+
+    def _fit(self, photo: Image.Image) -> Image.Image:
+        size = self.width, self.height
+        if self.resize == "stretch" or (self.resize is None and photo.size == size):
+            return photo.resize(size, _BICUBIC)
+        if self.resize == "letterbox":
+            return ImageOps.pad(photo, size, _BICUBIC, _LETTERBOX_GREY)
+        zoom = max(self.width / photo.width, self.height / photo.height)
+        if isinstance(self.resize, int):
+            zoom = max(zoom, self.resize / min(photo.size))
+        else:
+            zoom /= _CROP_FRACTION
+        width, height = min(self.width / zoom, photo.width), min(self.height / zoom, photo.height)
+        left, top = (photo.width - width) / 2, (photo.height - height) / 2
+        return photo.resize(size, _BICUBIC, (left, top, left + width, top + height))
 
     def __call__(self, photo: Image.Image) -> np.ndarray:
-        """One image, without a batch axis. A photo of just the input's size is not cropped."""
-        if photo.size != (self.width, self.height):
-            zoom = max(self.width / photo.width, self.height / photo.height) / _CROP_FRACTION
-            width, height = self.width / zoom, self.height / zoom
-            left, top = (photo.width - width) / 2, (photo.height - height) / 2
-            box = left, top, left + width, top + height
-            photo = photo.resize((self.width, self.height), Image.Resampling.BICUBIC, box)
-        mean, std = np.array(self.mean), np.array(self.std)
+        """One image, without a batch axis."""
+        photo, mean, std = self._fit(photo), np.array(self.mean), np.array(self.std)
         if self.channels == 1:
             photo, mean, std = photo.convert("L"), mean.mean(), std.mean()
         pixels = np.asarray(photo).reshape(self.height, self.width, self.channels)
-        image = ((pixels / 255 - mean) / std).astype(np.float32)
+        image = ((pixels / 255 - mean) / std).astype(np.float32)[..., :: -1 if self.bgr else 1]
         return image.transpose(2, 0, 1) if self.channels_first else image

@@ -1,23 +1,79 @@
-"""A float ONNX model and samples to a Q/DQ ONNX model."""
+"""A float model and samples to a Q/DQ ONNX model.
+
+The package's `__init__` imports `quantize`, which then hides this module's own name. So nothing
+may be imported here until a function is called.
+"""
 
 from __future__ import annotations
 
-import onnx
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from .calibration import Samples, calibrate
-from .placement import place
-from .prepare import prepare
-from .rewrite import insert_quantization
+from .settings import Settings
+
+if TYPE_CHECKING:
+    import numpy as np
+    import onnx
 
 
-def quantize_model(model: onnx.ModelProto, samples: Samples, symmetric: bool) -> onnx.ModelProto:
-    """With `symmetric`, every zero point is 0; otherwise a ReLU's output uses all 256 steps."""
-    model = prepare(model)
-    placement = place(model.graph)
-    if not placement.weighted:
-        raise ValueError(
-            "the model has no float32 convolution or dense layer with constant weights"
-        )
-    ranges = calibrate(model, sorted(set(placement.range_source.values())), samples)
-    insert_quantization(model.graph, placement, ranges, symmetric)
-    return model
+def quantize(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    calibration: Any,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    method: str = Settings.method,
+    percentile: float = Settings.percentile,
+    symmetric: bool = False,
+    float16: Sequence[str] = (),
+    bias_correction: bool = True,
+    equalization: bool = True,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    resize: int | str | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    bgr: bool = False,
+) -> onnx.ModelProto:
+    """Quantizes a float model to standard Q/DQ ONNX. No GPU is needed.
+
+    Args:
+        model: an ONNX model, or the path of a model in any format that `compile` reads.
+        calibration: a folder of photos; an .npy or .npz file; an array, or arrays by input name,
+            with samples along the first axis; or an iterable of samples or batches.
+        output: where to save the result, which is also returned.
+        method: how ranges are chosen: "mse", "percentile", "entropy" or "minmax".
+        percentile: the share of magnitudes, in percent, that "percentile" does not clip.
+        symmetric: keeps every zero point 0, at the price of half the steps after a ReLU.
+        float16: the layers to keep in float16, by name or by a pattern such as "head.*".
+        bias_correction: takes each layer's mean error out of its bias.
+        equalization: rescales channels between layers, so that one scale suits them all.
+        input_shapes: shapes by input name, in place of those that the model states.
+        resize: for photos, the short side before the centre crop, "stretch" or "letterbox".
+        mean: for photos, whose pixels run from 0 to 1. By default, ImageNet's.
+        std: likewise.
+        bgr: for photos, puts blue first after normalizing.
+    """
+    from .._onnx_file import describe_inputs
+    from ..importers import read_model
+    from .pipeline import run_pipeline, save_onnx
+    from .samples import open_samples
+
+    names = (float16,) if isinstance(float16, str) else tuple(float16)
+    settings = Settings(method, percentile, symmetric, names, bias_correction, equalization)
+    network = read_model(model, input_shapes)
+    inputs = describe_inputs(network)
+    samples = open_samples(calibration, inputs, resize=resize, mean=mean, std=std, bgr=bgr)
+    if samples.skipped:
+        warnings.warn(samples.describe_skipped(), stacklevel=2)
+    result = run_pipeline(network, samples, settings).model
+    if output is not None:
+        save_onnx(result, output)
+    return result
+
+
+def quantize_model(
+    model: onnx.ModelProto, batches: Callable[[], Iterable[dict[str, np.ndarray]]], symmetric: bool
+) -> onnx.ModelProto:
+    """`quantize`, with the samples from a function."""
+    return quantize(model, batches(), symmetric=symmetric)

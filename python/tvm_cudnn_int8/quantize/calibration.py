@@ -1,60 +1,69 @@
-"""Finds the range of each tensor, in memory that does not grow with the number of samples."""
+"""What the samples show of each tensor, in memory that does not grow with their number."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 
-from .session import open_session
+from .samples import Samples
+from .session import Probe
 
-# Gives the model's inputs by name, batch after batch. It is called twice, for the same batches.
-Samples = Callable[[], Iterable[dict[str, np.ndarray]]]
-
-_BINS = 4096
-_KEPT_FRACTION = 0.99999
+BINS = 4096
 
 
-@dataclass(frozen=True)
-class Range:
-    magnitude: float
-    signed: bool
+@dataclass
+class Extremes:
+    """By channel, or one of each. Zero lies between them."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def magnitude(self) -> np.ndarray:
+        return np.maximum(-self.low, self.high)
 
 
-def calibrate(model: onnx.ModelProto, tensors: list[str], samples: Samples) -> dict[str, Range]:
-    """The magnitude is a high percentile, so that a few outliers do not coarsen every step."""
-    probed = onnx.ModelProto()
-    probed.CopyFrom(model)
-    del probed.graph.output[:]
-    probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors)
-    session = open_session(probed)
+def measure_extremes(
+    model: onnx.ModelProto, tensors: Sequence[str], by_channel: Sequence[str], samples: Samples
+) -> dict[str, Extremes]:
+    probe, channelwise = Probe(model, [*tensors, *by_channel]), set(by_channel)
+    found: dict[str, Extremes] = {}
+    for feeds in samples.batches("Measuring ranges"):
+        for name, values in probe(feeds).items():
+            axes = (0, *range(2, values.ndim)) if name in channelwise else None
+            low, high = values.min(axes, initial=0), values.max(axes, initial=0)
+            if not np.isfinite([low, high]).all():
+                raise ValueError(f"tensor {name!r} is not finite on a calibration sample")
+            before = found.get(name, Extremes(low, high))
+            found[name] = Extremes(np.minimum(before.low, low), np.maximum(before.high, high))
+    return found
 
-    def observations() -> Iterator[tuple[str, np.ndarray]]:
-        for feeds in samples():
-            yield from zip(tensors, session.run(tensors, feeds), strict=True)
 
-    largest: dict[str, float] = {}
-    signed: set[str] = set()
-    for name, values in observations():
-        low, high = float(values.min()), float(values.max())
-        if not np.isfinite([low, high]).all():
-            raise ValueError(f"tensor {name!r} is not finite on a calibration sample")
-        largest[name] = max(largest.get(name, 0.0), -low, high)
-        if low < 0:
-            signed.add(name)
-    if not largest:
-        raise ValueError("there are no calibration samples")
+@dataclass
+class Histogram:
+    """Of the magnitudes other than zero, which every scale keeps exact."""
 
-    counts = {name: np.zeros(_BINS + 1, np.int64) for name in tensors}
-    for name, values in observations():
-        bins = np.abs(values.ravel()) / np.float32(largest[name] or 1) * _BINS
-        counts[name] += np.bincount(bins.astype(np.intp).clip(max=_BINS), minlength=_BINS + 1)
+    largest: float
+    counts: np.ndarray
+    zeros: int = 0
 
-    def percentile(name: str) -> float:
-        below = np.cumsum(counts[name])
-        last_bin = int(np.searchsorted(below, _KEPT_FRACTION * below[-1]))
-        return largest[name] * min(1.0, (last_bin + 1) / _BINS)
+    def add(self, values: np.ndarray) -> None:
+        # Rounding up leaves place 0 to the zeros.
+        places = np.ceil(np.abs(values.ravel()) / np.float32(self.largest or 1) * BINS)
+        counts = np.bincount(np.minimum(places, BINS).astype(np.intp), minlength=BINS + 1)
+        self.zeros += int(counts[0])
+        self.counts += counts[1:]
 
-    return {name: Range(percentile(name), name in signed) for name in tensors}
+
+def measure_histograms(
+    model: onnx.ModelProto, largest: Mapping[str, float], samples: Samples
+) -> dict[str, Histogram]:
+    probe = Probe(model, list(largest))
+    found = {name: Histogram(value, np.zeros(BINS, np.int64)) for name, value in largest.items()}
+    for feeds in samples.batches("Counting values"):
+        for name, values in probe(feeds).items():
+            found[name].add(values)
+    return found

@@ -1,70 +1,112 @@
-"""Chooses what to quantize: the weights, and only those tensors that the fused engine stores.
+"""Chooses the tensors to quantize: those that the fused engine stores on the way to an int8 layer.
 
-A Q/DQ pair anywhere else would add a rounding and save nothing.
+A Q/DQ pair anywhere else would add a rounding and save nothing. What follows the last layers, such
+as a detector's decoding, stays float.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
 
 import onnx
 
-from .._onnx_file import count_uses, node_attributes
+from .._onnx_file import node_attributes
+from .network import Network
 
-_POOLS = {"MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean"}
 # These pass integers through unchanged, so both sides share a scale.
-_SELECTING = {"MaxPool", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+SELECTING = {
+    *("MaxPool", "GlobalMaxPool", "Concat", "Split", "Slice", "Identity", "Pad"),
+    *("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze", "DepthToSpace", "SpaceToDepth"),
+}
+AVERAGING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "Resize"}
+_BINARY = {"Add", "Sub", "Mul"}
+# These become steps of the layer before them.
+_ELEMENTWISE = {
+    *("Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Tanh"),
+    *("BatchNormalization", "Div", "Max", "Min", *_BINARY),
+}
 
 
-@dataclass
-class Placement:
-    # By a node's first output: the axis of its weights that counts output channels.
-    weighted: dict[str, int] = field(default_factory=dict)
-    # By each tensor to quantize: the tensor whose range it takes.
-    range_source: dict[str, str] = field(default_factory=dict)
+class _Placer:
+    def __init__(self, network: Network, float16: Collection[str]) -> None:
+        self.network = network
+        self.float16 = float16
+        self.nodes = list(network.model.graph.node)
+        self.order = {name: i for i, node in enumerate(self.nodes) for name in node.output}
+        self.groups: dict[str, frozenset[str]] = {}
+
+    def operands(self, node: onnx.NodeProto) -> list[str]:
+        names = node.input if node.op_type in (*_BINARY, "Concat") else node.input[:1]
+        return [name for name in names if self.network.is_activation(name)]
+
+    def is_selecting(self, node: onnx.NodeProto) -> bool:
+        if node.op_type == "Resize":
+            return node_attributes(node).get("mode", b"nearest") == b"nearest"
+        if node.op_type == "Concat":
+            return len(self.operands(node)) == len(node.input)
+        return node.op_type in SELECTING and bool(self.operands(node))
+
+    def store(self, tensor: str) -> None:
+        """Along with the tensors that it selects from."""
+        if tensor in self.groups:
+            return
+        self.groups[tensor] = frozenset([tensor])
+        node = self.network.producers.get(tensor)
+        for source in self.operands(node) if node and self.is_selecting(node) else ():
+            self.store(source)
+            merged = self.groups[tensor] | self.groups[source]
+            self.groups.update(dict.fromkeys(merged, merged))
+
+    def nodes_before_int8_layers(self) -> Iterator[onnx.NodeProto]:
+        """The int8 layers, and the nodes that reach one without passing another layer."""
+        wanted: set[str] = set()
+        for node in reversed(self.nodes):
+            if node.name in self.network.layers:
+                leads_there = node.name not in self.float16
+            else:
+                leads_there = node.op_type != "Shape" and not wanted.isdisjoint(node.output)
+            if leads_there:
+                wanted.update(node.input)
+                yield node
+
+    def root(self, tensor: str) -> str:
+        """The start of the elementwise steps that end in a tensor."""
+        node = self.network.producers.get(tensor)
+        if tensor in self.groups or node is None or node.op_type not in _ELEMENTWISE:
+            return tensor
+        return max(map(self.root, self.operands(node)), key=self.lateness, default=tensor)
+
+    def lateness(self, root: str) -> tuple[bool, int]:
+        return root not in self.groups, self.order.get(root, -1)
+
+    def store_waiting_operand(self, node: onnx.NodeProto) -> None:
+        """The node joins the later of its operands' layers, and the other one waits in memory."""
+        waiting, joined = sorted(self.operands(node), key=lambda x: self.lateness(self.root(x)))
+        source = self.network.producers.get(self.root(waiting))
+        # An activation such as SiLU reads one value twice. A gate is one pixel, too small to matter.
+        is_gate = set(self.network.shape(waiting)[2:]) == {1} and node.op_type == "Mul"
+        if self.root(waiting) == self.root(joined) or is_gate:
+            return
+        if source is None or source.name not in self.float16:
+            self.store(waiting)
+
+    def run(self) -> list[list[str]]:
+        nodes = list(self.nodes_before_int8_layers())[::-1]
+        for node in nodes:
+            if self.is_selecting(node):
+                for name in filter(self.network.is_activation, node.output):
+                    if self.network.consumers[name]:
+                        self.store(name)
+            elif node.name in self.network.layers:
+                self.store(node.input[0])
+            elif node.op_type in AVERAGING and self.operands(node):
+                self.store(node.input[0])
+        for node in nodes:
+            if node.op_type in _BINARY and len(self.operands(node)) == 2:
+                self.store_waiting_operand(node)
+        return sorted(map(sorted, set(self.groups.values())))
 
 
-def _channel_axis(node: onnx.NodeProto, weights: onnx.TensorProto | None) -> int | None:
-    if weights is None or weights.data_type != onnx.TensorProto.FLOAT:
-        return None
-    if node.op_type == "Conv":
-        return 0
-    if node.op_type == "Gemm":
-        return 0 if node_attributes(node).get("transB") else 1
-    return 1 if node.op_type == "MatMul" and len(weights.dims) == 2 else None
-
-
-def place(graph: onnx.GraphProto) -> Placement:
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    producers = {node.output[0]: node for node in graph.node}
-    order = {node.output[0]: index for index, node in enumerate(graph.node)}
-    uses = count_uses(graph)
-    types = {
-        value.name: value.type.tensor_type.elem_type
-        for value in (*graph.input, *graph.value_info, *graph.output)
-    }
-    placement = Placement()
-
-    def store(tensor: str) -> None:
-        chain = [tensor]
-        while (node := producers.get(chain[-1])) and node.op_type in _SELECTING:
-            chain.append(node.input[0])
-        if chain[-1] not in constants:
-            placement.range_source.update(dict.fromkeys(chain, chain[-1]))
-
-    for node in graph.node:
-        axis = _channel_axis(node, constants.get(node.input[1]) if len(node.input) > 1 else None)
-        if axis is not None:
-            placement.weighted[node.output[0]] = axis
-            store(node.input[0])
-        elif node.op_type in _POOLS and types.get(node.input[0]) == onnx.TensorProto.FLOAT:
-            store(node.input[0])
-        elif node.op_type == "Add":
-            # The add joins the later convolution, and the other operand waits in memory.
-            joinable = [
-                name for name in node.input if name in placement.weighted and uses[name] == 1
-            ]
-            if joinable:
-                (skip,) = set(node.input) - {max(joinable, key=order.__getitem__)}
-                store(skip)
-    return placement
+def place(network: Network, float16: Collection[str]) -> list[list[str]]:
+    """The tensors to quantize, in groups that share a scale."""
+    return _Placer(network, float16).run()

@@ -1,96 +1,85 @@
-"""Writes a placement into a graph as QuantizeLinear and DequantizeLinear nodes."""
+"""Writes a network with QuantizeLinear and DequantizeLinear nodes."""
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
+
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import TensorProto
 
-from .calibration import Range
-from .placement import Placement
+from .editing import Editor
+from .network import Layer, Network
+from .scales import SMALLEST_SCALE, Grid
 
-_SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
-
-
-class _Rewriter:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants = {tensor.name: tensor for tensor in graph.initializer}
-        self.dequantized: dict[tuple[str, int | None], str] = {}
-        self.taken = {
-            *self.constants,
-            *(name for n in graph.node for name in (*n.input, *n.output)),
-        }
-
-    def fresh(self, name: str) -> str:
-        while name in self.taken:
-            name += "_"
-        self.taken.add(name)
-        return name
-
-    def constant(self, name: str, values: np.ndarray) -> str:
-        name = self.fresh(name)
-        self.constants[name] = numpy_helper.from_array(values, name)
-        return name
-
-    def node(self, op: str, inputs: list[str], output: str, axis: int | None = None) -> str:
-        output = self.fresh(output)
-        self.nodes.append(helper.make_node(op, inputs, [output], name=output, axis=axis))
-        return output
-
-    def quantize_activation(self, name: str, span: Range, symmetric: bool) -> None:
-        steps, zero_point = (127, 0) if span.signed or symmetric else (255, -128)
-        scale = max((span.magnitude or 1.0) / steps, _SMALLEST_SCALE)
-        parameters = [
-            self.constant(f"{name}_scale", np.array(scale, np.float32)),
-            self.constant(f"{name}_zero_point", np.array(zero_point, np.int8)),
-        ]
-        integers = self.node("QuantizeLinear", [name, *parameters], f"{name}_int8")
-        self.dequantized[name, None] = self.node(
-            "DequantizeLinear", [integers, *parameters], f"{name}_dequantized"
-        )
-
-    def quantized_weights(self, name: str, axis: int) -> str:
-        if (name, axis) not in self.dequantized:
-            weights = numpy_helper.to_array(self.constants[name])
-            if not np.isfinite(weights).all():
-                raise ValueError(f"the weights {name!r} are not finite")
-            others = tuple(other for other in range(weights.ndim) if other != axis)
-            scales = np.maximum(np.abs(weights).max(others, keepdims=True) / 127, _SMALLEST_SCALE)
-            inputs = [
-                self.constant(f"{name}_int8", np.rint(weights / scales).astype(np.int8)),
-                self.constant(f"{name}_scale", scales.astype(np.float32).ravel()),
-                self.constant(f"{name}_zero_point", np.zeros(scales.size, np.int8)),
-            ]
-            output = self.node("DequantizeLinear", inputs, f"{name}_dequantized", axis)
-            self.dequantized[name, axis] = output
-        return self.dequantized[name, axis]
+# Runtimes that turn a bias into int32 steps need it to fit.
+_LARGEST_BIAS_STEPS = 2**30
 
 
-def insert_quantization(
-    graph: onnx.GraphProto, placement: Placement, ranges: dict[str, Range], symmetric: bool
-) -> None:
-    """Biases and the model's outputs stay float."""
-    rewriter = _Rewriter(graph)
+def weight_scales(layer: Layer, input_scale: float) -> np.ndarray:
+    """One for each place along the layer's `scale_axis`."""
+    by_channel = np.moveaxis(np.abs(layer.weights), layer.scale_axis, 0)
+    scales = by_channel.reshape(len(by_channel), -1).max(1).astype(np.float64) / 127
+    if layer.bias is not None and layer.bias.shape == scales.shape:
+        scales = np.maximum(scales, np.abs(layer.bias) / input_scale / _LARGEST_BIAS_STEPS)
+    return np.clip(scales, SMALLEST_SCALE, np.finfo(np.float32).max).astype(np.float32)
 
-    def quantize_if_placed(name: str) -> None:
-        if name in placement.range_source:
-            rewriter.quantize_activation(name, ranges[placement.range_source[name]], symmetric)
 
-    for value in graph.input:
-        quantize_if_placed(value.name)
-    for node in graph.node:
-        node.input[:] = [rewriter.dequantized.get((name, None), name) for name in node.input]
-        if node.output[0] in placement.weighted:
-            node.input[1] = rewriter.quantized_weights(
-                node.input[1], placement.weighted[node.output[0]]
+def _write_int8(editor: Editor, layer: Layer, data: str, input_scale: float) -> None:
+    scales = weight_scales(layer, input_scale)
+    others = [axis for axis in range(layer.weights.ndim) if axis != layer.scale_axis]
+    integers = np.rint(layer.weights / np.expand_dims(scales, others)).astype(np.int8)
+    name = f"{layer.name}.weight"
+    parameters = [
+        editor.constant(f"{name}_int8", integers),
+        editor.constant(f"{name}_scale", scales),
+        editor.constant(f"{name}_zero_point", np.zeros(scales.size, np.int8)),
+    ]
+    weights = editor.node(
+        "DequantizeLinear", parameters, f"{name}_dequantized", axis=layer.scale_axis
+    )
+    bias = [] if layer.bias is None else [editor.constant(f"{layer.name}.bias", layer.bias)]
+    editor.copy(layer.node, [data, weights, *bias])
+
+
+def _write_float16(editor: Editor, layer: Layer) -> None:
+    data, (result,) = layer.node.input[0], layer.node.output
+    inputs = [editor.node("Cast", [data], f"{data}_float16", to=TensorProto.FLOAT16)]
+    for part, array in (("weight", layer.weights), ("bias", layer.bias)):
+        if array is not None:
+            if np.abs(array).max() > np.finfo(np.float16).max:
+                raise ValueError(f"the {part} of {layer.name!r} is too large for float16")
+            inputs.append(editor.constant(f"{layer.name}.{part}_float16", array.astype(np.float16)))
+    half = editor.copy(layer.node, inputs).output[0] = editor.fresh(f"{result}_float16")
+    cast = onnx.helper.make_node(
+        "Cast", [half], [result], editor.fresh(f"{result}_float32"), to=TensorProto.FLOAT
+    )
+    editor.copy(cast, [half])
+
+
+def write_quantized(
+    network: Network, grids: Mapping[str, Grid], float16: Collection[str]
+) -> onnx.ModelProto:
+    """Biases and the model's outputs stay float. A float16 layer reads its input unrounded."""
+    editor = Editor(network.model, keep_nodes=False)
+    del editor.model.graph.value_info[:]
+    dequantized: dict[str, str] = {}
+
+    def quantize(tensors: Collection[str]) -> None:
+        for name in filter(grids.__contains__, tensors):
+            scale, zero_point = grids[name].scale, grids[name].zero_point
+            dequantized[name] = editor.round_trip(
+                name, np.array(scale, np.float32), np.array(zero_point, np.int8)
             )
-        rewriter.nodes.append(node)
-        for name in node.output:
-            quantize_if_placed(name)
 
-    float_weights = {name for name, axis in rewriter.dequantized if axis is not None}
-    unused = float_weights - {name for node in rewriter.nodes for name in node.input}
-    del graph.node[:], graph.initializer[:], graph.value_info[:]
-    graph.node.extend(rewriter.nodes)
-    graph.initializer.extend(t for name, t in rewriter.constants.items() if name not in unused)
+    quantize([value.name for value in network.model.graph.input])
+    for node in network.model.graph.node:
+        layer = network.layers.get(node.name)
+        if layer is None:
+            editor.copy(node, [dequantized.get(name, name) for name in node.input])
+        elif layer.name in float16:
+            _write_float16(editor, layer)
+        else:
+            _write_int8(editor, layer, dequantized[node.input[0]], grids[node.input[0]].scale)
+        quantize(node.output)
+    return editor.finish()

@@ -1,0 +1,130 @@
+"""Samples as people have them, as batches that can be read again and again in constant memory."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .._arrays import read_arrays
+from .._images import Preprocessor, find_photos, open_photo
+from .._signature import Input
+from .._terminal import track
+
+Feeds = dict[str, np.ndarray]
+
+
+@dataclass
+class Samples:
+    inputs: Sequence[Input]
+    count: int
+    read: Callable[[], Iterator[Feeds]]  # gives each sample, with no batch axis
+    skipped: int = 0
+
+    def describe_skipped(self) -> str:
+        return f"Skipped {self.skipped} of {self.skipped + self.count} files, which are not images."
+
+    def batches(self, description: str) -> Iterator[Feeds]:
+        """Of the model's own size, or else of one. A short last batch repeats its samples."""
+        size = self.inputs[0].fixed_batch or 1
+        group = []
+        for index, sample in enumerate(track(self.read(), description, self.count), 1):
+            group.append(sample)
+            if len(group) == size or index == self.count:
+                full = [group[i % len(group)] for i in range(size)]
+                yield {
+                    spec.name: spec.from_host(np.stack([one[spec.name] for one in full]))
+                    for spec in self.inputs
+                }
+                group.clear()
+
+
+def _as_array(data: Any) -> np.ndarray:
+    return np.asarray(data.detach().cpu() if hasattr(data, "detach") else data)
+
+
+def _by_name(item: Any, inputs: Sequence[Input]) -> Feeds:
+    """One sample or a batch, as a batch."""
+    names = [spec.name for spec in inputs]
+    if not isinstance(item, Mapping):
+        # What follows the inputs in a data loader's tuple is labels.
+        item = dict(zip(names, item if isinstance(item, tuple | list) else [item], strict=False))
+    if not set(names) <= set(item):
+        raise ValueError(f"the model's inputs are {names}, and a sample has {list(item)}")
+    arrays = {name: _as_array(item[name]) for name in names}
+    for spec in inputs:
+        if arrays[spec.name].ndim == (len(spec.shape) - 1 if spec.shape else 0):
+            arrays[spec.name] = arrays[spec.name][None]
+    if len({len(array) if array.ndim else 0 for array in arrays.values()}) > 1:
+        raise ValueError("the inputs do not all have the same number of samples")
+    return arrays
+
+
+def _length(arrays: Feeds) -> int:
+    first = next(iter(arrays.values()))
+    return len(first) if first.ndim else 0
+
+
+def _split(arrays: Feeds) -> Iterator[Feeds]:
+    for index in range(_length(arrays)):
+        yield {name: array[index] for name, array in arrays.items()}
+
+
+def _from_iterable(items: Iterable[Any], inputs: Sequence[Input], **photos: Any) -> Samples:
+    """An iterator can be read only once, so its samples wait in a temporary file."""
+    spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the samples)
+    count = 0
+
+    def read() -> Iterator[Feeds]:
+        spool.seek(0)
+        for _ in range(count):
+            yield {spec.name: np.load(spool) for spec in inputs}
+
+    weakref.finalize(read, spool.close)
+    for item in items:
+        if isinstance(item, str | os.PathLike):
+            item = open_photo(Path(item))
+        if isinstance(item, Image.Image):
+            item = Preprocessor.for_inputs(inputs, **photos)(item.convert("RGB"))
+        for sample in _split(_by_name(item, inputs)):
+            count += 1
+            for array in sample.values():
+                np.save(spool, array, allow_pickle=False)
+    return Samples(inputs, count, read)
+
+
+def _from_folder(folder: Path, inputs: Sequence[Input], **photos: Any) -> Samples:
+    preprocess = Preprocessor.for_inputs(inputs, **photos)
+    paths, skipped = find_photos(folder)
+
+    def read() -> Iterator[Feeds]:
+        return ({inputs[0].name: preprocess(open_photo(path))} for path in paths)
+
+    return Samples(inputs, len(paths), read, skipped)
+
+
+def open_samples(source: Any, inputs: Sequence[Input], **photos: Any) -> Samples:
+    """`photos` are the settings of a Preprocessor."""
+    if not inputs:
+        raise ValueError("the model has no inputs")
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if path and path.is_dir():
+        samples = _from_folder(path, inputs, **photos)
+    elif path or isinstance(source, Mapping) or hasattr(source, "shape"):
+        arrays = _by_name(read_arrays(path, inputs) if path else source, inputs)
+        samples = Samples(inputs, _length(arrays), lambda: _split(arrays))
+    elif isinstance(source, Iterable):
+        samples = _from_iterable(source, inputs, **photos)
+    else:
+        raise TypeError(f"samples are a path, arrays or an iterable, not {type(source)}")
+    if samples.count == 0:
+        others = f", only {samples.skipped} files that are not images" if samples.skipped else ""
+        raise ValueError(f"{path or 'the calibration data'} holds no samples{others}")
+    return samples

@@ -1,0 +1,23 @@
+"""The quantizer's choices, and their defaults."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+METHODS = ("mse", "percentile", "entropy", "minmax")
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str = "mse"
+    percentile: float = 99.999
+    symmetric: bool = False
+    float16: tuple[str, ...] = ()
+    bias_correction: bool = True
+    equalization: bool = True
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"the method is one of {', '.join(METHODS)}, not {self.method!r}")
+        if not 50 <= self.percentile <= 100:
+            raise ValueError(f"the percentile is between 50 and 100, not {self.percentile}")
