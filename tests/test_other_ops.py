@@ -9,14 +9,6 @@ from support.net import Net
 from support.running import check, check_exact, layers_of, reference_and_gpu, run
 
 
-def exact_features(net, channels=20, height=11, width=14, zero_point=0):
-    """A quantized convolution that no rounding error can touch."""
-    x = net.dequantize(net.input(net.bytes(net.shape(2, 8, height, width))), 2**-6)
-    shape = (channels, 8, 1, 1) if net.layout == "NCHW" else (1, 1, 8, channels)
-    y = net.conv(x, net.dequantize(net.constant(net.bytes(shape)), 2**-7))
-    return net.round_trip(y, 2**-5, zero_point)
-
-
 @reference_and_gpu
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 @pytest.mark.parametrize(
@@ -32,7 +24,7 @@ def exact_features(net, channels=20, height=11, width=14, zero_point=0):
 )
 def test_pools(backend, layout, kind, size, stride, settings):
     net = Net(layout=layout)
-    y = net.pool(kind, exact_features(net, zero_point=9), size, stride, **settings)
+    y = net.pool(kind, net.features(zero_point=9), size, stride, **settings)
     check(backend, net, net.quantize(y, net.fitting_scale(y), -4))
 
 
@@ -49,14 +41,14 @@ def test_pools_of_floats(backend, kind):
 @pytest.mark.parametrize("keepdims", [False, True])
 def test_mean(backend, layout, keepdims):
     net = Net(layout=layout)
-    check(backend, net, net.mean(exact_features(net), keepdims), roundings=0)
+    check(backend, net, net.mean(net.features(), keepdims), roundings=0)
 
 
 @reference_and_gpu
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_flattened_image_into_dense(backend, layout):
     net = Net(layout=layout)
-    flat = net.reshape(exact_features(net, 5, 3, 4), 60)
+    flat = net.reshape(net.features(5, 3, 4), 60)
     check(backend, net, net.dense_layer(flat, 7), roundings=0)
 
 
@@ -64,7 +56,7 @@ def test_flattened_image_into_dense(backend, layout):
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_reshape_between_images(backend, layout):
     net = Net(layout=layout)
-    y = net.reshape(exact_features(net, 6, 4, 10), 8, 5, 6)
+    y = net.reshape(net.features(6, 4, 10), 8, 5, 6)
     check(backend, net, net.conv_layer(y, 3), roundings=0)
 
 
@@ -79,7 +71,7 @@ def test_transposes_between_layouts_cost_no_layer(backend):
 @reference_and_gpu
 def test_transpose_that_moves_the_channels(backend):
     net = Net()
-    y = net.transpose(exact_features(net, 5, 6, 7), [0, 3, 1, 2])
+    y = net.transpose(net.features(5, 6, 7), [0, 3, 1, 2])
     check(backend, net, net.conv_layer(y, 4), roundings=0)
 
 
@@ -89,7 +81,7 @@ def test_transpose_that_moves_the_channels(backend):
 def test_skip_joins_the_convolution(backend, skip_kind, skip_first):
     net = Net()
     x = net.quantized_input(2, 16, 8, 8)
-    skip = exact_features(net, 32, 8, 8) if skip_kind == "quantized" else net.conv_layer(x, 32)
+    skip = net.features(32, 8, 8) if skip_kind == "quantized" else net.conv_layer(x, 32)
     y = net.conv_layer(x, 32, (3, 3), padding=(1,) * 4)
     y = net.relu(net.add(skip, y) if skip_first else net.add(y, skip))
     last = layers_of(check(backend, net, net.quantize(y, net.fitting_scale(y))))[-1]["signature"]
@@ -100,7 +92,7 @@ def test_skip_joins_the_convolution(backend, skip_kind, skip_first):
 @reference_and_gpu
 def test_several_outputs_and_a_shared_dequantize(backend):
     net = Net()
-    shared = exact_features(net)
+    shared = net.features()
     outputs = [shared, net.pool("max", shared, (2, 2), (2, 2)), net.add(shared, shared)]
     _, results = run(backend, net, *outputs)
     for result, output in zip(results, outputs, strict=True):
@@ -119,8 +111,8 @@ def test_fusion_can_be_switched_off(backend):
 @reference_and_gpu
 def test_more_steps_than_one_epilogue_holds(backend):
     net = Net()
-    y = exact_features(net)
-    for index in range(10):
+    y = net.features()
+    for index in range(20):
         y = net.round_trip(
             net.add(y, net.constant(np.float32(0.375 / 2**5))), 2.0 ** -(4 + index % 2)
         )

@@ -180,10 +180,6 @@ def test_foreign_op_splits_a_region_around_a_skip(device, tmp_path):
     assert_meets_contract(model(*net.arrays), z.value, roundings=0)
 
 
-def wide_weights(net, x):
-    return net.conv(x, net.dequantize(net.constant(net.bytes((4, 16, 1, 1), "uint8")), 0.01, 3))
-
-
 def scales_by_input_channel(net, x):
     scales = net.random.uniform(0.01, 0.02, 16)
     return net.conv(x, net.dequantize(net.constant(net.bytes((16, 16, 1, 1))), scales, axis=1))
@@ -193,12 +189,8 @@ def negative_scale(net, x):
     return net.conv(x, net.dequantize(net.constant(net.bytes((4, 16, 1, 1))), -0.01))
 
 
-def float_weights(net, x):
-    return net.conv(x, net.constant(net.random.normal(size=(4, 16, 1, 1)).astype(np.float32)))
-
-
-def weights_at_run_time(net, x):
-    return net.conv(x, net.dequantize(net.input(net.bytes((4, 16, 1, 1))), 0.01))
+def shifted_weights_at_run_time(net, x):
+    return net.conv(x, net.dequantize(net.input(net.bytes((4, 16, 1, 1))), 0.01, 3))
 
 
 def input_scaled_by_channel(net, x):
@@ -210,27 +202,37 @@ def input_scaled_by_channel(net, x):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (wide_weights, "do not fit int8"),
         (scales_by_input_channel, "not by output channel"),
         (negative_scale, "valid scale"),
-        (float_weights, "not quantized"),
-        (weights_at_run_time, "not constants"),
+        (shifted_weights_at_run_time, "not constants"),
         (input_scaled_by_channel, "one scale"),
     ],
 )
-def test_declined_convolution_warns_once_and_is_still_right(device, build, reason):
+def test_quantized_convolution_in_float_warns_once_and_is_still_right(device, build, reason):
     net, x = residual_net()
     y = build(net, x)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = ci8.compile(net.module(y), device=device)
     (warning,) = (w for w in caught if w.category is ci8.DeclinedWarning)
-    assert reason in str(warning.message)
-    assert (model.report.convs_offloaded, model.report.convs_total) == (2, 3)
+    assert "runs in float" in str(warning.message) and reason in str(warning.message)
+    assert (model.report.convs_offloaded, model.report.convs_total) == (3, 3)
     assert_meets_contract(model(*net.arrays), y.value, roundings=0)
 
 
-def test_sums_that_could_overflow_are_declined():
+def test_declined_convolution_warns_once_and_is_still_right(device):
+    net, x = residual_net()
+    y = net.conv(net.quantize(x, 2**-5), net.input(net.bytes((4, 16, 1, 1), "uint8")))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = ci8.compile(net.module(y), device=device)
+    (warning,) = (w for w in caught if w.category is ci8.DeclinedWarning)
+    assert "left to TVM: its weights are neither constants nor int8" in str(warning.message)
+    assert (model.report.convs_offloaded, model.report.convs_total) == (2, 3)
+    np.testing.assert_array_equal(model(*net.arrays), y.value)
+
+
+def test_sums_that_could_overflow_are_not_taken_in_int32():
     net = Net()
     x = net.dequantize(net.input(np.full((1, 140_000, 1, 1), -128, np.int8)), 1.0)
     y = net.conv(x, net.dequantize(net.constant(np.full((1, 140_000, 1, 1), -128, np.int8)), 1.0))
@@ -245,7 +247,8 @@ def test_invalid_activation_scale_is_declined_with_its_reason(scale):
     with np.errstate(invalid="ignore"):
         y = net.conv_layer(net.dequantize(net.input(net.bytes((1, 16, 2, 2))), scale), 4)
     with pytest.warns(ci8.DeclinedWarning, match="its scale is not a positive number"):
-        assert ci8.compile(net.module(y), device="cpu").report.convs_offloaded == 0
+        model = ci8.compile(net.module(y), device="cpu")
+    assert [node.op for node in model.report.declined] == ["dequantize"]
 
 
 def test_image_beyond_the_size_limit_is_declined():
@@ -258,12 +261,24 @@ def test_image_beyond_the_size_limit_is_declined():
         ci8.relax.partition_for_cudnn_int8(builder.get())
 
 
-def test_float_model_is_left_alone_without_a_warning(device):
+def test_model_without_a_convolution_is_left_alone(device):
     net = Net()
-    y = net.relu(float_weights(net, net.input(net.random.normal(size=(1, 16, 4, 4)).astype("f"))))
+    y = net.relu(net.pool("max", net.input(net.floats((1, 16, 4, 4))), (2, 2), (2, 2)))
     model = ci8.compile(net.module(y), device=device)
-    assert (model.report.regions, model.report.convs_total) == (0, 1)
-    assert_meets_contract(model(*net.arrays), y.value, roundings=0)
+    assert (model.report.regions, len(model.report.declined)) == (0, 2)
+    np.testing.assert_array_equal(model(*net.arrays), y.value)
+
+
+def test_tuples_that_tvm_keeps_parts_of(device):
+    """One split has a part on either side, and one lies wholly behind a foreign op."""
+    net, y = residual_net()
+    ours, theirs = net.split(y, 2)
+    outputs = net.exact_conv(ours, 4), net.concat(net.split(net.sin(theirs), [3])[::-1])
+    model = ci8.compile(net.module(*outputs), device=device)
+    assert (model.report.convs_offloaded, model.report.regions) == (3, 1)
+    assert [node.op for node in model.report.declined] == ["sin", "split", "split", "concat"]
+    for actual, output in zip(model(*net.arrays), outputs, strict=True):
+        assert_meets_contract(actual, output.value, roundings=0)
 
 
 def test_deep_graph_needs_no_recursion():

@@ -22,10 +22,19 @@ def backends(*tactics):
 
 every_conv_tactic = backends(*TENSOR_CORE_TACTICS, "direct")
 reference_and_gpu = backends("cuda")
+# For tests of other ops, whose convolutions are not worth tuning.
+reference_and_mma = backends("mma")
 
 
 def layers_of(model):
     return [layer for region in model._query("describe", 1) for layer in region["layers"]]
+
+
+def ops_of(model):
+    """The op of each layer."""
+    return [
+        layer["signature"].split(" -> ")[1].split(";")[0].split()[0] for layer in layers_of(model)
+    ]
 
 
 def stages_of(model):
@@ -85,6 +94,14 @@ def check(backend, net, output, **tolerance):
     model, (actual,) = run(backend, net, output)
     assert actual.dtype == str(output.expr.ty.dtype)
     assert_meets_contract(actual, output.value, **tolerance)
+    return model
+
+
+def check_all_exact(backend, net, *outputs):
+    model, results = run(backend, net, *outputs)
+    for result, output in zip(results, outputs, strict=True):
+        assert result.dtype == output.dtype
+        np.testing.assert_array_equal(result, output.value)
     return model
 
 

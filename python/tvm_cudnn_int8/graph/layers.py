@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from .steps import Step, TensorStep
+
 BYTE_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
-MAX_STEPS = 12
+INTEGER_RANGES = {**BYTE_RANGES, "int32": (-(2**31), 2**31 - 1)}
+FLOATS = ("float16", "float32")
+CHANNEL_ALIGNMENT = 16
 
 
 @dataclass(eq=False)
@@ -17,45 +22,18 @@ class Tensor:
     height: int
     width: int
     channels: int
-    storage: str = "arena"  # or the caller's dense "nhwc" or "nchw"
+    storage: str = "arena"  # or the caller's dense "nhwc" or "nchw", or "constant"
+    batched: bool = True
+    within: tuple[Tensor, int] | None = None  # a slice's host, and its first channel there
+    data: np.ndarray | None = None  # a constant's, as HWC
 
-    def in_arena(self) -> Tensor:
-        """A new arena tensor of the same shape."""
-        return dataclasses.replace(self, storage="arena")
+    @property
+    def hwc(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
 
-
-@dataclass(frozen=True, eq=False)
-class Affine:
-    """v * scale + bias. Each is a scalar or one value a channel, in float64 until it is saved."""
-
-    scale: np.ndarray | float = 1.0
-    bias: np.ndarray | float = 0.0
-
-
-@dataclass(frozen=True)
-class AddTensor:
-    """v + (tensor - zero_point) * scale."""
-
-    tensor: Tensor
-    scale: float
-    zero_point: int
-
-
-@dataclass(frozen=True)
-class Clamp:
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class Round:
-    """To the nearest integer from low to high, ties to even."""
-
-    low: int
-    high: int
-
-
-Step = Affine | AddTensor | Clamp | Round
+    def like(self, dtype: str | None = None, channels: int | None = None) -> Tensor:
+        """A new arena tensor that differs only as stated."""
+        return Tensor(dtype or self.dtype, self.height, self.width, channels or self.channels)
 
 
 @dataclass(frozen=True)
@@ -66,6 +44,10 @@ class Axis:
     pad_before: int = 0
     pad_after: int = 0
 
+    @property
+    def extent(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
 
 @dataclass(frozen=True)
 class Window:
@@ -73,11 +55,20 @@ class Window:
     x: Axis = Axis()
 
 
+@dataclass(frozen=True)
+class GivenWeights:
+    """In a tensor of the caller's. Strides are by group, filter, y, x and input channel."""
+
+    tensor: Tensor
+    offset: int
+    strides: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Conv:
-    """Sums (input - zero_point) * weights in int32."""
+    """Sums (input - zero_point) * weights: in int32 for bytes, and else in float32."""
 
-    weights: np.ndarray  # int8, OHWI
+    weights: np.ndarray | GivenWeights  # OHWI; int8, or of the input's float type
     window: Window
     groups: int
     zero_point: int
@@ -110,7 +101,57 @@ class Reshape:
     result_planar: bool
 
 
-LayerOp = Conv | MaxPool | AveragePool | Pointwise | Reshape
+@dataclass(frozen=True, eq=False)
+class Gather:
+    """The input at rows[y], columns[x], or `fill` where either is -1."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    fill: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Interpolate:
+    """Input - zero_point, blended linearly at coordinates that lie on the input."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    zero_point: int
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Of input * scale, over the channels."""
+
+    scale: float
+
+
+@dataclass(frozen=True)
+class Join:
+    """The input's channels, and then those of the rest. It becomes slices before it is saved."""
+
+    rest: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Split:
+    """The input's channels from `first` on. It becomes a slice before it is saved."""
+
+    first: int
+
+
+LayerOp = (
+    Conv
+    | MaxPool
+    | AveragePool
+    | Pointwise
+    | Reshape
+    | Gather
+    | Interpolate
+    | Softmax
+    | Join
+    | Split
+)
 
 
 @dataclass(eq=False)
@@ -121,14 +162,30 @@ class Layer:
     output: Tensor
     epilogue: list[Step] = field(default_factory=list)
 
+    def sources(self) -> list[Tensor]:
+        """What the op reads, weights aside."""
+        return [self.input, *(self.op.rest if isinstance(self.op, Join) else ())]
+
     def reads(self) -> list[Tensor]:
-        return [self.input, *(s.tensor for s in self.epilogue if isinstance(s, AddTensor))]
+        return [*self.sources(), *(s.tensor for s in self.epilogue if isinstance(s, TensorStep))]
+
+    def redirect(self, substitutes: Mapping[Tensor, Tensor]) -> None:
+        """Makes the layer read other tensors."""
+        self.input, *rest = (substitutes.get(tensor, tensor) for tensor in self.sources())
+        if isinstance(self.op, Join):
+            self.op = Join(tuple(rest))
+        self.epilogue = [
+            dataclasses.replace(step, tensor=substitutes.get(step.tensor, step.tensor))
+            if isinstance(step, TensorStep)
+            else step
+            for step in self.epilogue
+        ]
 
 
 @dataclass(frozen=True)
 class Port:
     tensor: Tensor
-    shape: tuple[int, ...]  # after the batch axis, as the model has it
+    shape: tuple[int, ...]  # after the batch axis if there is one, as the model has it
 
 
 @dataclass

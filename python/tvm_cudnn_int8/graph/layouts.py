@@ -1,4 +1,4 @@
-"""Works out which axis of each four-dimensional value is its channels."""
+"""Works out which axis of each value is its channels."""
 
 from __future__ import annotations
 

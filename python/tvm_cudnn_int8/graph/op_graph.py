@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +12,18 @@ import numpy as np
 if TYPE_CHECKING:
     from .ops.base import Op
 
+# At any rank: the channels come first after the batch axis, or last.
 NCHW, NHWC = "NCHW", "NHWC"
+
+
+def axis_order(rank: int, layout: str) -> tuple[int, ...]:
+    """The axes after the batch as the arena nests them, which is with the channels last."""
+    return (*range(2, rank), 1) if layout == NCHW else tuple(range(1, rank))
+
+
+def as_hwc(sizes: Sequence[int]) -> tuple[int, int, int]:
+    """Of sizes that end with the channels. All axes before the width make up the height."""
+    return math.prod(sizes[:-2]), math.prod(sizes[-2:-1]), sizes[-1]
 
 
 class Decline(Exception):
@@ -42,7 +55,7 @@ class Value:
     is_output: bool = False
     producer: Node | None = field(default=None, repr=False)
     consumers: list[Node] = field(default_factory=list, repr=False)
-    layout: str = NCHW  # how we read a four-dimensional shape
+    layout: str = NCHW  # how we read the shape
 
     @property
     def rank(self) -> int:
@@ -59,11 +72,13 @@ class Value:
         assert self.shape
         return tuple(int(size) for size in self.shape[1:])
 
+    def sizes(self, layout: str | None = None) -> tuple[int, ...]:
+        """The spatial sizes, and then the channels."""
+        shape = self.image_shape
+        return tuple(shape[axis - 1] for axis in axis_order(self.rank, layout or self.layout))
+
     def hwc(self, layout: str | None = None) -> tuple[int, int, int]:
-        if self.rank == 2:
-            return 1, 1, self.image_shape[0]
-        a, b, c = self.image_shape
-        return (b, c, a) if (layout or self.layout) == NCHW else (a, b, c)
+        return as_hwc(self.sizes(layout))
 
 
 @dataclass(eq=False)

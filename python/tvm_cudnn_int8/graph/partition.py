@@ -10,7 +10,7 @@ from .layouts import infer_layouts
 from .op_graph import Decline, Node, OpGraph, Value
 from .ops import Opaque
 
-_LONELY = "it is not connected to an int8 convolution or dense layer"
+_LONELY = "it is not connected to a convolution or dense layer"
 
 
 @dataclass(eq=False)
@@ -18,11 +18,12 @@ class Region:
     nodes: list[Node] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    given_weights: int = 0  # how many inputs, at the end, are weights and have no batch axis
 
 
 @dataclass
 class Partition:
-    # An order to run everything in. It keeps the nodes that only computed what regions now hold.
+    # An order to run everything in. It lacks the nodes that only computed what regions now hold.
     schedule: list[Node | Region]
     declined: dict[Node, str]
 
@@ -41,13 +42,17 @@ class _Partitioner:
                 if why.args[0] is not None:
                     self.reasons[node] = str(why)
         self.views = {node for node in self.claimed if node.op.is_view(node)}
+        # What no anchor could reach must not count as ours, or leaving it would cut a region.
+        self.candidates = self.anchored(self.claimed, defaultdict(int))
 
     def stored_inputs(self, node: Node) -> list[Value]:
         """What a claimed node really reads: for a dequantized value, its integers."""
-        return [
-            value.producer.inputs[0] if value.producer and value.producer in self.views else value
-            for value in node.activations()
-        ]
+        stored = []
+        for value in node.op.reads(node):
+            while value.producer and value.producer in self.views:
+                value = value.producer.inputs[0]
+            stored.append(value)
+        return stored
 
     def levels(self) -> dict[Node, int]:
         """How often the paths to a node leave our nodes. Equal levels can merge without a cycle."""
@@ -55,23 +60,26 @@ class _Partitioner:
         floor = 0
         for node in self.nodes:
             level = floor
-            for producer in (value.producer for value in node.inputs if value.producer):
-                leaves = producer in self.claimed and node not in self.claimed
-                level = max(level, levels[producer] + leaves)
+            ours = node in self.claimed
+            weights = node.op.given_weights(node) if ours else []
+            for value in (*node.inputs, *weights):
+                if value.producer:
+                    leaves = value.producer in self.candidates and (not ours or value in weights)
+                    level = max(level, levels[value.producer] + leaves)
             levels[node] = level
             if isinstance(node.op, Opaque) and node.op.is_barrier:
                 floor = level
         return levels
 
-    def anchored(self, levels: dict[Node, int]) -> set[Node]:
-        """The claimed nodes that are connected, within their level, to an anchor."""
+    def anchored(self, nodes: set[Node], levels: dict[Node, int]) -> set[Node]:
+        """Those of the nodes that are connected, within their level, to an anchor."""
         neighbours: dict[Node, list[Node]] = defaultdict(list)
-        for node in self.claimed:
+        for node in nodes:
             for producer in (value.producer for value in self.stored_inputs(node)):
-                if producer and producer in self.claimed and levels[producer] == levels[node]:
+                if producer and producer in nodes and levels[producer] == levels[node]:
                     neighbours[node].append(producer)
                     neighbours[producer].append(node)
-        stack = [node for node in self.claimed if node.op.is_anchor]
+        stack = [node for node in nodes if node.op.is_anchor]
         reached = set(stack)
         while stack:
             fresh = set(neighbours[stack.pop()]) - reached
@@ -79,40 +87,60 @@ class _Partitioner:
             stack += fresh
         return reached
 
-    def connect(self, region_of: dict[Node, Region]) -> None:
+    def bypassed(self, taken: set[Node]) -> set[Node]:
+        """The other nodes that nothing needs any more, since regions read what lies behind them."""
+        needed: set[Value] = set()
+        idle = set()
+        for node in reversed(self.nodes):
+            output = node.output
+            is_barrier = isinstance(node.op, Opaque) and node.op.is_barrier
+            if node in taken:
+                needed.update(self.stored_inputs(node), node.op.given_weights(node))
+            elif output in needed or output.is_output or not output.consumers or is_barrier:
+                needed.update(node.inputs)
+            else:
+                idle.add(node)
+        return idle
+
+    def connect(self, nodes: list[Node], region_of: dict[Node, Region]) -> None:
         """Fills in each region's inputs and outputs."""
         inputs: dict[Region, dict[Value, None]] = defaultdict(dict)
-        exported = {node.output for node in self.nodes if node.output.is_output}
-        for node in self.nodes:
+        weights: dict[Region, dict[Value, None]] = defaultdict(dict)
+        exported = {node.output for node in nodes if node.output.is_output}
+        for node in nodes:
             region = region_of.get(node)
-            for value in node.inputs if region is None else self.stored_inputs(node):
+            if region is None:
+                exported.update(node.inputs)
+                continue
+            weights[region].update(dict.fromkeys(node.op.given_weights(node)))
+            for value in self.stored_inputs(node):
                 if value.producer is None or region_of.get(value.producer) is not region:
-                    exported.add(value)
-                    if region is not None:
-                        inputs[region][value] = None
+                    inputs[region][value] = None
         for region, values in inputs.items():
-            region.inputs = list(values)
+            region.inputs = [*values, *weights[region]]
+            region.given_weights = len(weights[region])
+            exported.update(region.inputs)
+        for region in inputs:
             region.outputs = [node.output for node in region.nodes if node.output in exported]
 
     def run(self) -> Partition:
         levels = self.levels()
-        taken = self.anchored(levels)
+        taken = self.anchored(self.candidates, levels)
+        bypassed = self.bypassed(taken)
+        nodes = [node for node in self.nodes if node not in bypassed]
         left: dict[int, list[Node]] = defaultdict(list)
         regions: dict[int, dict[int | str, Region]] = defaultdict(lambda: defaultdict(Region))
         region_of: dict[Node, Region] = {}
         declined: dict[Node, str] = {}
-        for node in self.nodes:
+        for node in nodes:
             if node in taken:
                 region_of[node] = regions[levels[node]][node.output.batch]
                 region_of[node].nodes.append(node)
                 continue
             left[levels[node]].append(node)
-            read_through = node in self.views and not node.output.is_output
-            if read_through and taken.issuperset(node.output.consumers):
-                continue
             if node in self.claimed or node in self.reasons:
                 declined[node] = self.reasons.get(node, _LONELY)
-        self.connect(region_of)
+        self.connect(nodes, region_of)
         schedule: list[Node | Region] = []
         for level in sorted({*left, *regions}):
             schedule += [*left[level], *regions[level].values()]

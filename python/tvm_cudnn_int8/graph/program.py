@@ -8,23 +8,18 @@ import warnings
 
 from .._report import Declined, DeclinedWarning, Report
 from .layers import BYTE_RANGES
-from .lower import lower
-from .op_graph import Node, OpGraph
+from .lower import Builder
+from .op_graph import Node, OpGraph, Value
 from .ops import Dequantize
+from .ops.base import origin
 from .partition import Partition, Region, partition_graph
 from .passes import optimize
 from .serialize import Json, serialize_program, serialize_region
 
 
-def _is_quantized(node: Node) -> bool:
-    for value in node.inputs:
-        while value.producer and value.producer.op.keeps_quantization:
-            value = value.producer.inputs[0]
-        if value.dtype in BYTE_RANGES or (
-            value.producer and isinstance(value.producer.op, Dequantize)
-        ):
-            return True
-    return False
+def _is_quantized(value: Value) -> bool:
+    producer = origin(value).producer
+    return value.dtype in BYTE_RANGES or bool(producer and isinstance(producer.op, Dequantize))
 
 
 class ProgramBuilder:
@@ -32,6 +27,7 @@ class ProgramBuilder:
         self._fusion = fusion
         self._regions: dict[str, tuple[Json, bytearray]] = {}
         self._declined: dict[Node, str] = {}
+        self._in_float: dict[Node, str] = {}
         self._convs_offloaded = 0
 
     def partition(self, graph: OpGraph) -> Partition:
@@ -41,9 +37,10 @@ class ProgramBuilder:
 
     def add_region(self, region: Region) -> str:
         """Compiles a region, and returns the name of the function that runs it."""
-        layers = lower(region)
-        optimize(layers, self._fusion)
-        header, constants = serialize_region(layers)
+        builder = Builder(region)
+        self._in_float.update(builder.in_float)
+        optimize(builder.graph, self._fusion)
+        header, constants = serialize_region(builder.graph)
         # Named by content, so that modules that were partitioned apart can be linked together.
         digest = hashlib.sha256(json.dumps(header).encode() + constants).hexdigest()[:12]
         name = f"cudnn_int8_region{len(self._regions)}_{digest}"
@@ -59,15 +56,29 @@ class ProgramBuilder:
             declined=tuple(Declined(n.name, n.kind, why) for n, why in self._declined.items()),
         )
 
+    def _why_in_float(self, node: Node) -> str:
+        source = origin(node.inputs[0]).producer
+        if source and source in self._declined and not source.op.is_convolution:
+            return (
+                f"its input comes from {source.name}, which is declined: {self._declined[source]}"
+            )
+        return self._in_float[node]
+
     def warn_of_slow_convolutions(self) -> None:
         slow = [
-            f"\n  {node.name}: {reason}"
+            f"\n  {node.name} is left to TVM: {reason}"
             for node, reason in self._declined.items()
-            if node.op.is_convolution and _is_quantized(node)
+            if node.op.is_convolution and any(map(_is_quantized, node.inputs))
+        ]
+        # With float weights, it is the model that asks for a float convolution.
+        slow += [
+            f"\n  {node.name} runs in float: {self._why_in_float(node)}"
+            for node in self._in_float
+            if node.op.is_convolution and _is_quantized(node.inputs[1])
         ]
         if slow:
             more = f"\n  and {len(slow) - 5} more" if len(slow) > 5 else ""
-            message = "these quantized convolutions are left to TVM, and will be slow:"
+            message = "these quantized convolutions will be slow:"
             warnings.warn(message + "".join(slow[:5]) + more, DeclinedWarning, stacklevel=2)
 
     def serialize(self, executor: str, metadata: Json) -> bytes:

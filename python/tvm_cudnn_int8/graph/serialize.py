@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import re
 import struct
 import zlib
 from collections.abc import Mapping
@@ -16,33 +17,23 @@ from typing import Any
 import numpy as np
 
 from .layers import (
-    AddTensor,
-    Affine,
-    AveragePool,
-    Clamp,
+    CHANNEL_ALIGNMENT,
     Conv,
+    Gather,
+    GivenWeights,
+    Interpolate,
     Layer,
     LayerGraph,
-    MaxPool,
-    Pointwise,
+    LayerOp,
     Port,
-    Reshape,
-    Step,
     Tensor,
 )
+from .steps import AddTensor, Affine, IntegerAffine, Step
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PREAMBLE = struct.Struct("<4sIII")
 _ALIGNMENT = 256
-_CHANNEL_ALIGNMENT = 16
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_OP_NAMES = {
-    Conv: "conv",
-    MaxPool: "max_pool",
-    AveragePool: "average_pool",
-    Pointwise: "pointwise",
-    Reshape: "reshape",
-}
 
 Json = dict[str, Any]
 
@@ -59,12 +50,17 @@ class _Blob:
 
 
 def _pad_channels(array: np.ndarray, *axes: int) -> np.ndarray:
-    extra = [-size % _CHANNEL_ALIGNMENT * (axis in axes) for axis, size in enumerate(array.shape)]
+    extra = [-size % CHANNEL_ALIGNMENT * (axis in axes) for axis, size in enumerate(array.shape)]
     return np.pad(array, [(0, count) for count in extra])
 
 
 def _float32(values: np.ndarray | float) -> np.ndarray:
     return np.clip(values, -_FLOAT32_MAX, _FLOAT32_MAX).astype("<f4")
+
+
+def _name(item: Step | LayerOp) -> str:
+    """The format names each op and step as its class is named."""
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", type(item).__name__).lower()
 
 
 class _RegionWriter:
@@ -78,54 +74,85 @@ class _RegionWriter:
     def port(self, port: Port) -> Json:
         return {"tensor": self.index(port.tensor), "shape": port.shape}
 
-    def vector(self, values: np.ndarray | float, channels: int) -> Json:
-        vector = np.broadcast_to(_float32(values), channels)
-        return self.constants.add(_pad_channels(vector, 0).tobytes())
+    def array(self, values: np.ndarray, dtype: str) -> Json:
+        return self.constants.add(values.astype(dtype, copy=False).tobytes())
+
+    def by_channel(self, step: Affine | IntegerAffine, channels: int, dtype: str) -> Json:
+        def vector(values: np.ndarray | float) -> Json:
+            values = _float32(values) if dtype == "float32" else values
+            return self.array(_pad_channels(np.broadcast_to(values, channels), 0), dtype)
+
+        return {"scales": vector(step.scale), "biases": vector(step.bias)}
+
+    def field(self, value: Tensor | float) -> float | None:
+        if isinstance(value, Tensor):
+            return self.index(value)
+        if isinstance(value, int):
+            return value
+        return None if math.isinf(value) else float(_float32(value))
 
     def step(self, step: Step, channels: int) -> Json:
+        if isinstance(step, IntegerAffine):
+            return {"kind": _name(step), **self.by_channel(step, channels, "int32")}
+        if isinstance(step, AddTensor):
+            step = dataclasses.replace(step, scale=float(_float32(step.scale)))
         if isinstance(step, Affine):
             if np.ndim(step.scale) or np.ndim(step.bias):
-                scales, biases = self.vector(step.scale, channels), self.vector(step.bias, channels)
-                return {"kind": "channel_affine", "scales": scales, "biases": biases}
-            scale, bias = float(_float32(step.scale)), float(_float32(step.bias))
-            return {"kind": "affine", "scale": scale, "bias": bias}
-        if isinstance(step, AddTensor):
-            return {
-                "kind": "add_tensor",
-                "tensor": self.index(step.tensor),
-                "scale": float(_float32(step.scale)),
-                "zero_point": step.zero_point,
-            }
-        if isinstance(step, Clamp):
-            low, high = (
-                None if math.isinf(x) else float(_float32(x)) for x in (step.low, step.high)
-            )
-            return {"kind": "clamp", "low": low, "high": high}
-        return {"kind": "round", "low": step.low, "high": step.high}
+                return {"kind": "channel_affine", **self.by_channel(step, channels, "float32")}
+            step = Affine(float(_float32(step.scale)), float(_float32(step.bias)))
+        return {"kind": _name(step), **{key: self.field(v) for key, v in vars(step).items()}}
 
     def conv(self, conv: Conv) -> Json:
-        weights = _pad_channels(conv.weights, *((0, 3) if conv.groups == 1 else (0,)))
         fields = {
             "window": dataclasses.asdict(conv.window),
             "groups": conv.groups,
             "zero_point": conv.zero_point,
-            "weights": self.constants.add(weights.tobytes()),
         }
+        if isinstance(conv.weights, GivenWeights):
+            given = {**vars(conv.weights), "tensor": self.index(conv.weights.tensor)}
+            return {**fields, "given_weights": given}
+        weights = _pad_channels(conv.weights, *((0, 3) if conv.groups == 1 else (0,)))
+        fields["weights"] = self.constants.add(weights.tobytes())
         if conv.zero_point:
             corrections = -conv.zero_point * weights.sum(axis=(1, 2, 3), dtype=np.int64)
-            fields["corrections"] = self.constants.add(corrections.astype("<i4").tobytes())
+            fields["corrections"] = self.array(corrections, "int32")
         return fields
 
+    def op(self, op: LayerOp) -> Json:
+        if isinstance(op, Conv):
+            return self.conv(op)
+        if not isinstance(op, Gather | Interpolate):
+            return dataclasses.asdict(op)
+        places = {"rows": self.array(op.rows, "int32"), "columns": self.array(op.columns, "int32")}
+        if isinstance(op, Gather):
+            return {**places, "fill": op.fill}
+        return {
+            **places,
+            "row_fractions": self.array(op.rows % 1, "float32"),
+            "column_fractions": self.array(op.columns % 1, "float32"),
+            "zero_point": op.zero_point,
+        }
+
     def layer(self, layer: Layer) -> Json:
-        op = layer.op
         return {
             "name": layer.name,
-            "op": _OP_NAMES[type(op)],
+            "op": _name(layer.op),
             "input": self.index(layer.input),
             "output": self.index(layer.output),
             "epilogue": [self.step(step, layer.output.channels) for step in layer.epilogue],
-            **(self.conv(op) if isinstance(op, Conv) else dataclasses.asdict(op)),
+            **self.op(layer.op),
         }
+
+    def tensor(self, tensor: Tensor) -> Json:
+        keys = "dtype", "height", "width", "channels", "storage"
+        fields = {key: getattr(tensor, key) for key in keys}
+        if not tensor.batched:
+            fields["batched"] = False
+        if tensor.within:
+            fields["within"] = {"tensor": self.index(tensor.within[0]), "channel": tensor.within[1]}
+        if tensor.data is not None:
+            fields["data"] = self.array(tensor.data, tensor.dtype)
+        return fields
 
 
 def serialize_region(graph: LayerGraph) -> tuple[Json, bytearray]:
@@ -136,9 +163,11 @@ def serialize_region(graph: LayerGraph) -> tuple[Json, bytearray]:
         "inputs": [writer.port(port) for port in graph.inputs],
         "layers": [writer.layer(layer) for layer in graph.layers],
         "outputs": [writer.port(port) for port in graph.outputs],
-        "tensors": [dataclasses.asdict(tensor) for tensor in writer.indices],
     }
-    return header, writer.constants.data
+    for host, _ in [tensor.within for tensor in writer.indices if tensor.within]:
+        writer.index(host)
+    tensors = [writer.tensor(tensor) for tensor in writer.indices]
+    return {**header, "tensors": tensors}, writer.constants.data
 
 
 def serialize_program(

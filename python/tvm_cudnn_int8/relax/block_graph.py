@@ -31,7 +31,12 @@ def _symbol(size: tvm.ir.Expr) -> str:
     return simplest.name if isinstance(simplest, tvm.ir.Var) else str(simplest)
 
 
+def _is_tuple(binding: relax.Binding) -> bool:
+    return isinstance(binding, relax.VarBinding) and isinstance(binding.var.ty, relax.TupleType)
+
+
 def read_block(block: relax.DataflowBlock, node_names: Mapping[str, str]) -> OpGraph:
+    """A node's source is a list of bindings: those of the tuples that it reads, then its own."""
     graph = OpGraph()
     values: dict[relax.Expr, Value] = {}
 
@@ -42,10 +47,18 @@ def read_block(block: relax.DataflowBlock, node_names: Mapping[str, str]) -> OpG
                 values[expr].constant = Constant(expr.value.numpy())
         return values[expr]
 
-    for binding in block.bindings:
-        kind, op, arguments = translate(binding)
+    tuples = {b.var: b for b in block.bindings if _is_tuple(b)}
+    definitions = {var: binding.value for var, binding in tuples.items()}
+    translations = [translate(binding, definitions) for binding in block.bindings]
+    read = {expr for _, _, arguments in translations for expr in arguments}
+    for binding, (kind, op, arguments) in zip(block.bindings, translations, strict=True):
+        is_inner = isinstance(binding.var, relax.DataflowVar)
+        if is_inner and binding.var in tuples and binding.var not in read:
+            continue  # its readers all look through it
         output = value_of(binding.var)
-        output.is_output = not isinstance(binding.var, relax.DataflowVar)
+        output.is_output = not is_inner
         name = node_names.get(binding.var.name, binding.var.name)
-        graph.add(Node(name, kind, op, [value_of(expr) for expr in arguments], output, binding))
+        unpacked = relax.analysis.free_vars(binding.value) if tuples else ()
+        source = [*(tuples[var] for var in unpacked if var in tuples), binding]
+        graph.add(Node(name, kind, op, [value_of(expr) for expr in arguments], output, source))
     return graph

@@ -40,13 +40,15 @@ def _offload_block(
 ) -> relax.BindingBlock:
     if not isinstance(block, relax.DataflowBlock):
         return block  # only calls with side effects are still outside dataflow blocks
-    bindings: list[relax.Binding] = []
+    bindings: dict[relax.Var, relax.Binding] = {}
     for item in program.partition(read_block(block, node_names)).schedule:
-        if isinstance(item, Region):
-            bindings += _call_region(program.add_region(item), item)
-        else:
-            bindings.append(item.source)
-    return relax.DataflowBlock(bindings)
+        made = (
+            _call_region(program.add_region(item), item)
+            if isinstance(item, Region)
+            else item.source
+        )
+        bindings.update((binding.var, binding) for binding in made)
+    return relax.DataflowBlock(list(bindings.values()))
 
 
 def _offload(
@@ -104,7 +106,7 @@ def partition(mod: tvm.IRModule, target_kind: str | None) -> tvm.IRModule:
 
 
 def partition_for_cudnn_int8(mod: tvm.IRModule) -> tvm.IRModule:
-    """Offloads the int8 parts of a module, for pipelines that are built by hand.
+    """Offloads the convolutional parts of a module, for pipelines that are built by hand.
 
     Call it before constants are folded or ops are legalized. The regions come back compiled, so
     RunCodegen is not needed. A module that has been through it is returned as it is.

@@ -1,26 +1,48 @@
 """The ops that front ends translate to. Each says when we take it and which layers it becomes."""
 
+from .arithmetic import Add, BatchNorm, Divide, LeftShift, Multiply, RightShift, Subtract
 from .base import Op, Opaque
-from .convolution import Conv2d, Dense
-from .elementwise import Add, Cast, Clip, Multiply
-from .pooling import AveragePool2d, MaxPool2d, Mean
+from .concat import Concat
+from .convolution import Conv2d, Conv2dTranspose, Dense
+from .elementwise import Cast, Clip, Identity, LeakyRelu, RoundAway, Sigmoid, Silu, Tanh
+from .pooling import AveragePool2d, Max, MaxPool2d, Mean
 from .quantization import Dequantize, Quantize
+from .sampling import Pad, Resize, Slice
 from .shape import Reshape, Transpose
+from .softmax import Softmax
 
 __all__ = [
     "Add",
     "AveragePool2d",
+    "BatchNorm",
     "Cast",
     "Clip",
+    "Concat",
     "Conv2d",
+    "Conv2dTranspose",
     "Dense",
     "Dequantize",
+    "Divide",
+    "Identity",
+    "LeakyRelu",
+    "LeftShift",
+    "Max",
     "MaxPool2d",
     "Mean",
     "Multiply",
     "Op",
     "Opaque",
+    "Pad",
     "Quantize",
     "Reshape",
+    "Resize",
+    "RightShift",
+    "RoundAway",
+    "Sigmoid",
+    "Silu",
+    "Slice",
+    "Softmax",
+    "Subtract",
+    "Tanh",
     "Transpose",
 ]

@@ -1,23 +1,30 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..layers import Window
-from ..op_graph import NCHW, NHWC, Constant, Decline, Node, Value
+from ..layers import CHANNEL_ALIGNMENT, FLOATS, Window
+from ..op_graph import NCHW, NHWC, Constant, Decline, Node, Value, axis_order
 
 if TYPE_CHECKING:
     from ..lower import Builder, Stored
 
 MAX_WINDOW = 2**15
+_MAX_EXTENT = 2**24
+_MAX_PADDED_ELEMENTS = 2**31 - 1
+_LAYOUTS = {
+    **dict.fromkeys(("NCW", "NCHW", "NCDHW"), NCHW),
+    **dict.fromkeys(("NWC", "NHWC", "NDHWC"), NHWC),
+}
 
 
 class Op:
     is_convolution = False
-    # A region is worth making only around an op that multiplies in int8.
+    # A region is worth making only around a convolution or a dense layer.
     is_anchor = False
     # Its inputs and output have one layout, whichever that is.
     is_elementwise = False
@@ -34,6 +41,14 @@ class Op:
 
     def check(self, node: Node) -> None:
         """Raises Decline unless `lower` can take the node."""
+
+    def reads(self, node: Node) -> list[Value]:
+        """The inputs that have a batch axis."""
+        return node.activations()
+
+    def given_weights(self, node: Node) -> list[Value]:
+        """The values that a region must be passed whole for this node, which is claimed."""
+        return []
 
     def is_view(self, node: Node) -> bool:
         """Whether consumers read through the node to its input, in whichever region they are."""
@@ -56,6 +71,13 @@ class Opaque(Op):
         raise Decline(self.reason)
 
 
+def origin(value: Value) -> Value:
+    """The value before the ops that only move it."""
+    while value.producer and value.producer.op.keeps_quantization:
+        value = value.producer.inputs[0]
+    return value
+
+
 def require(holds: object, reason: str) -> None:
     if not holds:
         raise Decline(reason)
@@ -65,20 +87,65 @@ def require_float32(value: Value) -> None:
     require(value.dtype == "float32", f"it works on {value.dtype}, not float32")
 
 
+def require_float(value: Value) -> None:
+    require(value.dtype in FLOATS, f"it works on {value.dtype}, not floats")
+
+
+def require_size(height: int, width: int, channels: int) -> None:
+    require(
+        max(height, width, channels) <= _MAX_EXTENT
+        and height * width * (channels + -channels % CHANNEL_ALIGNMENT) <= _MAX_PADDED_ELEMENTS,
+        "one image of it has 2^31 elements or more, or over 2^24 along an axis",
+    )
+
+
+def require_rearrangeable(value: Value) -> None:
+    """On the way to another order of its axes, a whole image may lie along one."""
+    require(math.prod(value.image_shape) <= _MAX_EXTENT, "it rearranges over 2^24 elements")
+
+
+def plain_layout(layout: str) -> str:
+    """NCHW or NHWC for their like of any rank. Any other stays, to be declined."""
+    return _LAYOUTS.get(layout, layout)
+
+
+def require_layout(layout: str) -> None:
+    require(layout in _LAYOUTS, f"its layout is {layout}, not NCHW or NHWC")
+
+
 def require_window(window: Window, layout: str) -> None:
-    require(layout in (NCHW, NHWC), f"its layout is {layout}, not NCHW or NHWC")
+    require_layout(layout)
     numbers = [*dataclasses.astuple(window.y), *dataclasses.astuple(window.x)]
     require(min(numbers) >= 0 and max(numbers) <= MAX_WINDOW, "its window is out of range")
 
 
-def per_channel(array: np.ndarray, value: Value) -> np.ndarray | float:
-    """A constant that broadcasts against `value`, as one number or one for each channel."""
+def channel_axis(value: Value, layout: str | None = None) -> int:
+    return axis_order(value.rank, layout or value.layout)[-1]
+
+
+def layout_with_channels(axis: int, value: Value) -> str | None:
+    """The layout that has this axis for its channels, if one does."""
+    return {value.rank - 1: NHWC, 1: NCHW}.get(axis % value.rank)
+
+
+def with_rank_of(array: np.ndarray, value: Value) -> np.ndarray:
     require(array.ndim <= value.rank, "its constant has more dimensions than its input")
     require(np.isfinite(array).all(), "its constant is not finite")
-    shape = (1,) * (value.rank - array.ndim) + array.shape
+    return array.reshape((1,) * (value.rank - array.ndim) + array.shape)
+
+
+def by_channel(array: np.ndarray, value: Value) -> np.ndarray | float | None:
+    """A constant that broadcasts against `value`, as one number or one for each channel."""
+    shape = with_rank_of(array, value).shape
     flat = array.reshape(-1).astype(np.float64)
     if (flat == flat[0]).all():
         return float(flat[0])
-    axis = 3 if value.rank == 4 and value.layout == NHWC else 1
-    require(shape[axis] == flat.size, "its constant varies along an axis that is not the channels")
-    return flat
+    return flat if shape[channel_axis(value)] == flat.size else None
+
+
+def per_channel(array: np.ndarray, value: Value) -> np.ndarray | float:
+    """The same, for an op that can use no other."""
+    values = by_channel(array, value)
+    if values is None:
+        raise Decline("its constant varies along an axis that is not the channels")
+    return values

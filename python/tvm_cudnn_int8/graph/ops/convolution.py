@@ -1,108 +1,298 @@
 from __future__ import annotations
 
+import dataclasses
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..layers import BYTE_RANGES, Affine, Conv, Window
-from ..op_graph import NCHW, Constant, Decline, Node, Value
-from .base import Op, require, require_window
+from ..layers import (
+    BYTE_RANGES,
+    FLOATS,
+    INTEGER_RANGES,
+    Axis,
+    Conv,
+    Gather,
+    GivenWeights,
+    Pointwise,
+    Window,
+)
+from ..op_graph import NCHW, NHWC, Decline, Node, Value
+from ..steps import Affine, Round, Step
+from .arithmetic import widened_bytes
+from .base import Op, origin, plain_layout, require, require_size, require_window
+from .conv_geometry import count_shares, plan, share_out
+from .elementwise import wrap_to
 from .quantization import Dequantize
+from .sampling import gather
 
 if TYPE_CHECKING:
     from ..lower import Builder, Stored
 
+_MAX_SHARES = 3  # enough for any byte less any zero point
 
-def _largest_input(value: Value) -> int:
-    """The most that the integers behind `value` can differ from their zero point."""
-    from ..claim import check_node
 
-    zero_point = 0
-    while value.dtype not in BYTE_RANGES:
-        node = value.producer
-        if node is None or not (node.op.keeps_quantization or isinstance(node.op, Dequantize)):
-            raise Decline("its input is not quantized")
+def _require_exact_sums(weights: np.ndarray | int, dtype: str, zero_point: int) -> None:
+    """`weights` are OHWI, or for given ones the number in a filter."""
+    if isinstance(weights, int):
+        mass = 128 * weights
+    else:
+        require(
+            count_shares(weights) <= _MAX_SHARES,
+            "its weights, less their zero point, are too large",
+        )
+        mass = np.abs(weights.astype(np.int16)).sum(axis=(1, 2, 3), dtype=np.int64).max()
+    low, high = BYTE_RANGES[dtype]
+    require(low <= zero_point <= high, "its zero point is outside its type")
+    largest_input = max(zero_point - low, high - zero_point)
+    require(mass * largest_input < 2**31, "its sums could overflow int32")
+
+
+def _dequantizer(value: Value) -> tuple[Node, np.ndarray, np.ndarray] | None:
+    """The node that makes the value from bytes, with its scale and zero point."""
+    node = value.producer
+    if node and isinstance(node.op, Dequantize) and node.inputs[0].dtype in BYTE_RANGES:
         try:
-            check_node(node)
-        except Decline as why:
-            raise Decline(f"its input comes from {node.name}, which is declined: {why}") from None
-        if isinstance(node.op, Dequantize):
-            require(node.op.is_view(node), "its input is not 8-bit with one scale and zero point")
-            zero_point = int(node.op.channel_parameters(node)[1])
-        value = node.inputs[0]
-    low, high = BYTE_RANGES[value.dtype]
-    return max(zero_point - low, high - zero_point)
+            node.op.check_types(node)
+            return node, *node.op.parameters(node)
+        except Decline:
+            pass
+    return None
+
+
+def _as_stated(builder: Builder, node: Node, data: Stored) -> Stored:
+    """The input as the bytes that the model has. They may be stored shifted, or dequantized."""
+    source = _dequantizer(origin(node.inputs[0]))
+    if source and data.tensor.dtype in FLOATS:
+        dtype, scale = source[0].inputs[0].dtype, source[1].item()
+        steps = [*data.steps_to_value(), Affine(1 / scale), Round(*BYTE_RANGES[dtype])]
+        data = builder.compute(node.name, Pointwise(), data, data.tensor.like(dtype), steps)
+        return dataclasses.replace(data, scale=scale)
+    if not data.zero_point:
+        return data
+    dtype = "int8" if data.tensor.dtype == "uint8" else "uint8"
+    integers = builder.widened(node.name, dataclasses.replace(data, scale=1), dtype)
+    return dataclasses.replace(integers, scale=data.scale)
 
 
 @dataclass
 class Conv2d(Op):
-    """Of dequantized tensors, or of 8-bit integers with an int32 result."""
+    """Of floats, of dequantized tensors, or of integers less their zero points.
+
+    With one spatial axis the window's y is idle, and with three there is a `depth`.
+    """
 
     window: Window
     groups: int
     layout: str
     kernel_layout: str
+    zero_point: int = 0
+    weight_zero_point: np.ndarray | int = 0  # or one for each output channel
+    depth: Axis | None = None
     is_convolution = True
     is_anchor = True
+    is_transposed = False
 
     def layouts(self, node: Node) -> tuple[str, str]:
-        return self.layout, self.layout
+        return plain_layout(self.layout), plain_layout(self.layout)
 
-    def filters(self, weights: Constant) -> Constant:
-        """As OHWI."""
-        require(sorted(self.kernel_layout) == list("HIOW"), f"its weights are {self.kernel_layout}")
-        return weights.transpose([self.kernel_layout.index(axis) for axis in "OHWI"])
+    def reads(self, node: Node) -> list[Value]:
+        return node.inputs[:1]
 
-    def _scaled_filters(self, node: Node) -> tuple[np.ndarray, np.ndarray | None]:
-        if node.inputs[1].constant is None:
-            raise Decline("its weights are not constants with a valid scale")
-        filters = self.filters(node.inputs[1].constant)
-        require(filters.values.dtype.kind in "iu", "its weights are not quantized")
-        if filters.scale is None:
-            return filters.values, None
-        scale = filters.scale[:, :1, :1, :1]
-        require((filters.scale == scale).all(), "its weights' scales are not by output channel")
-        return filters.values, np.broadcast_to(scale.reshape(-1), len(filters.values))
+    def given_weights(self, node: Node) -> list[Value]:
+        if node.inputs[1].constant:
+            return []
+        dequantized = self._given_integers(node)
+        return [dequantized[0] if dequantized else node.inputs[1]]
 
     def check(self, node: Node) -> None:
+        data, weights = node.inputs
         require_window(self.window, self.layout)
-        weights, scales = self._scaled_filters(node)
-        largest_input = _largest_input(node.inputs[0])
-        types = node.inputs[0].dtype, node.output.dtype
-        if scales is None:
-            require(types[0] in BYTE_RANGES and types[1] == "int32", "its sums are not int32")
-        else:
-            require(types == ("float32", "float32"), f"its result is {types[1]}, not float32")
         require(
-            weights.min() >= -128 and weights.max() <= 127,
-            "its weights, less their zero point, do not fit int8",
+            sorted(self.kernel_layout) in map(sorted, ("OI", "OIW", "OIHW", "OIDHW"))
+            and weights.rank == len(self.kernel_layout),
+            f"its weights are not {self.kernel_layout} with a known layout",
         )
-        mass = np.abs(weights, dtype=np.int16).sum(axis=(1, 2, 3), dtype=np.int64).max()
-        require(mass * largest_input < 2**31, "its sums could overflow int32")
+        assert weights.shape
+        require(all(isinstance(n, int) for n in weights.shape), "its weights' shape is not known")
+        if data.dtype in FLOATS:
+            agree = weights.dtype == data.dtype and node.output.dtype in FLOATS
+            require(agree, "its input, weights and result differ in type")
+        else:
+            self._check_integers(node)
+        if not weights.constant:
+            self._given_strides(node)
+        is_integral = weights.constant and weights.constant.values.dtype.kind in "iu"
+        shares = min(count_shares(self._integers(node)), _MAX_SHARES) if is_integral else 1
+        rows, columns, window = self._plan(node, shares)
+        require_size(len(rows), len(columns), data.hwc(self.layouts(node)[0])[2])
+        require_window(window, self.layout)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        weights, scales = self._scaled_filters(node)
-        data = builder.read_from_arena(node.inputs[0], self.layout)
-        conv = Conv(weights.astype(np.int8), self.window, self.groups, data.zero_point)
-        steps = [] if scales is None else [Affine(scales * data.scale)]
-        return builder.layer(node, conv, data.tensor, steps, node.output.dtype)
+        data = builder.read(node.inputs[0], self.layouts(node)[0])
+        dtype, constant = node.inputs[0].dtype, node.inputs[1].constant
+        if not constant and self.given_weights(node)[0].dtype == "int8":
+            data = _as_stated(builder, node, data)
+        steps: list[Step] = wrap_to(node.output.dtype)
+        in_integers = True
+        if dtype in FLOATS:
+            try:
+                steps = [Affine(self._weight_scales(node, data) * data.scale)]
+            except Decline as why:
+                builder.in_float[node] = str(why)
+                data, in_integers = builder.widened(node.name, data, dtype), False
+        weights: np.ndarray | GivenWeights
+        shares = 1
+        if constant is None:
+            tensor = builder.given_weights[self.given_weights(node)[0]]
+            weights = GivenWeights(tensor, *self._given_strides(node))
+        elif in_integers:
+            integers = self._integers(node)
+            weights, shares = share_out(integers), count_shares(integers)
+        else:
+            floats = constant.values if constant.scale is None else constant.real()
+            weights = self._as_ohwi(floats).astype(dtype)
+        rows, columns, window = self._plan(node, shares)
+        zero_point = data.zero_point + self.zero_point
+        data = builder.in_arena(gather(builder, node.name, data, Gather(rows, columns, zero_point)))
+        return builder.layer(node, Conv(weights, window, self.groups, zero_point), data, steps)
+
+    def _plan(self, node: Node, shares: int) -> tuple[np.ndarray, np.ndarray, Window]:
+        axes = [*([self.depth] if self.depth else []), self.window.y, self.window.x]
+        layout = self.layouts(node)[0]
+        sizes, counts = (
+            (value.sizes(layout) if self.depth else value.hwc(layout))[:-1]
+            for value in (node.inputs[0], node.output)
+        )
+        return plan(axes, sizes, counts, self.is_transposed, shares)
+
+    def _as_odhwi(self, array: np.ndarray) -> np.ndarray:
+        """A view, in which a transposed convolution still has its own meaning of O and I."""
+        absent = "".join(axis for axis in "DHW" if axis not in self.kernel_layout)
+        layout = self.kernel_layout + absent
+        array = array.reshape(array.shape + (1,) * len(absent))
+        return array.transpose([layout.index(axis) for axis in "ODHWI"])
+
+    def _grouped(self, array: np.ndarray) -> np.ndarray:
+        """A view by group, filter, depth, y, x and input channel."""
+        array = self._as_odhwi(array)
+        return array.reshape(self.groups, -1, *array.shape[1:])
+
+    def _as_ohwi(self, array: np.ndarray) -> np.ndarray:
+        groups, filters, depth, height, width, channels = (array := self._grouped(array)).shape
+        return array.reshape(groups * filters, depth * height, width, channels)
+
+    def _integers(self, node: Node) -> np.ndarray:
+        assert node.inputs[1].constant
+        weights = self._as_ohwi(node.inputs[1].constant.values)
+        if not np.any(self.weight_zero_point):
+            return weights
+        return weights - np.asarray(self.weight_zero_point, np.int64).reshape(-1, 1, 1, 1)
+
+    def _filter_size(self, node: Node) -> int:
+        return math.prod(_shape(node.inputs[1])) // node.output.hwc(self.layouts(node)[0])[2]
+
+    def _check_integers(self, node: Node) -> None:
+        data, weights = node.inputs
+        require(node.output.dtype in INTEGER_RANGES, "its sums are not integers")
+        dtype, zero_point = widened_bytes(data) or (data.dtype, 0)
+        require(dtype in BYTE_RANGES, "its input is not 8-bit")
+        zero_point += self.zero_point
+        if weights.constant:
+            require(weights.constant.values.dtype.kind in "iu", "its weights are not integers")
+            _require_exact_sums(self._integers(node), dtype, zero_point)
+            return
+        require(weights.dtype == "int8", "its weights are neither constants nor int8")
+        require(
+            zero_point == 0 and not np.any(self.weight_zero_point),
+            "it has a zero point and its weights are not constants",
+        )
+        _require_exact_sums(self._filter_size(node), dtype, zero_point)
+
+    def _by_filter(self, node: Node, scale: np.ndarray) -> np.ndarray:
+        scales = self._grouped(np.broadcast_to(scale, _shape(node.inputs[1])))
+        # Along the axes that it was broadcast over, one element stands for all.
+        taps = (slice(None) if stride else slice(1) for stride in scales.strides[2:])
+        scales = scales[(slice(None), slice(None), *taps)]
+        first = scales[:, :, :1, :1, :1, :1]
+        require((scales == first).all(), "its weights' scales are not by output channel")
+        return first.reshape(-1)
+
+    def _given_integers(self, node: Node) -> tuple[Value, np.ndarray] | None:
+        """The int8 weights behind a dequantize, and their scales, if they can be used as such."""
+        data, weights = _dequantizer(origin(node.inputs[0])), _dequantizer(node.inputs[1])
+        if not data or not weights or data[1].size > 1 or data[2].any() or weights[2].any():
+            return None
+        integers = weights[0].inputs[0]
+        try:
+            require(integers.dtype == "int8", "they are not int8")
+            _require_exact_sums(self._filter_size(node), data[0].inputs[0].dtype, 0)
+            return integers, self._by_filter(node, weights[1])
+        except Decline:
+            return None
+
+    def _weight_scales(self, node: Node, data: Stored) -> np.ndarray:
+        """Raises Decline unless this convolution of floats can be done in integers."""
+        constant = node.inputs[1].constant
+        if constant is None:
+            if given := self._given_integers(node):
+                return given[1]
+            raise Decline("its weights are not constants with a valid scale")
+        if constant.scale is None:
+            raise Decline("its weights are not quantized")
+        require(
+            data.tensor.dtype in BYTE_RANGES, "its input is not 8-bit with one scale and zero point"
+        )
+        _require_exact_sums(self._integers(node), data.tensor.dtype, data.zero_point)
+        return self._by_filter(node, constant.scale)
+
+    def _given_strides(self, node: Node) -> tuple[int, tuple[int, ...]]:
+        """The offset and strides of GivenWeights, read off a view of as many bytes."""
+        shape = _shape(node.inputs[1])
+        require_size(1, shape[0], math.prod(shape[1:]))
+        whole = np.empty(shape, np.int8)
+        view = self._grouped(whole)
+        group, filters, z, y, x, channel = view.strides
+        depth, height = view.shape[2:4]
+        require(1 in (depth, height) or z == y * height, "its weights' D and H are apart")
+        strides = group, filters, y if height > 1 else z, x, channel
+        return view.ctypes.data - whole.ctypes.data, strides
+
+
+def _shape(weights: Value) -> tuple[int, ...]:
+    return int(weights.batch), *weights.image_shape
+
+
+class Conv2dTranspose(Conv2d):
+    """The output's shape gives the output padding.
+
+    In the weights, I counts all input channels and O the output channels of one group.
+    """
+
+    is_transposed = True
+
+    def _grouped(self, array: np.ndarray) -> np.ndarray:
+        array = self._as_odhwi(array)[:, ::-1, ::-1, ::-1]
+        return np.moveaxis(array.reshape(*array.shape[:-1], self.groups, -1), -2, 0)
 
 
 class Dense(Conv2d):
-    """[batch, inputs] times [inputs, outputs], which is a convolution of one pixel."""
+    """The last axis times a matrix, which is a convolution with a window of one pixel."""
 
     is_convolution = False
 
-    def __init__(self) -> None:
-        super().__init__(Window(), 1, NCHW, "IO")
+    def __init__(
+        self,
+        kernel_layout: str = "IO",
+        zero_point: int = 0,
+        weight_zero_point: np.ndarray | int = 0,
+    ) -> None:
+        super().__init__(Window(), 1, NHWC, kernel_layout, zero_point, weight_zero_point)
 
-    def filters(self, weights: Constant) -> Constant:
-        require(weights.values.ndim == 2, "its weights are not a matrix")
-        rows = weights.transpose([1, 0])
-        scale = None if rows.scale is None else rows.scale[:, None, None]
-        return Constant(rows.values[:, None, None], scale)
+    def layouts(self, node: Node) -> tuple[str, str]:
+        return (NCHW, NCHW) if node.output.rank == 2 else (NHWC, NHWC)
 
     def check(self, node: Node) -> None:
-        require(node.inputs[0].rank == 2, "its input is not a matrix")
+        require(node.inputs[1].rank == 2, "its weights are not a matrix")
         super().check(node)

@@ -1,83 +1,154 @@
+"""Functions of one tensor."""
+
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..layers import AddTensor, Affine, Clamp
+from .. import steps
+from ..layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Pointwise
 from ..op_graph import Constant, Node
-from .base import Op, per_channel, require, require_float32
+from .base import Op, require, require_float
 
 if TYPE_CHECKING:
     from ..lower import Builder, Stored
 
 
-class _Elementwise(Op):
+def wrap_to(dtype: str) -> list[steps.Step]:
+    """What takes an int32 into an integer type."""
+    return [steps.Wrap(BYTE_RANGES[dtype][0])] if dtype in BYTE_RANGES else []
+
+
+class Elementwise(Op):
     is_elementwise = True
 
-    def check(self, node: Node) -> None:
-        require_float32(node.output)
-        for value in node.activations():
-            require(value.shape == node.output.shape, "it broadcasts a tensor that is not constant")
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray | None:
+        """For constants, which come in their own types."""
+        return None
+
+    def fold(self, node: Node) -> Constant | None:
+        operands = [
+            c.values if c.scale is None else c.real().astype(np.float32)
+            for c in (value.constant for value in node.inputs)
+            if c
+        ]
+        with np.errstate(all="ignore"):
+            result = self.evaluate(*operands)
+            if result is None or not hasattr(np, node.output.dtype):
+                return None
+            return Constant(np.asarray(result).astype(node.output.dtype))
 
 
-def _constant_operand(node: Node) -> np.ndarray | float:
-    (constant,) = (value.constant for value in node.inputs if value.constant)
-    return per_channel(constant.real(), node.output)
+class Identity(Elementwise):
+    keeps_quantization = True
 
+    def fold(self, node: Node) -> Constant | None:
+        return node.inputs[0].constant
 
-class Add(_Elementwise):
-    def check(self, node: Node) -> None:
-        super().check(node)
-        if len(node.activations()) == 1:
-            _constant_operand(node)
-
-    def lower(self, node: Node, builder: Builder) -> Stored:
-        if len(node.activations()) == 1:
-            return builder.pointwise(
-                node, node.activations()[0], [Affine(bias=_constant_operand(node))]
-            )
-        skip, main = sorted(node.inputs, key=builder.gain_from_fusing)
-        added = builder.read(skip, node.output.layout)
-        return builder.pointwise(
-            node, main, [AddTensor(added.tensor, added.scale, added.zero_point)]
-        )
-
-
-class Multiply(_Elementwise):
-    def check(self, node: Node) -> None:
-        super().check(node)
-        require(len(node.activations()) == 1, "neither factor is a constant")
-        _constant_operand(node)
+    def is_view(self, node: Node) -> bool:
+        return True
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        return builder.pointwise(node, node.activations()[0], [Affine(_constant_operand(node))])
+        return builder.read(node.inputs[0])
+
+
+class Cast(Elementwise):
+    """Integers wrap, and floats lose their fraction."""
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return operands[0]
+
+    def is_view(self, node: Node) -> bool:
+        source, result = node.inputs[0].dtype, node.output.dtype
+        if source in BYTE_RANGES:
+            return result in (source, "int32", "float32")
+        return result == source or (source, result) == ("float16", "float32")
+
+    def lower(self, node: Node, builder: Builder) -> Stored:
+        value, dtype = node.inputs[0], node.output.dtype
+        if self.is_view(node):
+            return builder.read(value)
+        truncation = [steps.Truncate()] if value.dtype in FLOATS and dtype not in FLOATS else []
+        return builder.pointwise(node, value, [*truncation, *wrap_to(dtype)])
 
 
 @dataclass
-class Clip(_Elementwise):
+class Clip(Elementwise):
     low: float
     high: float
 
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.clip(operands[0].astype(np.float64), self.low, self.high)
+
     def check(self, node: Node) -> None:
-        super().check(node)
-        require(
-            self.low <= self.high and self.low < np.inf and self.high > -np.inf,
-            "its range is empty",
+        least, most = INTEGER_RANGES.get(node.output.dtype, (-3e38, 3e38))
+        require(self.low <= min(self.high, most) and self.high >= least, "its range is empty")
+
+    def lower(self, node: Node, builder: Builder) -> Stored:
+        value = node.inputs[0]
+        if value.dtype in FLOATS:
+            with np.errstate(over="ignore"):
+                bounds = np.array([self.low, self.high], np.float16).tolist()
+            bounds = bounds if value.dtype == "float16" else [self.low, self.high]
+            return builder.pointwise(node, value, [steps.Clamp(*map(float, bounds))])
+        least, most = INTEGER_RANGES[value.dtype]
+        low, high = int(max(self.low, least)), int(min(self.high, most))
+        if value.dtype == "int32":
+            return builder.pointwise(node, value, [steps.IntegerClamp(low, high)])
+        # Bytes stay as they are stored, which may be shifted to the other type.
+        data = builder.read(value)
+        clamp = steps.IntegerClamp(low + data.zero_point, high + data.zero_point)
+        return data.held_in(
+            builder.layer(node, Pointwise(), data, [clamp], data.tensor.dtype).tensor
         )
 
-    def lower(self, node: Node, builder: Builder) -> Stored:
-        return builder.pointwise(node, node.inputs[0], [Clamp(self.low, self.high)])
 
+class _FloatFunction(Elementwise):
+    def as_steps(self) -> list[steps.Step]:
+        raise NotImplementedError
 
-class Cast(_Elementwise):
-    """To float32."""
-
-    def fold(self, node: Node) -> Constant | None:
-        assert node.inputs[0].constant
-        is_float32 = node.output.dtype == "float32"
-        return Constant(node.inputs[0].constant.real().astype(np.float32)) if is_float32 else None
+    def check(self, node: Node) -> None:
+        require_float(node.output)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        return builder.pointwise(node, node.inputs[0], [])
+        return builder.pointwise(node, node.inputs[0], self.as_steps())
+
+
+class RoundAway(_FloatFunction):
+    """To the nearest integer, ties away from zero."""
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.trunc(operands[0].astype(np.float64) + np.copysign(0.5, operands[0]))
+
+    def as_steps(self) -> list[steps.Step]:
+        return [steps.RoundAway()]
+
+
+class Sigmoid(_FloatFunction):
+    def as_steps(self) -> list[steps.Step]:
+        return [steps.Sigmoid()]
+
+
+class Tanh(_FloatFunction):
+    def as_steps(self) -> list[steps.Step]:
+        return [steps.Tanh()]
+
+
+class Silu(_FloatFunction):
+    def as_steps(self) -> list[steps.Step]:
+        return [steps.Save(), steps.Sigmoid(), steps.MultiplySaved(0)]
+
+
+@dataclass
+class LeakyRelu(_FloatFunction):
+    slope: float
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        require(math.isfinite(self.slope), "its slope is not finite")
+
+    def as_steps(self) -> list[steps.Step]:
+        return [steps.LeakyRelu(float(self.slope))]

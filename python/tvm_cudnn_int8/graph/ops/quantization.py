@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..layers import BYTE_RANGES, Affine, Round, Step
+from ..layers import BYTE_RANGES
 from ..op_graph import Constant, Decline, Node
+from ..steps import Affine, Round, Step
 from .base import Op, per_channel, require, require_float32
 
 if TYPE_CHECKING:

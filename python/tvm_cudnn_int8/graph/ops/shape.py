@@ -1,21 +1,16 @@
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..op_graph import NCHW, NHWC, Constant, Node
-from .base import Op, require
+from ..op_graph import NCHW, NHWC, Constant, Node, axis_order
+from ..rearrange import permute, reshape
+from .base import Op, require, require_rearrangeable
 
 if TYPE_CHECKING:
     from ..lower import Builder, Stored
-
-_LAYOUT_CHANGES: dict[tuple[int, ...], tuple[str, str]] = {
-    (0, 2, 3, 1): (NCHW, NHWC),
-    (0, 3, 1, 2): (NHWC, NCHW),
-}
 
 
 class Reshape(Op):
@@ -34,27 +29,47 @@ class Reshape(Op):
         return Constant(constant.values.reshape(sizes), scale)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        data = builder.read(node.inputs[0], node.inputs[0].layout)
-        return builder.reshape(node.name, data, node.output, node.output.layout)
+        data, layout = builder.read(node.inputs[0]), node.output.layout
+        return reshape(builder, node.name, data, node.output.hwc(), layout)
 
 
 @dataclass
 class Transpose(Op):
-    """Between NCHW and NHWC, which costs nothing: the arena's layout is the same for both."""
+    """Between NCHW and NHWC it costs nothing: the arena's layout is the same for both."""
 
     axes: tuple[int, ...]  # not negative
     keeps_quantization = True
 
+    def _source_order(self, layout: str) -> tuple[int, ...]:
+        """The order of the input's axes in a result with this layout."""
+        return tuple(self.axes[axis] for axis in axis_order(len(self.axes), layout))
+
+    def _free_changes(self) -> list[tuple[str, str]]:
+        return [
+            (source, result)
+            for source in (NCHW, NHWC)
+            for result in (NCHW, NHWC)
+            if axis_order(len(self.axes), source) == self._source_order(result)
+        ]
+
     def layouts(self, node: Node) -> tuple[str, str] | None:
-        return _LAYOUT_CHANGES.get(self.axes)
+        changes = self._free_changes() if len(self.axes) > 1 else []
+        return changes[0] if len(changes) == 1 else None
 
     def fold(self, node: Node) -> Constant | None:
         assert node.inputs[0].constant
         return node.inputs[0].constant.transpose(list(self.axes))
 
     def check(self, node: Node) -> None:
-        require(self.axes in _LAYOUT_CHANGES, "it is not between NCHW and NHWC")
+        require(self.axes[0] == 0, "it moves the batch axis")
+        if not self._free_changes():
+            require_rearrangeable(node.output)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        source, result = _LAYOUT_CHANGES[self.axes]
-        return dataclasses.replace(builder.read(node.inputs[0], source), layout=result)
+        value, changes = node.inputs[0], dict(self._free_changes())
+        data = builder.read(value)
+        if changes and data.layout not in changes:
+            data = builder.read(value, next(iter(changes)))
+        layout = changes.get(data.layout, node.output.layout)
+        orders = axis_order(value.rank, data.layout), self._source_order(layout)
+        return permute(builder, node.name, data, value, *orders).read_as(layout)

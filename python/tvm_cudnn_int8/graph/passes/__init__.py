@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 from ..layers import LayerGraph
+from .distribute import distribute_over_joins
 from .drop_copies import drop_copies
+from .drop_unused import drop_unused
+from .fold_padding import fold_padding
 from .fuse import fuse_pointwise
-from .simplify import simplify_epilogues
+from .place_slices import place_slices
+from .simplify import finish_epilogues, simplify_epilogues
+
+_FUSIONS = [
+    fuse_pointwise,
+    drop_copies,
+    fold_padding,
+    drop_unused,
+    fuse_pointwise,
+    drop_copies,
+    distribute_over_joins,
+]
 
 
 def optimize(graph: LayerGraph, fusion: bool) -> None:
-    passes = [simplify_epilogues, fuse_pointwise, drop_copies] if fusion else [simplify_epilogues]
-    for rewrite in passes:
+    fusions = _FUSIONS if fusion else []
+    for rewrite in (drop_unused, simplify_epilogues, *fusions, place_slices, finish_epilogues):
         rewrite(graph)

@@ -6,22 +6,14 @@ t -> conv
 
 from __future__ import annotations
 
-import dataclasses
-
-from ..layers import AddTensor, LayerGraph, Pointwise, Tensor
+from ..layers import LayerGraph, Pointwise, Tensor
 
 
 def drop_copies(graph: LayerGraph) -> None:
     original: dict[Tensor, Tensor] = {}
     kept = []
     for layer in graph.layers:
-        layer.input = original.get(layer.input, layer.input)
-        layer.epilogue = [
-            dataclasses.replace(step, tensor=original.get(step.tensor, step.tensor))
-            if isinstance(step, AddTensor)
-            else step
-            for step in layer.epilogue
-        ]
+        layer.redirect(original)
         if (
             isinstance(layer.op, Pointwise)
             and not layer.epilogue

@@ -2,65 +2,59 @@
 
 scale, bias, add skip * s, clamp(0, inf), scale by 1/t, round(-128, 127)
 scale and bias, add skip * s/t, round(0, 127)
+
+Integer steps merge likewise, and keep every bit.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import math
 
 import numpy as np
 
-from ..layers import (
-    BYTE_RANGES,
+from ..layers import Layer, LayerGraph
+from ..steps import (
     AddTensor,
     Affine,
-    AveragePool,
     Clamp,
-    Conv,
-    Layer,
-    LayerGraph,
+    IntegerAffine,
+    IntegerClamp,
+    IntegerShift,
+    LeakyRelu,
+    MultiplySaved,
+    MultiplyTensor,
     Round,
+    RoundAway,
+    RoundFloat16,
     Step,
+    Truncate,
+    Wrap,
+    spelled_out,
+    wrapped,
 )
-
-# What is known of a value: that it is an integer in this range, or None.
-Integers = tuple[float, float] | None
+from .ranges import ANY_INT32, Known, after, at_start, is_integer_shift, is_one, within
 
 
-def _is_one(scale: np.ndarray | float) -> bool:
-    """Allows for the float64 error of s * (1 / s), which is far below one float32 step."""
-    return np.ndim(scale) == 0 and abs(float(scale) - 1) < 1e-12
+def _does_nothing(step: Step, known: Known) -> bool:
+    if isinstance(step, Round | Clamp | IntegerClamp):
+        return known.integers_within(step.low, step.high)
+    if isinstance(step, Wrap):
+        return known.integers_within(step.low, step.low + 255)
+    if isinstance(step, RoundAway | Truncate):
+        return known.is_exact_in_float32
+    if isinstance(step, IntegerAffine):
+        return bool(np.all(step.scale == 1)) and not np.any(step.bias)
+    if isinstance(step, IntegerShift):
+        return step.bits == 0
+    return isinstance(step, Affine) and is_one(step.scale) and not np.any(step.bias)
 
 
-def _integer_shift(step: Step) -> float | None:
-    if isinstance(step, Affine) and _is_one(step.scale) and np.ndim(step.bias) == 0:
-        return float(step.bias) if float(step.bias).is_integer() else None
-    return None
-
-
-def _after(step: Step, known: Integers) -> Integers:
-    if isinstance(step, Round):
-        return step.low, step.high
-    shift = _integer_shift(step)
-    return None if known is None or shift is None else (known[0] + shift, known[1] + shift)
-
-
-def _does_nothing(step: Step, known: Integers) -> bool:
-    if isinstance(step, Round | Clamp):
-        return known is not None and step.low <= known[0] and known[1] <= step.high
-    return _integer_shift(step) == 0
-
-
-def _within(value: float, step: Clamp | Round) -> float:
-    return min(max(value, step.low), step.high)
-
-
-def _move_affine_forward(first: Step, second: Affine, known: Integers) -> list[Step] | None:
+def _move_affine_forward(first: Step, second: Affine, known: Known) -> list[Step] | None:
     scale, bias = second.scale, second.bias
     if isinstance(first, Affine):
         # (q - zero point) * s gives exactly 0 at the zero point, and q * s - constant does not.
-        if known is not None and _integer_shift(first) and not _is_one(scale):
+        is_shifted = known.is_integer and is_integer_shift(first) and not is_one(scale)
+        if is_shifted and (np.ndim(first.bias) == 0 or not np.any(bias)):
             return None
         return [Affine(first.scale * scale, first.bias * scale + bias)]
     if isinstance(first, AddTensor) and np.ndim(scale) == 0:
@@ -68,46 +62,92 @@ def _move_affine_forward(first: Step, second: Affine, known: Integers) -> list[S
     if isinstance(first, Clamp) and np.ndim(scale) == np.ndim(bias) == 0 and scale > 0:
         low, high = (float(bound * scale + bias) for bound in (first.low, first.high))
         return [second, Clamp(low, high)]
-    return None
+    commutes = isinstance(first, MultiplyTensor | MultiplySaved) or (
+        isinstance(first, LeakyRelu) and np.all(scale > 0)
+    )
+    return [second, first] if commutes and not np.any(bias) else None
 
 
-def _rewrite(first: Step, second: Step, known: Integers) -> list[Step] | None:
-    """A better form of two neighbouring steps, if there is one."""
+def _is_float16(number: float) -> bool:
+    with np.errstate(over="ignore"):
+        return float(np.float16(number)) == number
+
+
+def _rewrite_floats(first: Step, second: Step, known: Known) -> list[Step] | None:
     if isinstance(second, Affine):
         return _move_affine_forward(first, second, known)
     if isinstance(first, Clamp) and isinstance(second, Clamp):
-        return [Clamp(_within(first.low, second), _within(first.high, second))]
+        return [Clamp(within(first.low, second), within(first.high, second))]
+    # Rounding never reorders values, so it can be applied to the bounds instead.
     if isinstance(first, Clamp | Round) and isinstance(second, Round):
-        # Rounding never reorders values, so it can be applied to the bounds instead.
-        return [Round(round(_within(first.low, second)), round(_within(first.high, second)))]
+        return [Round(round(within(first.low, second)), round(within(first.high, second)))]
+    if isinstance(first, Round) and isinstance(second, Clamp):
+        low, high = within(first.low, second), within(first.high, second)
+        return None if low % 1 or high % 1 else [Round(int(low), int(high))]
+    if isinstance(first, RoundFloat16) and isinstance(second, Clamp):
+        return [second, first] if _is_float16(second.low) and _is_float16(second.high) else None
+    if isinstance(first, RoundFloat16 | RoundAway) and second == first:
+        return [first]
     return None
 
 
-def _known_at_start(layer: Layer) -> Integers:
-    if isinstance(layer.op, AveragePool) or layer.input.dtype == "float32":
-        return None
-    if isinstance(layer.op, Conv) or layer.input.dtype == "int32":
-        return -math.inf, math.inf
-    return BYTE_RANGES[layer.input.dtype]
+def _rewrite_after_clamp(first: IntegerClamp, second: Step, known: Known) -> list[Step] | None:
+    """Clamps move to the end, where they merge."""
+    if isinstance(second, IntegerShift):
+        return [second, IntegerClamp(first.low >> second.bits, first.high >> second.bits)]
+    if isinstance(second, IntegerAffine) and np.ndim(second.scale) == np.ndim(second.bias) == 0:
+        ends = after(second, after(first, known))
+        if second.scale > 0 and ANY_INT32 not in (ends, after(second, known)):  # nothing wraps
+            return [second, IntegerClamp(int(ends.low), int(ends.high))]
+    return None
+
+
+def _rewrite_integers(first: Step, second: Step, known: Known) -> list[Step] | None:
+    if isinstance(first, IntegerAffine) and isinstance(second, IntegerAffine):
+        bias = wrapped(first.bias * second.scale + second.bias)
+        return [IntegerAffine(wrapped(first.scale * second.scale), bias)]
+    if isinstance(first, IntegerClamp | Round) and isinstance(second, IntegerClamp):
+        return [type(first)(int(within(first.low, second)), int(within(first.high, second)))]
+    if isinstance(first, IntegerClamp):
+        return _rewrite_after_clamp(first, second, known)
+    # Back past a zero point, to meet the rounding before it.
+    if isinstance(first, Affine) and isinstance(second, IntegerClamp) and np.ndim(first.bias) == 0:
+        shift = int(first.bias) if is_integer_shift(first) and known.is_exact_in_float32 else 0
+        if shift:
+            low, high = (within(end + shift, second) - shift for end in (known.low, known.high))
+            return [IntegerClamp(int(low), int(high)), first]
+    return None
 
 
 def simplified(layer: Layer) -> list[Step]:
     done: list[Step] = []
-    known = [_known_at_start(layer)]  # before each step of `done`, and after the last
+    known = [at_start(layer)]  # before each step of `done`, and after the last
     pending = layer.epilogue[::-1]
     while pending:
         step = pending.pop()
         if _does_nothing(step, known[-1]):
             continue
-        if done and (better := _rewrite(done[-1], step, known[-2])):
+        if done and (
+            better := _rewrite_floats(done[-1], step, known[-2])
+            or _rewrite_integers(done[-1], step, known[-2])
+        ):
             del done[-1], known[-1]
             pending += better[::-1]
         else:
             done.append(step)
-            known.append(_after(step, known[-1]))
+            known.append(after(step, known[-1]))
     return done
 
 
 def simplify_epilogues(graph: LayerGraph) -> None:
     for layer in graph.layers:
         layer.epilogue = simplified(layer)
+
+
+def finish_epilogues(graph: LayerGraph) -> None:
+    """Leaves only steps that the format has, and no rounding that the store does anyway."""
+    for layer in graph.layers:
+        layer.epilogue = spelled_out(layer.epilogue)
+        layer.epilogue = simplified(layer)
+        if layer.output.dtype == "float16" and layer.epilogue[-1:] == [RoundFloat16()]:
+            layer.epilogue.pop()

@@ -1,0 +1,76 @@
+"""Brings any convolution to the one that the engine has, with a gather before it if need be.
+
+- Transposed: zero points go between the pixels, and the weights are flipped.
+- Three-dimensional: the rows that each output row sees are listed one after another.
+- Weights that do not fit int8: each row is listed again for each further share of the weights.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..layers import Axis, Window
+from .sampling import flat_rows
+
+
+def _spread(axis: Axis, size: int, count: int, transposed: bool) -> tuple[np.ndarray, Axis]:
+    """The input's indices with -1 for each zero, and the window that needs no padding on them."""
+    spacing, stride = (axis.stride, 1) if transposed else (1, axis.stride)
+    before = axis.extent - 1 - axis.pad_before if transposed else axis.pad_before
+    indices, between = np.divmod(np.arange((count - 1) * stride + axis.extent) - before, spacing)
+    indices[(between != 0) | (indices < 0) | (indices >= size)] = -1
+    return indices, Axis(axis.size, stride, axis.dilation)
+
+
+def _seen_rows(
+    spread: Sequence[tuple[np.ndarray, Axis]], sizes: Sequence[int], counts: Sequence[int]
+) -> np.ndarray:
+    """By output row, and then by tap."""
+    grids = np.ix_(*map(np.arange, [*counts, *(axis.size for _, axis in spread)]))
+    outputs, taps = grids[: len(spread)], grids[len(spread) :]
+    seen = [
+        indices[output * axis.stride + tap * axis.dilation]
+        for (indices, axis), output, tap in zip(spread, outputs, taps, strict=True)
+    ]
+    return flat_rows(seen, sizes)
+
+
+def plan(
+    axes: Sequence[Axis], sizes: Sequence[int], counts: Sequence[int], transposed: bool, shares: int
+) -> tuple[np.ndarray, np.ndarray, Window]:
+    """The rows and columns to gather, and the window over them.
+
+    There are two or three `axes`, with the input's `sizes` and the output's `counts` along them.
+    """
+    if len(axes) == 2 and not transposed and shares == 1:
+        return np.arange(sizes[0]), np.arange(sizes[1]), Window(*axes)
+    *spread, (columns, x) = (
+        _spread(*along, transposed) for along in zip(axes, sizes, counts, strict=True)
+    )
+    rows, y = spread[0]
+    if len(spread) > 1 or (shares > 1 and y.dilation > 1):
+        taps = math.prod(axis.size for _, axis in spread)
+        rows, y = _seen_rows(spread, sizes[:-1], counts[:-1]), Axis(taps, taps)
+    y = dataclasses.replace(y, size=y.size * shares, stride=y.stride * shares)
+    return np.repeat(rows, shares), columns, Window(y, x)
+
+
+def count_shares(weights: np.ndarray) -> int:
+    """How many int8 numbers it takes to add up to any of these."""
+    return max(1, math.ceil(int(weights.max()) / 127), math.ceil(int(weights.min()) / -128))
+
+
+def share_out(weights: np.ndarray) -> np.ndarray:
+    """OHWI integers as int8, with each row's shares one after another."""
+    count = count_shares(weights)
+    if count == 1:
+        return weights.astype(np.int8)
+    rest, shares = weights.astype(np.int16), []
+    for _ in range(count):
+        shares.append(np.clip(rest, -128, 127))
+        rest = rest - shares[-1]
+    return np.stack(shares, 2).reshape(len(weights), -1, *weights.shape[2:]).astype(np.int8)

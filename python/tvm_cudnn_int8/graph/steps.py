@@ -1,0 +1,182 @@
+"""What an epilogue is made of. Each step replaces v, the value of one element.
+
+docs/program-format.md defines them, under their names in snake case.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from .layers import Tensor
+
+MAX_STEPS = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """v * scale + bias. Each is a scalar or one value a channel, in float64 until it is saved."""
+
+    scale: np.ndarray | float = 1.0
+    bias: np.ndarray | float = 0.0
+
+
+@dataclass(frozen=True)
+class AddTensor:
+    """v + (tensor - zero_point) * scale."""
+
+    tensor: Tensor
+    scale: float
+    zero_point: int
+
+
+@dataclass(frozen=True)
+class MultiplyTensor:
+    """v * (tensor - zero_point)."""
+
+    tensor: Tensor
+    zero_point: int
+
+
+@dataclass(frozen=True)
+class Clamp:
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Round:
+    """To the nearest integer from low to high, ties to even."""
+
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class LeakyRelu:
+    scale: float
+
+
+@dataclass(frozen=True)
+class Sigmoid:
+    pass
+
+
+@dataclass(frozen=True)
+class Tanh:
+    pass
+
+
+@dataclass(frozen=True)
+class RoundAway:
+    """To the nearest integer, ties away from zero."""
+
+
+@dataclass(frozen=True)
+class Truncate:
+    pass
+
+
+@dataclass(frozen=True)
+class RoundFloat16:
+    pass
+
+
+@dataclass(frozen=True)
+class Save:
+    """Keeps v for a MultiplySaved. There is room for one value."""
+
+
+@dataclass(frozen=True)
+class MultiplySaved:
+    """v * (saved - zero_point)."""
+
+    zero_point: int
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerAffine:
+    """v * scale + bias in int32, which wraps. Each is a scalar or one value a channel."""
+
+    scale: np.ndarray | int = 1
+    bias: np.ndarray | int = 0
+
+
+@dataclass(frozen=True)
+class IntegerAddTensor:
+    """v + (tensor - zero_point) * scale in int32."""
+
+    tensor: Tensor
+    scale: int
+    zero_point: int
+
+
+@dataclass(frozen=True)
+class IntegerShift:
+    """To the right, keeping the sign."""
+
+    bits: int
+
+
+@dataclass(frozen=True)
+class IntegerClamp:
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Wrap:
+    """Into the 256 integers from `low` on, as a cast to a byte does. It is saved as other steps."""
+
+    low: int
+
+    def spelled_out(self) -> list[Step]:
+        middle = self.low + 128
+        steps: list[Step] = [IntegerAffine(2**24, wrapped(-middle * 2**24)), IntegerShift(24)]
+        return [*steps, IntegerAffine(bias=middle)] if middle else steps
+
+
+TensorStep = AddTensor | MultiplyTensor | IntegerAddTensor
+Step = (
+    TensorStep
+    | Affine
+    | Clamp
+    | Round
+    | LeakyRelu
+    | Sigmoid
+    | Tanh
+    | RoundAway
+    | Truncate
+    | RoundFloat16
+    | Save
+    | MultiplySaved
+    | IntegerAffine
+    | IntegerShift
+    | IntegerClamp
+    | Wrap
+)
+
+
+def wrapped(integers: np.ndarray | float) -> np.ndarray | int:
+    """Into int32's range, and still wide enough to be multiplied."""
+    narrow = np.asarray(integers).astype(np.int64).astype(np.int32)
+    return narrow.astype(np.int64) if narrow.ndim else int(narrow)
+
+
+def spelled_out(steps: Iterable[Step]) -> list[Step]:
+    """Only steps that the format has."""
+    return [part for s in steps for part in (s.spelled_out() if isinstance(s, Wrap) else [s])]
+
+
+def fits_one_layer(steps: Iterable[Step]) -> bool:
+    return len(spelled_out(steps)) <= MAX_STEPS
+
+
+def fingerprint(step: Step) -> Hashable:
+    """Equal for steps that do the same."""
+    fields = (v.tobytes() if isinstance(v, np.ndarray) else v for v in vars(step).values())
+    return type(step).__name__, *fields
