@@ -79,7 +79,7 @@ def by_pt2e(
 
     def export(module: torch.nn.Module) -> torch.export.ExportedProgram:
         example, batch = torch.from_numpy(samples[:2].copy()), torch.export.Dim.DYNAMIC
-        return torch.export.export(module, (example,), dynamic_shapes=({0: batch},))
+        return torch.export.export(module, (example,), dynamic_shapes=({0: batch},), strict=True)
 
     quantizer = x86.X86InductorQuantizer()
     quantizer.set_global(x86.get_default_x86_inductor_quantization_config())

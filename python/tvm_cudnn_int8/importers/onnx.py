@@ -17,7 +17,6 @@ from .._onnx_file import standard_opset
 from ..relax.partition import NAMES_ATTRIBUTE
 from .constants import fold_sizes, hoist_constants
 from .converters import CONVERTERS
-from .padding import fold_pads
 from .qoperator import expand_qoperators
 
 
@@ -70,7 +69,6 @@ def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
     hoist_constants(model.graph)
     expand_qoperators(model.graph)
     fold_sizes(model)
-    fold_pads(model.graph)
     for node in model.graph.node:
         node.name = node.name or node.output[0]
     importer = _Importer()
