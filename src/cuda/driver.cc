@@ -47,6 +47,11 @@ void Check(CUresult result, const char* call) {
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
     throw OutOfMemory("the GPU is out of memory: use a smaller batch");
   }
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+    throw UsageError(
+        "the default stream cannot be used while a blocking stream is being captured: run the "
+        "model on a stream of its own");
+  }
   throw std::runtime_error(Concat(call, " failed: ", Describe(Driver(), result)));
 }
 

@@ -57,14 +57,11 @@ const CudnnApi& Cudnn() {
 // cuDNN opens these by bare name when it first needs them. That could find the parts of another
 // installation, and misses CUDA's wheels.
 void LoadEngines() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    cuda::NvrtcVersion();
-    SharedLibrary::Open(Concat("libcublasLt.so.", CUDA_VERSION / 1000));
-    for (const char* part : {"libcudnn_ops", "libcudnn_engines_", "libcudnn_heuristic"}) {
-      Library().LoadSiblings(part);
-    }
-  });
+  cuda::NvrtcVersion();
+  SharedLibrary::Open(Concat("libcublasLt.so.", CUDA_VERSION / 1000));
+  for (const char* part : {"libcudnn_ops", "libcudnn_engines_", "libcudnn_heuristic"}) {
+    Library().LoadSiblings(part);
+  }
 }
 
 void Check(cudnnStatus_t status, const char* call) {
@@ -95,8 +92,13 @@ Handle::Handle(const cuda::Device& device) : ordinal_(device.ordinal()) {
       return;
     }
   }
-  LoadEngines();
+  // cuDNN wants its first handle made before other threads make theirs.
+  static std::mutex first_mutex;
+  static bool made_first = false;
+  std::unique_lock first(first_mutex);
+  made_first ? first.unlock() : LoadEngines();
   CI8_CUDNN(cudnnCreate, &handle_);
+  if (first) made_first = true;
 }
 
 Handle::~Handle() {

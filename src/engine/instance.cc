@@ -21,7 +21,6 @@ Instance::Instance(const Region& region, int batch, Toolchain& toolchain, CUdevi
         std::remove_if(edge.tensors.begin(), edge.tensors.end(),
                        [&](int tensor) { return !region.tensors[tensor].is_port(); }),
         edge.tensors.end());
-    edge.addresses.resize(edge.tensors.size());
     if (!edge.tensors.empty()) edges_.push_back(std::move(edge));
     spans.push_back(stage.task.span);
     workspace_size = std::max(workspace_size, stage.runner->workspace_size());
@@ -58,15 +57,19 @@ void Instance::LaunchAll(CUstream stream) {
   for (size_t i = 0; i < stages_.size(); ++i) LaunchStage(i, queue);
 }
 
+std::vector<CUdeviceptr> Instance::AddressesOf(const Edge& edge) const {
+  std::vector<CUdeviceptr> addresses;
+  for (int tensor : edge.tensors) addresses.push_back(memory_.tensors[tensor]);
+  return addresses;
+}
+
 void Instance::Capture() {
   graph_ = CapturedGraph([&](StreamQueue& queue) {
     auto edge = edges_.begin();
     for (size_t i = 0; i < stages_.size(); ++i) {
       queue.RecordNodes(nullptr);
       if (edge != edges_.end() && edge->stage == i) {
-        for (size_t t = 0; t < edge->tensors.size(); ++t) {
-          edge->addresses[t] = memory_.tensors[edge->tensors[t]];
-        }
+        edge->addresses = AddressesOf(*edge);
         edge->nodes.clear();
         queue.RecordNodes(&edge++->nodes);
       }
@@ -77,14 +80,12 @@ void Instance::Capture() {
 
 void Instance::Repoint() {
   for (Edge& edge : edges_) {
-    bool moved = false;
-    for (size_t t = 0; t < edge.tensors.size(); ++t) {
-      const CUdeviceptr address = memory_.tensors[edge.tensors[t]];
-      moved |= std::exchange(edge.addresses[t], address) != address;
-    }
-    if (!moved) continue;
+    const std::vector<CUdeviceptr> addresses = AddressesOf(edge);
+    if (addresses == edge.addresses) continue;
+    edge.addresses.clear();  // unknown, if an update fails
     UpdateQueue queue(graph_.executable.get(), edge.nodes);
     LaunchStage(edge.stage, queue);
+    edge.addresses = addresses;
   }
 }
 
@@ -95,13 +96,18 @@ void Instance::Run(const std::vector<CUdeviceptr>& arguments, CUstream stream, b
     return LaunchAll(stream);
   }
   CI8_CUDA(cuStreamWaitEvent, stream, finished_.get(), 0);
-  if (graph_.executable.get()) {
-    Repoint();
-    graph_.Launch(stream);
-  } else {
-    // Outside a capture first, in case cuDNN loads or allocates on a first launch.
-    LaunchAll(stream);
-    Capture();
+  try {
+    if (graph_.executable.get()) {
+      Repoint();
+      graph_.Launch(stream);
+    } else {
+      // Outside a capture first, in case cuDNN loads or allocates on a first launch.
+      LaunchAll(stream);
+      Capture();
+    }
+  } catch (...) {
+    cuda::Driver().cuEventRecord(finished_.get(), stream);  // some layers may be running
+    throw;
   }
   CI8_CUDA(cuEventRecord, finished_.get(), stream);
 }

@@ -37,6 +37,7 @@ class Instance {
   void Bind(const std::vector<CUdeviceptr>& arguments);
   void LaunchStage(size_t index, Queue& queue);
   void LaunchAll(CUstream stream);
+  std::vector<CUdeviceptr> AddressesOf(const Edge& edge) const;
   void Capture();
   void Repoint();
 

@@ -60,7 +60,9 @@ TensorMap MapWindows(CUdeviceptr data, const Tensor& tensor, int batch, const Wi
   return map;
 }
 
-// Row 8j + 2t + e of each 64 in shared memory is channel 16t + 2j + e.
+// Row 8j + 2t + e of each 64 in shared memory is channel 16t + 2j + e. The strides then do not
+// grow, as those in CUDA's documentation do. A driver that refused them would only cost this
+// tactic.
 TensorMap MapWeights(CUdeviceptr data, int filters, int64_t depth, Box box) {
   return MapTiles(data, {depth, 2, 4, 8, CeilDiv(filters, 64)},
                   {depth, 16 * depth, 2 * depth, 64 * depth}, {box.bytes, 2, 4, 8, box.rows / 64},

@@ -37,6 +37,9 @@ class Trial {
   Trial(const Task& task, const std::vector<std::unique_ptr<Runner>>& baseline,
         const TestData& data, CUdeviceptr constants, bool tf32);
 
+  // Freeing memory need not wait for the kernels that use it.
+  ~Trial() { cuda::Driver().cuStreamSynchronize(stream_.get()); }
+
   // Microseconds a run. Throws if the runner fails or is wrong. One that is far slower than
   // `best` is timed less well.
   double Measure(const Runner& runner, double best);
