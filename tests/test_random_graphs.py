@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from tvm import relax
 
+import tvm_cudnn_int8 as ci8
 from support.net import Net
 from support.running import check_all_exact
 
@@ -134,13 +136,13 @@ BLOCKS = [
 ]
 
 
-def random_graph(seed):
+def random_graph(seed, blocks=BLOCKS):
     net = Net(seed, layout=["NCHW", "NHWC"][seed % 2], any_batch=seed % 3 == 0)
     shape = net.shape(*(int(net.random.integers(1, most)) for most in (4, 36, 14, 14)))
     image = net.input((net.random.integers(-900, 900, shape) / 256).astype(np.float32))
     values = [requantize(net, convolve(net, requantize(net, image)))]
     for _ in range(5):
-        y = pick(net, *BLOCKS)(net, values[-1], values)
+        y = pick(net, *blocks)(net, values[-1], values)
         values.append(requantize(net, activate(net, y)))
     return net, values[-1], pick(net, *values[:-1])
 
@@ -153,3 +155,56 @@ SEEDS += [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(10
 def test_random_graph(backend, seed):
     net, *outputs = random_graph(seed)
     check_all_exact(backend, net, *outputs)
+
+
+def negate(net, x, earlier):
+    """An exact op that the engine does not have, with a path around it."""
+    return net.add(convolve(net, requantize(net, net.term(relax.op.negative(x.expr), -x.value)), True), x)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_graph_with_foreign_ops(seed):
+    net, *outputs = random_graph(seed, BLOCKS + [negate] * 8)
+    model = ci8.compile(net.module(*outputs), device="cpu")
+    assert model.report.convs_offloaded == model.report.convs_total
+    assert model.report.regions == 1 + [node.op for node in model.report.declined].count("negative")
+    np.testing.assert_equal(model(*net.arrays), tuple(output.value for output in outputs))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_concatenations_and_splits(seed):
+    net = Net(seed)
+    values = [net.features(pick(net, 16, 32, 5), 2, 3, pick(net, 0, 0, -128)) for _ in range(3)]
+    for _ in range(10):
+        x = pick(net, *values[-4:])
+        channels = sizes_of(net, x)[0]
+        if channels > 1 and pick(net, True, False, False):
+            values += net.split(x, [pick(net, channels // 2, min(16, channels - 1))])
+        elif channels > 99 or pick(net, True, False, False):
+            values.append(requantize(net, net.exact_conv(requantize(net, x), pick(net, 16, 7))))
+        else:
+            joined = net.concat(pick(net, values[-2:], values[-3:], [x, pick(net, *values)]))
+            values.append(pick(net, joined, requantize(net, joined)))
+    check_all_exact("reference", net, *dict.fromkeys([*values[-2:], pick(net, *values)]))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_integer_chain(seed):
+    def number():
+        most = pick(net, 4, 300, 2**20, 2**31)
+        return net.random.integers(-most, most, pick(net, (), (), 8))
+
+    net = Net(seed, layout="NHWC")
+    x = net.input(net.bytes((2, 4, 4, 8)))
+    y = net.conv(x, net.constant(net.bytes((1, 1, 8, 8))))
+    for _ in range(12):
+        y = pick(
+            net,
+            lambda y: net.add(y, number()),
+            lambda y: net.multiply(y, number()),
+            lambda y: net.binary("right_shift", y, net.random.integers(8)),
+            lambda y: net.clip(y, *np.quantile(y.value, [0.1, 0.9]).astype(int).tolist()),
+            lambda y: net.cast(net.cast(y, pick(net, "int8", "uint8")), "int32"),
+            lambda y: net.binary("subtract", net.cast(x, "int32"), y),
+        )(y)
+    check_all_exact("reference", net, y)

@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 
 
-@dataclass
+@dataclass(eq=False)
 class Term:
     expr: relax.Expr
     value: np.ndarray
