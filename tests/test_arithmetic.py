@@ -50,7 +50,7 @@ def test_bias_near_2_to_the_31(backend):
     assert check_exact(backend, net, y)[1].item() == 64
 
 
-@backends("cudnn", "mma", "split_k", "direct")
+@every_conv_tactic
 def test_padding_holds_the_zero_point(backend):
     net = Net()
     x = net.dequantize(net.input(np.full((1, 16, 5, 5), 37, np.uint8)), 1.0, 37)

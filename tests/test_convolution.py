@@ -2,9 +2,21 @@
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
+from support.models import onnx_model
 from support.net import Net
-from support.running import backends, check, check_exact, every_conv_tactic, layers_of, stages_of
+from support.running import (
+    backends,
+    check,
+    check_exact,
+    compile_for,
+    every_conv_tactic,
+    layers_of,
+    ops_of,
+    reference_and_mma,
+    stages_of,
+)
 
 
 def quantized(net, y, **settings):
@@ -16,6 +28,7 @@ def quantized(net, y, **settings):
     ("channels", "filters", "size", "attributes"),
     [
         (1, 1000, (1, 1), {}),
+        (3, 1, (2, 2), {}),
         (5, 10, (3, 3), {"padding": (1, 1, 1, 1)}),
         (17, 3, (3, 3), {"padding": (0, 0, 1, 1), "stride": (2, 2)}),
         (48, 80, (1, 7), {"padding": (0, 3, 0, 2), "stride": (2, 1)}),
@@ -36,27 +49,108 @@ def test_nhwc_per_tensor_with_float_output(backend):
     check(backend, net, net.clip(y, -0.7, 0.9), roundings=0)
 
 
-@backends("direct", "cuda")
+@every_conv_tactic
+def test_odd_channels_in_a_chain_need_no_layer_between(backend):
+    net = Net()
+    y = net.dequantize(net.input(net.bytes((1, 18, 64, 64))), 2**-6)
+    for filters in (36, 18):
+        y = net.round_trip(net.exact_conv(y, filters, 3), 2**-5)
+    assert ops_of(check_exact(backend, net, y)[0]) == ["pointwise", "conv", "conv"]
+
+
+grouped_tactics = backends("wgmma", "mma", "split_k", "mma@75", "direct")
+
+
+@grouped_tactics
+def test_small_groups_are_exact(backend):
+    net = Net()
+    x = net.input(np.arange(-18, 18, dtype=np.int8).reshape(1, 4, 3, 3))
+    w = net.constant(np.arange(20, 28, dtype=np.int8).reshape(4, 2, 1, 1))
+    check_exact(backend, net, net.conv(x, w, groups=2))
+
+
+@grouped_tactics
 @pytest.mark.parametrize(
-    ("channels", "filters", "groups", "attributes"),
+    ("shape", "filters", "groups", "attributes"),
     [
-        (4, 4, 2, {}),
-        (12, 24, 4, {"padding": (1,) * 4}),
-        (128, 128, 32, {"stride": (2, 2)}),
-        (64, 64, 64, {"padding": (2,) * 4, "dilation": (2, 2)}),
+        ((1, 12, 32, 32), 24, 4, {"padding": 1}),
+        ((2, 128, 10, 10), 128, 32, {"stride": 2, "padding": 1}),  # as in ResNeXt
+        ((2, 144, 5, 7), 120, 3, {}),
+        ((2, 10, 6, 6), 20, 10, {"padding": 2, "dilation": 2}),
     ],
 )
-def test_groups(backend, channels, filters, groups, attributes):
+def test_groups(backend, shape, filters, groups, attributes):
     net = Net()
-    x = net.quantized_input(2, channels, 10, 10, zero_point=5)
-    check(
-        backend,
-        net,
-        quantized(net, net.conv_layer(x, filters, (3, 3), groups=groups, **attributes)),
-    )
+    x = net.quantized_input(*shape, zero_point=5)
+    y = net.conv_layer(x, filters, (3, 3), groups=groups, **attributes)
+    check(backend, net, quantized(net, y))
 
 
-@backends("cudnn", "mma", "split_k", "mma@75", "direct")
+@backends("cudnn")
+def test_groups_of_16_channels(backend):
+    net = Net()
+    y = net.conv_layer(net.quantized_input(2, 64, 9, 9), 64, (3, 3), padding=1, groups=4)
+    check(backend, net, quantized(net, y))
+
+
+@backends("depthwise", "direct")
+@pytest.mark.parametrize(
+    ("shape", "size", "stored", "attributes"),
+    [
+        ((1, 64, 28, 28), (3, 3), (0, "int8"), {"padding": 2, "dilation": 2}),
+        ((3, 19, 13, 9), (3, 3), (0, "uint8"), {"padding": (0, 0, 1, 1), "stride": 2}),
+        ((2, 72, 7, 7), (5, 5), (-19, "int8"), {"padding": 2}),
+        ((2, 40, 15, 14), (5, 5), (37, "uint8"), {"padding": 2, "stride": 2}),
+        ((2, 3, 4, 11), (1, 9), (100, "int8"), {"padding": (0, 4, 0, 3), "stride": (1, 3)}),
+        ((1, 16, 2, 2), (7, 7), (-1, "int8"), {"padding": 3}),
+    ],
+)
+def test_depthwise(backend, shape, size, stored, attributes):
+    net = Net()
+    x = net.quantized_input(*shape, *stored)
+    y = net.conv_layer(x, shape[1], size, groups=shape[1], **attributes)
+    check(backend, net, net.pool("max", quantized(net, y, zero_point=-7), (1, 1), (1, 1)))
+
+
+@every_conv_tactic
+@pytest.mark.parametrize(
+    ("sizes", "window", "attributes"),
+    [
+        ((2, 1), (3, 3), {"padding": 1}),
+        ((9, 12), (5, 3), {"padding": (4, 0, 1, 3), "stride": (2, 3), "dilation": (1, 2)}),
+    ],
+)
+def test_borders_with_a_zero_point(backend, sizes, window, attributes):
+    net = Net()
+    y = net.conv_layer(net.quantized_input(3, 20, *sizes, zero_point=45), 24, window, **attributes)
+    check(backend, net, quantized(net, y))
+
+
+@reference_and_mma
+@pytest.mark.parametrize(
+    ("shape", "axis", "has_zero_point"),
+    [((), 1, True), ((1,), 0, True), ((16,), 0, True), ((16,), 0, False), ((16,), -4, True)],
+)
+def test_ways_to_write_one_scale(backend, shape, axis, has_zero_point):
+    net = Net()
+    x, w = net.bytes((1, 16, 5, 5)), net.bytes((16, 16, 3, 3))
+    constants = {"w": w, "step": np.float32(1), "zero": np.int8(0)}
+    constants |= {"scale": np.full(shape, 2**-7, np.float32), "zeros": np.zeros(shape, np.int8)}
+    nodes = [
+        make_node("QuantizeLinear", ["x", "step", "zero"], ["integers"]),
+        make_node("DequantizeLinear", ["integers", "step"], ["data"]),
+        make_node(
+            "DequantizeLinear", ["w", "scale", *["zeros"] * has_zero_point], ["f"], axis=axis
+        ),
+        make_node("Conv", ["data", "f"], ["y"]),
+    ]
+    model = compile_for(backend, onnx_model(nodes, {"x": x.shape}, {"y": [1, 16, 3, 3]}, constants))
+    assert (model.report.convs_offloaded, model.report.declined) == (1, ())
+    expected = net.conv(net.input(x), net.constant(w)).value * 2**-7
+    np.testing.assert_array_equal(model(x.astype(np.float32)), expected)
+
+
+@every_conv_tactic
 @pytest.mark.parametrize(("dtype", "zero_point"), [("int8", -19), ("int8", -128), ("uint8", 37)])
 def test_zero_points(backend, dtype, zero_point):
     net = Net()

@@ -129,7 +129,9 @@ BLOCKS = [
     lambda net, x, _: net.pool("max", x, (3, 3), (1, 1), (1,) * 4),
     lambda net, x, _: net.pool("average", x, (2, 2), (1, 1), (1, 1, 0, 0), False, pick(net, 0, 1)),
     lambda net, x, _: net.slice(x, H=(0, 99, 2), W=(-1, -99, -1)),
-    lambda net, x, _: net.transpose(x, [0, *net.random.permutation([1, 2, 3]).tolist()]),
+    lambda net, x, _: convolve(
+        net, net.transpose(x, [0, *net.random.permutation([1, 2, 3]).tolist()])
+    ),
     lambda net, x, _: net.multiply(x, eighths(net, x.value.shape[1:])),
     *[residual, concatenate] * 2,
     *[split, excite, resize, shift_in_integers, in_float16],
@@ -157,9 +159,11 @@ def test_random_graph(backend, seed):
     check_all_exact(backend, net, *outputs)
 
 
-def negate(net, x, earlier):
+def negate(net, x, _):
     """An exact op that the engine does not have, with a path around it."""
-    return net.add(convolve(net, requantize(net, net.term(relax.op.negative(x.expr), -x.value)), True), x)
+    return net.add(
+        convolve(net, requantize(net, net.term(relax.op.negative(x.expr), -x.value)), True), x
+    )
 
 
 @pytest.mark.parametrize("seed", range(10))

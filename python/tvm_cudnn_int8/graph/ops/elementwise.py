@@ -84,7 +84,8 @@ class Clip(Elementwise):
         return np.clip(operands[0].astype(np.float64), self.low, self.high)
 
     def check(self, node: Node) -> None:
-        least, most = INTEGER_RANGES.get(node.output.dtype, (-3e38, 3e38))
+        limits = (np.finfo if node.output.dtype in FLOATS else np.iinfo)(node.output.dtype)
+        least, most = float(limits.min), float(limits.max)
         require(self.low <= min(self.high, most) and self.high >= least, "its range is empty")
 
     def lower(self, node: Node, builder: Builder) -> Stored:
