@@ -39,15 +39,22 @@ bool ReadsFloats(const SourceBuilder::Steps& chain) {
   return IsFloat(chain.from);
 }
 
-// A store to bytes rounds and saturates by itself, so a last rounding needs only tighter bounds.
-// The low bound stays where a NaN could arrive, since it decides what a NaN becomes.
-std::string LastRoundType(const Step& step, const SourceBuilder::Steps& chain) {
-  const float lowest = chain.to.dtype == DType::kInt8 ? -128 : 0;
+// A store to bytes rounds and saturates by itself, so a rounding that only a shift may follow needs
+// no bound that the store has too. The low bound stays where a NaN could arrive, since it decides
+// what a NaN becomes.
+std::string RoundType(const SourceBuilder::Steps& chain, size_t index) {
+  const Step &step = chain.steps[index], &last = chain.steps.back();
+  const bool shifted =
+      index + 2 == chain.steps.size() && last.kind == Step::Kind::kAffine && last.scale == 1;
+  if (SizeOf(chain.to.dtype) != 1 || !(shifted || &step == &last)) {
+    return ClampType(BoundOf(step.low), BoundOf(step.high), true);
+  }
+  const double lowest = (chain.to.dtype == DType::kInt8 ? -128 : 0) - (shifted ? last.bias : 0);
   const bool needs_low = step.low > lowest || ReadsFloats(chain);
   // CUDA 13.0 folds a literal ReLU into a conversion to uint8, and Hopper has no such instruction.
   const char* low = chain.to.dtype == DType::kUInt8 ? "kGiven" : BoundOf(step.low);
   return ClampType(needs_low ? low : "kUnbounded",
-                   step.high < lowest + 255 ? BoundOf(step.high) : "kUnbounded", false);
+                   step.high < lowest + 255 ? BoundOf(step.high) : "kUnbounded", shifted);
 }
 
 // "leaky_relu" is the type LeakyRelu.
@@ -69,11 +76,9 @@ std::string StepType(const SourceBuilder::Steps& chain, int index) {
                   TypeOf(chain.region.tensors[step.tensor]), ", ", TypeOf(chain.to), ", ",
                   index == chain.staged_step, ">");
   }
-  if (step.kind != Kind::kClamp && step.kind != Kind::kRound) return CamelCase(step.name());
-  const bool rounds = step.kind == Kind::kRound;
-  const bool stored = &step == &chain.steps.back() && SizeOf(chain.to.dtype) == 1;
-  return rounds && stored ? LastRoundType(step, chain)
-                          : ClampType(BoundOf(step.low), BoundOf(step.high), rounds);
+  if (step.kind == Kind::kRound) return RoundType(chain, index);
+  if (step.kind == Kind::kClamp) return ClampType(BoundOf(step.low), BoundOf(step.high), false);
+  return CamelCase(step.name());
 }
 
 }  // namespace
