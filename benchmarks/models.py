@@ -31,6 +31,10 @@ SLOW_NETWORKS = ("densenet121", "inception_v3", "efficientnet_b0", "mobilenet_v3
 
 class Run:
     def __init__(self, arguments: argparse.Namespace, rows: list[Row], folder: Path):
+        # Not at the top, since each worker imports this file, and the peers must not load TVM.
+        from resnet50 import ROUNDS, TURN_MILLISECONDS
+
+        self.schedule = ROUNDS, TURN_MILLISECONDS
         self.arguments, self.rows, self.folder = arguments, rows, folder
         self.results: Results = {row.name: {b: {} for b in arguments.batch} for row in rows}
         self.started = time.monotonic()
@@ -124,15 +128,14 @@ class Run:
             workers[""] = self.collect(self.peers[network, batch], [*results.values()], "peer")
         if self.arguments.device == "cpu":
             return
-        from resnet50 import ROUNDS, TURN_MILLISECONDS
-
+        rounds, turn_milliseconds = self.schedule
         turns: dict[str, list[float]] = {name: [] for name, worker in workers.items() if worker}
-        for turn in range(1 + ROUNDS):
+        for turn in range(1 + rounds):
             for name, times in list(turns.items()):
                 try:
-                    count = max(1, round(TURN_MILLISECONDS / times[-1])) if times else 4
+                    count = max(1, round(turn_milliseconds / times[-1])) if times else 4
                     times.append(workers[name].milliseconds(count))
-                    if name and turn == ROUNDS:
+                    if name and turn == rounds:
                         results[name]["profile"] = workers[name].profile()
                 except WorkerError as error:
                     del turns[name]

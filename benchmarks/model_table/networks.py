@@ -105,8 +105,10 @@ class Yolo(nn.Module):
         self.boxes, self.classes = heads(a, 64), heads(b, classes)
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        x = self.stem(x)
-        maps = [x := stage(x) for stage in self.stages]
+        x, maps = self.stem(x), []
+        for stage in self.stages:
+            x = stage(x)
+            maps.append(x)
         pooled = [self.before_pools(x)]
         for _ in range(3):
             pooled.append(functional.max_pool2d(pooled[-1], 5, 1, 2))

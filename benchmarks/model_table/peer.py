@@ -2,8 +2,8 @@
 
 import torch
 
-from .networks import architecture
-from .rows import Row, sample_images
+from .networks import architecture, condition
+from .rows import CALIBRATION_IMAGES, Row, sample_images
 
 
 class Peer:
@@ -13,7 +13,8 @@ class Peer:
 
         config.freezing = True
         torch.backends.cudnn.benchmark = True
-        network = architecture(row.network).eval()
+        samples = torch.from_numpy(sample_images(CALIBRATION_IMAGES, row.size))
+        network = condition(architecture(row.network), samples)
         network.to(device, torch.half, memory_format=torch.channels_last)
         images = torch.from_numpy(sample_images(batch, row.size)).to(device)
 

@@ -79,6 +79,7 @@ def by_pt2e(
 
     def export(module: torch.nn.Module) -> torch.export.ExportedProgram:
         example, batch = torch.from_numpy(samples[:2].copy()), torch.export.Dim.DYNAMIC
+        # Without `strict`, the quantizer trips over a ReLU module that is called twice.
         return torch.export.export(module, (example,), dynamic_shapes=({0: batch},), strict=True)
 
     quantizer = x86.X86InductorQuantizer()
