@@ -49,6 +49,10 @@ def _does_nothing(step: Step, known: Known) -> bool:
     return isinstance(step, Affine) and is_one(step.scale) and not np.any(step.bias)
 
 
+def _merged(first: Affine, second: Affine) -> Affine:
+    return Affine(first.scale * second.scale, first.bias * second.scale + second.bias)
+
+
 def _move_affine_forward(first: Step, second: Affine, known: Known) -> list[Step] | None:
     scale, bias = second.scale, second.bias
     if isinstance(first, Affine):
@@ -56,7 +60,7 @@ def _move_affine_forward(first: Step, second: Affine, known: Known) -> list[Step
         is_shifted = known.is_integer and is_integer_shift(first) and not is_one(scale)
         if is_shifted and (np.ndim(first.bias) == 0 or not np.any(bias)):
             return None
-        return [Affine(first.scale * scale, first.bias * scale + bias)]
+        return [_merged(first, second)]
     if isinstance(first, AddTensor) and np.ndim(scale) == 0:
         return [second, dataclasses.replace(first, scale=first.scale * float(scale))]
     if isinstance(first, Clamp) and np.ndim(scale) == np.ndim(bias) == 0 and scale > 0:
@@ -144,10 +148,18 @@ def simplify_epilogues(graph: LayerGraph) -> None:
         layer.epilogue = simplified(layer)
 
 
+def _with_one_channel_affine(steps: list[Step]) -> list[Step]:
+    """Zero points by channel need no step of their own before a rounding, which restores the 0."""
+    match steps:
+        case [Affine() as shift, Affine() as scaling, Round(), *_] if np.ndim(shift.bias):
+            return [_merged(shift, scaling), *steps[2:]]
+    return steps
+
+
 def finish_epilogues(graph: LayerGraph) -> None:
     """Leaves only steps that the format has, and no rounding that the store does anyway."""
     for layer in graph.layers:
-        layer.epilogue = spelled_out(layer.epilogue)
+        layer.epilogue = spelled_out(_with_one_channel_affine(layer.epilogue))
         layer.epilogue = simplified(layer)
         if layer.output.dtype == "float16" and layer.epilogue[-1:] == [RoundFloat16()]:
             layer.epilogue.pop()
