@@ -1,0 +1,67 @@
+"""Forms at the edge of each op are left to TVM with their reason, and the result is still right."""
+
+import numpy as np
+import pytest
+from tvm import relax
+
+import tvm_cudnn_int8 as ci8
+from support.net import Net
+from support.running import assert_meets_contract
+
+
+def integers(net, x):
+    return net.cast(net.quantize(x, 2**-5), "int32")
+
+
+def constant_part(net, x):
+    return net.concat([x, net.constant(net.floats((2, 1, 4, 5)))])
+
+
+def outer_product(net, x):
+    return net.multiply(net.mean(x, keepdims=True), net.slice(x, C=(0, 1, 1)))
+
+
+def shift_by_channel(net, x):
+    return net.binary("right_shift", integers(net, x), np.arange(6).reshape(6, 1, 1))
+
+
+def cubic_resize(net, x):
+    return net.term(relax.op.image.resize2d(x.expr, (4, 5), method="cubic"), x.value)
+
+
+CASES = [
+    (constant_part, "one of its parts is a constant"),
+    (outer_product, "the result's shape"),
+    (shift_by_channel, "differs between channels"),
+    (cubic_resize, "its method is cubic"),
+    (lambda net, x: net.concat([x, x], 0), "batch axis"),
+    (lambda net, x: net.softmax(x, 0), "batch axis"),
+    (lambda net, x: net.slice(x, N=(-1, -9, -1)), "batch axis"),
+    (lambda net, x: net.transpose(net.reshape(x, 2, 60), [1, 0, 2]), "batch axis"),
+    (lambda net, x: net.add(x, net.floats((2, 6, 1, 1))), "batch axis"),
+    (lambda net, x: net.add(x, net.input(net.floats((1, 6, 4, 5)))), "batch axis"),
+    (lambda net, x: net.pad(x, C=(1, 0), W=(0, 1)), "both the first axis"),
+    (lambda net, x: net.binary("divide", 1, net.add(x, 9)), "not a constant"),
+    (lambda net, x: net.multiply(integers(net, x), integers(net, x)), "two tensors of integers"),
+    (lambda net, x: net.cast(x, "float64"), "float64"),
+]
+
+
+@pytest.mark.parametrize(("build", "reason"), CASES)
+def test_declined_form(build, reason):
+    net = Net()
+    y = build(net, net.features(6, 4, 5))
+    model = ci8.compile(net.module(y), device="cpu")
+    (declined,) = model.report.declined
+    assert reason in declined.reason
+    assert model.report.convs_offloaded == model.report.regions == 1
+    assert_meets_contract(model(*net.arrays), y.value, roundings=0)
+
+
+def test_foreign_ops_on_one_input_do_not_cut_the_region():
+    net = Net()
+    mask = net.round_trip(net.sin(net.relu(net.input(np.zeros((2, 6, 4, 5), np.float32)))), 2**-5)
+    y = net.exact_conv(net.round_trip(net.add(net.features(6, 4, 5), mask), 2**-5), 3)
+    model = ci8.compile(net.module(y), device="cpu")
+    assert (model.report.convs_offloaded, model.report.regions) == (2, 1)
+    np.testing.assert_array_equal(model(*net.arrays), y.value)
