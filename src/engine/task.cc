@@ -48,6 +48,8 @@ std::string DescribeOp(const Layer& layer) {
     case Layer::Op::kReshape:
       return Concat(name, " ", layer.source_planar ? "chw" : "hwc", ",",
                     layer.result_planar ? "chw" : "hwc");
+    case Layer::Op::kGather:
+      return Concat(name, " ", layer.phase_rows, "x", layer.phase_columns);
     default:
       return name;
   }

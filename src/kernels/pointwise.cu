@@ -1,8 +1,8 @@
 // An epilogue alone, or after an op that moves or blends pixels. One thread handles kVector
 // channels of a row.
 //
-// The host defines Input, Output, Epilogue<V>, kVector, kSourcePlanar, kResultPlanar, and COMPUTE
-// as one of the functions below.
+// The host defines Input, Output, Epilogue<V>, kVector, kSourcePlanar, kResultPlanar, kPhaseRows,
+// kPhaseColumns, and COMPUTE as one of the functions below.
 namespace ci8 {
 
 using Loaded = Pack<Input::Element, kVector>;
@@ -38,9 +38,8 @@ struct Origin {
         y(params.indices[0][output_y]),
         x(params.indices[1][output_x]) {}
 
-  Loaded Load(const KernelParams& params, int down, int across, int channel) const {
-    const int pixel =
-        min(y + down, Input::kHeight - 1) * Input::kWidth + min(x + across, Input::kWidth - 1);
+  Loaded Load(const KernelParams& params, int row, int column, int channel) const {
+    const int pixel = min(row, Input::kHeight - 1) * Input::kWidth + min(column, Input::kWidth - 1);
     return Input::Load<kVector>(params.input, image_start + pixel, channel);
   }
 };
@@ -48,7 +47,10 @@ struct Origin {
 inline Loaded Gather(const KernelParams& params, int row, int channel) {
   const Origin origin(params, row);
   if (origin.y < 0 || origin.x < 0) return Loaded::Filled(params.fill);
-  return origin.Load(params, 0, 0, channel);
+  const unsigned y = origin.y, x = origin.x;
+  const int phase = y % kPhaseRows * kPhaseColumns + x % kPhaseColumns;
+  return origin.Load(params, y / kPhaseRows, x / kPhaseColumns,
+                     phase * Output::kPaddedChannels + channel);
 }
 
 inline Pack<float32, kVector> Interpolate(const KernelParams& params, int row, int channel) {
@@ -57,7 +59,8 @@ inline Pack<float32, kVector> Interpolate(const KernelParams& params, int row, i
   const float across = params.fractions[1][origin.output_x];
   Loaded corners[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) corners[i] = origin.Load(params, i / 2, i % 2, channel);
+  for (int i = 0; i < 4; ++i)
+    corners[i] = origin.Load(params, origin.y + i / 2, origin.x + i % 2, channel);
   auto blend = [](float a, float b, float fraction) { return fmaf(b - a, fraction, a); };
   float values[kVector];
 #pragma unroll

@@ -163,6 +163,9 @@ struct Layer {
 
   // Where a gather or an interpolation reads each row and column of its output.
   Constant rows, columns, row_fractions, column_fractions;
+  // A gather may read each pixel of its input as this many, which lie one after another in its
+  // channels.
+  int phase_rows = 1, phase_columns = 1;
   double fill = 0;  // a gather's value at index -1
 
   float scale = 1;  // of a softmax's input

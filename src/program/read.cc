@@ -200,6 +200,8 @@ Layer ReadLayer(const Json& json, const Region& region) {
       break;
     case Op::kGather:
       layer.rows = range("rows"), layer.columns = range("columns");
+      layer.phase_rows = Integer(json.value("phase_rows", Json(1)), 1, kMaxWindow);
+      layer.phase_columns = Integer(json.value("phase_columns", Json(1)), 1, kMaxWindow);
       layer.fill = json.at("fill").get<double>();
       break;
     case Op::kInterpolate:

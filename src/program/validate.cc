@@ -64,7 +64,7 @@ void ValidatePoolAxis(const Axis& axis, int input, int output) {
           "a pooling window misses the input");
 }
 
-void ValidateIndices(const Region& region, Constant table, int lowest, int input, int output) {
+void ValidateIndices(const Region& region, Constant table, int lowest, int64_t input, int output) {
   const int32_t* indices = region.Data<int32_t>(table);
   Require(table.size == 4 * output &&
               std::all_of(indices, indices + output,
@@ -75,9 +75,14 @@ void ValidateIndices(const Region& region, Constant table, int lowest, int input
 void ValidateResampling(const Region& region, const Layer& layer) {
   const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
   const int lowest = layer.op == Op::kGather ? -1 : 0;
-  ValidateIndices(region, layer.rows, lowest, input.height, output.height);
-  ValidateIndices(region, layer.columns, lowest, input.width, output.width);
-  Require(input.channels == output.channels, "resampling changes the channels");
+  ValidateIndices(region, layer.rows, lowest, int64_t{input.height} * layer.phase_rows,
+                  output.height);
+  ValidateIndices(region, layer.columns, lowest, int64_t{input.width} * layer.phase_columns,
+                  output.width);
+  const int64_t phases = layer.phase_rows * layer.phase_columns;
+  Require(phases == 1 ? input.channels == output.channels
+                      : input.aligned() && input.channels == phases * output.padded_channels(),
+          "resampling changes the channels");
   Require(layer.op == Op::kGather || (layer.row_fractions.size == layer.rows.size &&
                                       layer.column_fractions.size == layer.columns.size),
           "fractions have a wrong size");

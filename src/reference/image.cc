@@ -9,10 +9,10 @@ int64_t ChannelStride(const Tensor& tensor) {
 
 }  // namespace
 
-Values Image::Load(int index, int64_t pixel) const {
+Values Image::Load(int index, int64_t pixel, int first_channel, int count) const {
   const Tensor& source = tensor(index);
-  return Values::Load(source.dtype, Address(index, pixel, 0), ChannelStride(source),
-                      source.channels);
+  return Values::Load(source.dtype, Address(index, pixel, first_channel), ChannelStride(source),
+                      count);
 }
 
 Values Image::LoadBroadcast(int index, const Tensor& output, int64_t pixel) const {

@@ -22,7 +22,10 @@ class Image {
     return data_[index] + element * SizeOf(shape.dtype);
   }
 
-  Values Load(int index, int64_t pixel) const;
+  Values Load(int index, int64_t pixel, int first_channel, int count) const;
+  Values Load(int index, int64_t pixel) const {
+    return Load(index, pixel, 0, tensor(index).channels);
+  }
 
   // Applies the layer's epilogue to one pixel's channels, and stores them.
   void Finish(const Layer& layer, int64_t pixel, Values values) const;

@@ -60,13 +60,16 @@ Values Reshape(const Layer& layer, const Image& image, int64_t pixel) {
 }
 
 Values Gather(const Layer& layer, const Image& image, int64_t pixel) {
-  const Tensor& input = image.tensor(layer.input);
-  const int width = image.tensor(layer.output).width;
-  const int64_t y = image.region().Data<int32_t>(layer.rows)[pixel / width];
-  const int64_t x = image.region().Data<int32_t>(layer.columns)[pixel % width];
-  if (y >= 0 && x >= 0) return image.Load(layer.input, y * input.width + x);
-  const uint32_t word = FillWord(input.dtype, layer.fill);
-  return Values::Load(input.dtype, reinterpret_cast<const char*>(&word), 0, input.channels);
+  const Tensor &input = image.tensor(layer.input), &output = image.tensor(layer.output);
+  const int64_t y = image.region().Data<int32_t>(layer.rows)[pixel / output.width];
+  const int64_t x = image.region().Data<int32_t>(layer.columns)[pixel % output.width];
+  if (y < 0 || x < 0) {
+    const uint32_t word = FillWord(input.dtype, layer.fill);
+    return Values::Load(input.dtype, reinterpret_cast<const char*>(&word), 0, output.channels);
+  }
+  const int phase = y % layer.phase_rows * layer.phase_columns + x % layer.phase_columns;
+  return image.Load(layer.input, y / layer.phase_rows * input.width + x / layer.phase_columns,
+                    phase * output.padded_channels(), output.channels);
 }
 
 Values Interpolate(const Layer& layer, const Image& image, int64_t pixel) {

@@ -35,6 +35,8 @@ KernelSpec SpecifyPointwise(const Region& region, const Tensor& input, const Ten
       .Define("Output", output)
       .Define("Epilogue", {region, layer.epilogue, input.dtype, output})
       .Define("kVector", vector)
+      .Define("kPhaseRows", layer.phase_rows)
+      .Define("kPhaseColumns", layer.phase_columns)
       .Define("kSourcePlanar", layer.source_planar)
       .Define("kResultPlanar", layer.result_planar)
       .Append(std::string("#define COMPUTE ") + FunctionFor(layer.op));
