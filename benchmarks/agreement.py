@@ -3,6 +3,7 @@
     python benchmarks/agreement.py FLOAT.onnx INT8.onnx|INT8.so FOLDER [--device cpu]
 
 The float model runs in onnxruntime. FLOAT may also be an .npy file of its logits, in file order.
+If every photo's name starts with its class's index and an underscore, top-1 is given too.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import numpy as np
 import onnxruntime
 
 import tvm_cudnn_int8 as ci8
-from tvm_cudnn_int8._images import Preprocessor, open_photo
+from tvm_cudnn_int8._images import Preprocessor, find_photos, open_photo
 
 BATCH = 8
 
@@ -36,11 +37,17 @@ def main() -> None:
     arguments = parser.parse_args()
 
     preprocess = Preprocessor(224, 224, 3, channels_first=True)
-    images = np.stack([preprocess(open_photo(path)) for path in sorted(arguments.folder.iterdir())])
+    paths, _ = find_photos(arguments.folder)
+    images = np.stack([preprocess(open_photo(path)) for path in paths])
     open_model = ci8.load if arguments.int8.suffix == ".so" else ci8.compile
     logits = in_batches(open_model(arguments.int8, device=arguments.device), images)
-    same = logits.argmax(1) == float_logits(arguments.float, images).argmax(1)
+    ours, theirs = logits.argmax(1), float_logits(arguments.float, images).argmax(1)
+    same = ours == theirs
     print(f"{arguments.int8.name}: same class on {same.sum()} of {len(same)} ({same.mean():.2%})")
+    prefixes = [path.name.partition("_")[0] for path in paths]
+    if all(prefix.isdecimal() for prefix in prefixes):
+        int8, exact = ((picks == np.array(prefixes, int)).mean() for picks in (ours, theirs))
+        print(f"top-1 {int8:.2%}, which is {int8 / exact:.2%} of the float model's {exact:.2%}")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,15 @@
+import tracemalloc
+
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
 import tvm_cudnn_int8 as ci8
+from support.commands import FloatNet, relative_error
 from support.models import images, onnx_model, run_onnxruntime, small_resnet
+from support.processes import run_python
 from support.running import layers_of
 from tvm_cudnn_int8.quantize import quantize_model
 
@@ -44,13 +49,156 @@ def test_only_stored_tensors_are_quantized():
     assert {zero_point for _, zero_point in symmetric.values()} == {0}
 
 
-def test_an_outlier_does_not_set_the_scale():
-    samples = np.random.default_rng(0).uniform(-1, 1, (64, 3, 32, 32)).astype(np.float32)
-    samples[0, 0, 0, 0] = 50
-    scale, _ = activation_parameters(ci8.quantize(small_resnet(), samples, method="percentile"))[
-        "image"
-    ]
-    assert scale == pytest.approx(1 / 127, rel=0.02)
+def input_limit(samples, **settings):
+    net = FloatNet()
+    quantized = ci8.quantize(net.model(net.conv("y", "image", 3, 1)), samples, **settings)
+    return 127 * activation_parameters(quantized)["image"][0]
+
+
+def test_each_method_against_its_definition():
+    samples = np.random.default_rng(0).laplace(size=(64, 3, 32, 32)).astype(np.float32)
+    samples[0, 0, 0, 0] = 25
+    magnitudes = np.abs(samples.ravel())
+    assert input_limit(samples, method="minmax") == pytest.approx(25)
+    assert input_limit(samples, percentile=99) == pytest.approx(np.percentile(magnitudes, 99), 0.01)
+
+    def squared_error(limit):
+        steps = np.rint(magnitudes * 127 / limit).clip(max=127)
+        return np.mean((steps * limit / 127 - magnitudes) ** 2)
+
+    least = min(map(squared_error, np.arange(1, 25, 0.25)))
+    assert squared_error(input_limit(samples)) < 1.01 * least < 0.9 * squared_error(25)
+    # Divergence drops a lone outlier, and clips nothing of an even spread.
+    assert np.percentile(magnitudes, 99.9) < input_limit(samples, method="entropy") < 13
+    even = np.random.default_rng(0).uniform(-1, 1, samples.shape)
+    assert input_limit(even, method="entropy") == pytest.approx(1, 0.01)
+
+
+def test_every_kind_of_source_gives_the_same_model(tmp_path):
+    samples = SAMPLES[:6]
+    np.save(tmp_path / "x.npy", samples)
+    np.savez(tmp_path / "x.npz", image=samples)
+    expected = ci8.quantize(small_resnet(), samples, tmp_path / "out.onnx")
+    assert onnx.load(tmp_path / "out.onnx") == expected
+    for source in (
+        tmp_path / "x.npy",
+        str(tmp_path / "x.npz"),
+        {"image": samples.astype(np.float64)},
+        list(samples),
+        iter([samples[:4], samples[4:]]),
+        ({"image": sample, "label": 0} for sample in samples),
+        ((batch, np.zeros(2)) for batch in np.split(samples, 3)),
+    ):
+        assert ci8.quantize(small_resnet(), source) == expected
+
+
+@pytest.mark.parametrize("method", ["percentile", "minmax"])
+def test_memory_does_not_grow_with_the_samples(method):
+    def peak(count):
+        tracemalloc.start()
+        ci8.quantize(small_resnet(), (images(1, seed=i) for i in range(count)), method=method)
+        _, size = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return size
+
+    few = peak(10), peak(10)  # the first may import
+    assert peak(200) - few[1] < 20 * SAMPLES[0].nbytes
+
+
+def test_bias_correction_removes_a_layers_mean_error():
+    net = FloatNet()
+    original, samples = net.model(net.conv("y", "image", 3, 8, 3)), SAMPLES + 3
+
+    def mean_error(**settings):
+        quantized = ci8.quantize(original, samples, **settings)
+        error = run_onnxruntime(quantized, samples) - run_onnxruntime(original, samples)
+        return np.abs(error.mean((0, 2, 3), np.float64)).max()
+
+    assert mean_error() < 1e-5 and mean_error(bias_correction=False) > 1e-2
+
+
+def test_equalization_saves_small_channels():
+    net, gains = FloatNet(), np.geomspace(1, 100, 16)
+    x = net.op("Relu", "x", net.conv("first", "image", 3, 16, 3, gains))
+    x = net.op("Add", "sum", net.conv("second", x, 16, 16, 3, group=16), x)
+    y = net.conv("third", x, 16, 16)
+    net.constants[net.nodes[-1].input[1]] /= gains[:, None, None].astype(np.float32)
+    original, unseen = net.model(y), images(4, seed=2).clip(-2, 2)
+    expected = run_onnxruntime(original, unseen)
+    with_it, without = (
+        relative_error(
+            run_onnxruntime(ci8.quantize(original, SAMPLES, equalization=on), unseen), expected
+        )
+        for on in (True, False)
+    )
+    assert with_it < 0.5 * without
+
+
+def test_float16_layers(device):
+    original = small_resnet()
+    quantized = ci8.quantize(original, SAMPLES, float16=["sec*", "head"])
+    onnx.checker.check_model(quantized, full_check=True)
+    assert set(activation_parameters(quantized)) == {"image"}
+    stated, expected = run_onnxruntime(quantized, SAMPLES), run_onnxruntime(original, SAMPLES)
+    assert relative_error(stated, expected) < 0.01
+    model = ci8.compile(quantized, device=device)
+    assert (model.report.declined, model.report.regions) == ((), 1)
+    convolutions = [x["signature"] for x in layers_of(model) if "-> conv" in x["signature"]]
+    assert [text.partition("[")[0] for text in convolutions] == ["int8", "float16", "float16"]
+    assert relative_error(model(SAMPLES), stated) < 0.002
+
+
+def test_a_float16_model_keeps_the_types_of_its_ends():
+    model = small_resnet()
+    expected = run_onnxruntime(model, SAMPLES)
+    for tensor in model.graph.initializer:
+        half = numpy_helper.to_array(tensor).astype(np.float16)
+        tensor.CopyFrom(numpy_helper.from_array(half, tensor.name))
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    actual = run_onnxruntime(ci8.quantize(model, SAMPLES), SAMPLES.astype(np.float16))
+    assert actual.dtype == np.float16 and relative_error(actual, expected) < 0.02
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Gemm"])
+def test_dense_layers_in_other_forms(op):
+    net = FloatNet(4)
+    weights, bias = net.constant(net.random.normal(size=(48, 5))), net.constant([[1, 2, 3, 4, 5]])
+    x = net.op("Flatten", "x", "image")
+    if op == "Gemm":
+        y = net.op(op, "y", x, weights, bias, alpha=0.5, beta=2.0)
+    else:
+        y = net.op("Add", "y", net.op(op, "product", x, weights), bias)
+    original, samples = net.model(y), images(8, 4)
+    quantized = ci8.quantize(original, samples)
+    assert list(activation_parameters(quantized)) == ["image", "x"]
+    actual = ci8.compile(quantized, device="cpu")(samples)
+    assert relative_error(actual, run_onnxruntime(original, samples)) < 0.02
+
+
+def test_a_weak_channels_bias_survives_onnxruntimes_integer_kernels():
+    net = FloatNet()
+    x = net.conv("x", "image", 3, 4, gains=[1e-12, 1, 1, 1])
+    net.constants[net.nodes[-1].input[2]][0] = 2
+    original = net.model(net.conv("y", x, 4, 4))
+    quantized = ci8.quantize(original, SAMPLES, symmetric=True).SerializeToString()
+    settings = onnxruntime.SessionOptions()
+    settings.add_session_config_entry("session.x64quantprecision", "1")  # or sums saturate on AVX2
+    (actual,) = onnxruntime.InferenceSession(quantized, settings).run(None, {"image": SAMPLES})
+    assert relative_error(actual, run_onnxruntime(original, SAMPLES)) < 0.03
+
+
+@pytest.mark.parametrize(
+    "first", ["import tvm_cudnn_int8", "import tvm_cudnn_int8.quantize.samples"]
+)
+def test_the_function_and_the_package_share_a_name(first, tmp_path):
+    code = f"""
+        {first}
+        from tvm_cudnn_int8.quantize import quantize_model
+        import sys, tvm_cudnn_int8 as ci8
+        print(type(ci8.quantize).__name__, "tvm" in sys.modules, "rich" in sys.modules)
+    """
+    assert run_python(code, tmp_path).split() == ["function", "False", "False"]
 
 
 def test_dead_channel_and_a_tensor_that_is_also_an_output():
@@ -72,3 +220,13 @@ def test_refusals():
         quantize(quantize(small_resnet()))
     with pytest.raises(ValueError, match="not finite"):
         quantize(small_resnet(), samples=SAMPLES * np.float32(np.nan))
+    for settings, message in [
+        ({"method": "kl"}, "one of mse, percentile, entropy, minmax"),
+        ({"percentile": 0.999}, "between 50 and 100"),
+        ({"percentile": 99, "method": "mse"}, "takes no percentile"),
+        ({"float16": "secnod"}, r"nearest are \['second'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ci8.quantize(small_resnet(), SAMPLES, **settings)
+    with pytest.raises(ValueError, match="no samples"):
+        ci8.quantize(small_resnet(), iter([]))

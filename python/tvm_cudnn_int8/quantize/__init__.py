@@ -23,8 +23,8 @@ def quantize(
     calibration: Any,
     output: str | os.PathLike[str] | None = None,
     *,
-    method: str = Settings.method,
-    percentile: float = Settings.percentile,
+    method: str | None = None,
+    percentile: float | None = None,
     symmetric: bool = False,
     float16: Sequence[str] = (),
     bias_correction: bool = True,
@@ -42,7 +42,7 @@ def quantize(
         calibration: a folder of photos; an .npy or .npz file; an array, or arrays by input name,
             with samples along the first axis; or an iterable of samples or batches.
         output: where to save the result, which is also returned.
-        method: how ranges are chosen: "mse", "percentile", "entropy" or "minmax".
+        method: how ranges are chosen: "mse" (the default), "percentile", "entropy" or "minmax".
         percentile: the share of magnitudes, in percent, that "percentile" does not clip.
         symmetric: keeps every zero point 0, at the price of half the steps after a ReLU.
         float16: the layers to keep in float16, by name or by a pattern such as "head.*".
@@ -59,8 +59,14 @@ def quantize(
     from .pipeline import run_pipeline, save_onnx
     from .samples import open_samples
 
-    names = (float16,) if isinstance(float16, str) else tuple(float16)
-    settings = Settings(method, percentile, symmetric, names, bias_correction, equalization)
+    settings = Settings.choose(
+        method,
+        percentile,
+        symmetric=symmetric,
+        float16=(float16,) if isinstance(float16, str) else tuple(float16),
+        bias_correction=bias_correction,
+        equalization=equalization,
+    )
     network = read_model(model, input_shapes)
     inputs = describe_inputs(network)
     samples = open_samples(calibration, inputs, resize=resize, mean=mean, std=std, bgr=bgr)

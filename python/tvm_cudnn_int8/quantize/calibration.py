@@ -20,6 +20,7 @@ class Extremes:
 
     low: np.ndarray
     high: np.ndarray
+    typical: np.ndarray  # the mean, over the samples, of each one's largest magnitude
 
     @property
     def magnitude(self) -> np.ndarray:
@@ -31,14 +32,17 @@ def measure_extremes(
 ) -> dict[str, Extremes]:
     probe, channelwise = Probe(model, [*tensors, *by_channel]), set(by_channel)
     found: dict[str, Extremes] = {}
-    for feeds in samples.batches("Measuring ranges"):
+    for count, feeds in enumerate(samples.batches("Measuring ranges"), 1):
         for name, values in probe(feeds).items():
             axes = (0, *range(2, values.ndim)) if name in channelwise else None
             low, high = values.min(axes, initial=0), values.max(axes, initial=0)
             if not np.isfinite([low, high]).all():
                 raise ValueError(f"tensor {name!r} is not finite on a calibration sample")
-            before = found.get(name, Extremes(low, high))
-            found[name] = Extremes(np.minimum(before.low, low), np.maximum(before.high, high))
+            before = found.get(name, Extremes(low, high, np.zeros_like(low)))
+            typical = before.typical + (np.maximum(-low, high) - before.typical) / count
+            found[name] = Extremes(
+                np.minimum(before.low, low), np.maximum(before.high, high), typical
+            )
     return found
 
 

@@ -1,6 +1,6 @@
 """Rescales channels between layers, which leaves the float model's function as it was.
 
-    conv ─► relu ─► conv      becomes      conv × f ─► relu ─► conv ÷ f
+    conv ─► relu ─► conv      becomes      conv * f ─► relu ─► conv / f
 
 A tensor has one scale, so its largest channel sets the steps of all the others. Each channel's
 factor splits its excess evenly between the tensor and the weights that read it, as in Nagel et al.,
@@ -23,8 +23,9 @@ FACTORS_KEY = "tvm_cudnn_int8.channel_factors"
 # These commute with a positive factor for each channel.
 _PASSING = {"Relu", "LeakyRelu", "Add", "Sub", "MaxPool", "AveragePool", "GlobalAveragePool"}
 _DROPPING_AXES = {"Flatten", "Reshape", "Squeeze", "ReduceMean"}
-# A channel that the samples hardly woke may still be large on other data.
 _LEAST_SHARE = 1 / 32
+# A channel is steady if its peak on a typical sample is this much of its peak on any.
+_STEADY = 0.5
 
 
 @dataclass
@@ -103,12 +104,19 @@ def _weight_shares(layer: Layer) -> np.ndarray:
     return _shares(np.abs(layer.grouped()).max(3)).max(1).ravel()
 
 
+def _value_shares(extremes: Extremes) -> np.ndarray:
+    """A channel that few samples wake may be far larger on other data, so it counts as large."""
+    magnitude = np.maximum(extremes.magnitude, np.finfo(np.float32).tiny)
+    trust = np.minimum(1, extremes.typical / magnitude / _STEADY)
+    return np.maximum(_shares(magnitude), _LEAST_SHARE) ** trust
+
+
 def equalize(channels: Channels, extremes: Mapping[str, Extremes]) -> np.ndarray:
     """Rescales the layers, and the extremes of those tensors that have any. Returns the factors."""
     measured = [extremes[name] for name in channels.tensors if name in extremes]
-    values = np.max([_shares(one.magnitude) for one in measured], 0)
+    values = np.max([_value_shares(one) for one in measured], 0)
     weights = np.max([_weight_shares(layer) for layer in channels.readers], 0)
-    factors = np.sqrt(np.maximum(weights, _LEAST_SHARE) / np.maximum(values, _LEAST_SHARE))
+    factors = np.sqrt(np.maximum(weights, _LEAST_SHARE) / values)
     channels.rescale(factors)
     for one in measured:
         one.low, one.high = one.low * factors, one.high * factors

@@ -18,7 +18,7 @@ SELECTING = {
     *("MaxPool", "GlobalMaxPool", "Concat", "Split", "Slice", "Identity", "Pad"),
     *("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze", "DepthToSpace", "SpaceToDepth"),
 }
-AVERAGING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "Resize"}
+_AVERAGING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "Resize"}
 _BINARY = {"Add", "Sub", "Mul"}
 # These become steps of the layer before them.
 _ELEMENTWISE = {
@@ -45,6 +45,9 @@ class _Placer:
         if node.op_type == "Concat":
             return len(self.operands(node)) == len(node.input)
         return node.op_type in SELECTING and bool(self.operands(node))
+
+    def is_averaging(self, node: onnx.NodeProto) -> bool:
+        return node.op_type in _AVERAGING and bool(self.operands(node))
 
     def store(self, tensor: str) -> None:
         """Along with the tensors that it selects from."""
@@ -83,7 +86,7 @@ class _Placer:
         """The node joins the later of its operands' layers, and the other one waits in memory."""
         waiting, joined = sorted(self.operands(node), key=lambda x: self.lateness(self.root(x)))
         source = self.network.producers.get(self.root(waiting))
-        # An activation such as SiLU reads one value twice. A gate is one pixel, too small to matter.
+        # An activation such as SiLU reads one value twice. A gate's one pixel can stay float.
         is_gate = set(self.network.shape(waiting)[2:]) == {1} and node.op_type == "Mul"
         if self.root(waiting) == self.root(joined) or is_gate:
             return
@@ -97,9 +100,7 @@ class _Placer:
                 for name in filter(self.network.is_activation, node.output):
                     if self.network.consumers[name]:
                         self.store(name)
-            elif node.name in self.network.layers:
-                self.store(node.input[0])
-            elif node.op_type in AVERAGING and self.operands(node):
+            elif node.name in self.network.layers or self.is_averaging(node):
                 self.store(node.input[0])
         for node in nodes:
             if node.op_type in _BINARY and len(self.operands(node)) == 2:

@@ -28,12 +28,16 @@ class Samples:
     read: Callable[[], Iterator[Feeds]]  # gives each sample, with no batch axis
     skipped: int = 0
 
+    @property
+    def batch_size(self) -> int:
+        return self.inputs[0].fixed_batch or 1
+
     def describe_skipped(self) -> str:
         return f"Skipped {self.skipped} of {self.skipped + self.count} files, which are not images."
 
     def batches(self, description: str) -> Iterator[Feeds]:
-        """Of the model's own size, or else of one. A short last batch repeats its samples."""
-        size = self.inputs[0].fixed_batch or 1
+        """A short last batch repeats its samples."""
+        size = self.batch_size
         group = []
         for index, sample in enumerate(track(self.read(), description, self.count), 1):
             group.append(sample)

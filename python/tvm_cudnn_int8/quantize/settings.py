@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 METHODS = ("mse", "percentile", "entropy", "minmax")
 
@@ -15,6 +16,15 @@ class Settings:
     float16: tuple[str, ...] = ()
     bias_correction: bool = True
     equalization: bool = True
+
+    @classmethod
+    def choose(cls, method: str | None, percentile: float | None, **others: Any) -> Settings:
+        """A percentile alone is enough to ask for that method."""
+        if percentile is None:
+            return cls(method or cls.method, **others)
+        if method not in (None, "percentile"):
+            raise ValueError(f"the method {method!r} takes no percentile")
+        return cls("percentile", percentile, **others)
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
