@@ -40,21 +40,22 @@ def compile(
     """Compiles a quantized model. No GPU is needed until the result is called.
 
     Args:
-        model: the path of an ONNX file, an ONNX model, or a Relax module.
+        model: the path of a model file, an ONNX model, or a Relax module.
         target: a CUDA target, as a Target, a dict, a tag or a string with flags.
         device: "cuda" (the default), "cuda:N", or "cpu" for the reference executor.
-        input_shapes: shapes by input name, in place of those that an ONNX model states.
+        input_shapes: shapes by input name, in place of those that a model file states.
     """
     from .importers import import_model
     from .relax.partition import partition
 
     target = cuda_target(target)
+    arch = str(target.attrs["arch"])
     mod = import_model(model, input_shapes)
     with _options_for(device):
         if executor_in_force() == "reference":
             target = tvm.target.Target("llvm")
         executable = tvm.compile(partition(mod, target.kind.name), target)
-    return Model(executable.mod, device)
+    return Model(executable.mod, device, arch=arch)
 
 
 def load(path: str | os.PathLike[str], *, device: str | None = None) -> Model:
@@ -66,7 +67,7 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Model:
         device: "cuda", "cuda:N" or "cpu". By default, the kind that it was compiled for.
     """
     file = Path(path).resolve()
-    if not is_elf(file):
+    if file.is_dir() or not is_elf(file):
         raise ValueError(f"{path} is not a compiled library")
     # The system's loader would answer a path that it has seen with the old contents.
     with tempfile.TemporaryDirectory() as folder, _options_for(device):

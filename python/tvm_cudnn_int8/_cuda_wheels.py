@@ -54,11 +54,12 @@ def offer_headers_to_tvm() -> None:
 
     @functools.wraps(find_toolkit)
     def find_cuda_path() -> str:
-        try:
-            return find_toolkit()
-        except RuntimeError:
-            for include in wheel_folders("cu13/include"):
-                return _toolkit_of_wheels(include).name
-            raise
+        # TVM takes the folder above any nvcc for a toolkit, even if that nvcc is only a link.
+        with contextlib.suppress(RuntimeError):
+            if Path(toolkit := find_toolkit(), "include", "cuda_runtime.h").is_file():
+                return toolkit
+        for include in wheel_folders("cu13/include"):
+            return _toolkit_of_wheels(include).name
+        return find_toolkit()
 
     nvcc.find_cuda_path = find_cuda_path

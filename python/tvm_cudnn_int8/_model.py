@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import shutil
-import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,13 @@ import tvm
 from tvm.runtime.vm import VirtualMachine
 
 from . import _runtime
+from ._exchange import exchange_for
+from ._options import given_options, options
+from ._ptx import imports_packer
+from ._replacing import replacing
 from ._report import Report, report_from_dict
 from ._signature import Input, bind_arguments, check_named_sizes
-from ._targets import parse_device
+from ._targets import OLDEST_ARCH, parse_device
 
 NEEDS_GPU = (
     "this library has ops that TVM compiled for CUDA, so it needs a GPU. "
@@ -28,29 +31,36 @@ NEEDS_GPU = (
 )
 
 
-def _converter_to_kind_of(example: Any) -> Callable[[Any], Any]:
-    """Gives results the type of the caller's arrays."""
-    if isinstance(example, np.ndarray):
-        return lambda tensor: tensor.numpy()
-    package = sys.modules[type(example).__module__.partition(".")[0]]
-    if isinstance(example, tvm.runtime.Tensor) or not hasattr(package, "from_dlpack"):
-        return lambda tensor: tensor
-    return lambda tensor: (
-        tensor if isinstance(tensor, type(example)) else package.from_dlpack(tensor)
-    )
+def _unpickle(library: bytes, device: str | None, settings: Mapping[str, Any]) -> Model:
+    from ._api import load
+
+    with tempfile.TemporaryDirectory() as folder, options(**settings):
+        path = Path(folder, "model.so")
+        path.write_bytes(library)
+        return load(path, device=device)
 
 
 class Model:
     """Made by `compile` and `load`. Call it with its inputs, by position or by name.
 
     numpy arrays are copied to the device, and numpy arrays come back. Other DLPack tensors must be
-    on the model's device, and are used without a copy. Several outputs come back as a tuple.
+    on the model's device, and are used without a copy, on their library's current stream. Several
+    outputs come back as a tuple.
     One image with no batch axis gives results with none.
     The first call at each batch size tunes for the GPU, unless the cache has the choices.
+    It pickles as its library, its device and its options.
     """
 
-    def __init__(self, module: tvm.runtime.Module, device: str | None, file: Path | None = None):
+    def __init__(
+        self,
+        module: tvm.runtime.Module,
+        device: str | None,
+        file: Path | None = None,
+        arch: str = OLDEST_ARCH,
+    ):
         self._module = module
+        self._arch = arch
+        self._settings = device, dict(given_options())
         self._program = _runtime.find_program(module)
         if self._program is None:
             raise ValueError(f"{file} was not compiled with -libs=cudnn")
@@ -78,28 +88,30 @@ class Model:
         arguments = list(map(self._to_device, self._inputs, given))
         if len(arguments) > 1:
             check_named_sizes(self._inputs, arguments)
-        example = given[0] if given and hasattr(given[0], "__dlpack__") else np.empty(0)
-        convert = _converter_to_kind_of(example)
+        exchange = exchange_for(given[0] if given else np.empty(0))
+        convert = exchange.result
 
         def convert_all(result: Any) -> Any:
             if not hasattr(result, "__dlpack__"):
                 return tuple(map(convert_all, result))
             return convert(result)[0] if single and result.shape[:1] == (1,) else convert(result)
 
-        return convert_all(main(*arguments))
+        return convert_all(exchange.call(main, arguments, self._device))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a library that carries our runtime. If that fails, an older file stays whole."""
-        destination = Path(path)
-        if not destination.parent.is_dir():
-            raise FileNotFoundError(f"there is no folder {destination.parent}")
-        with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
-            partial = Path(folder, "model.so")
+        with replacing(path, "model.so") as partial:
             if self._file is None:
-                self._module.export_library(str(partial))
+                packer = imports_packer(self._module, self._arch)
+                self._module.export_library(str(partial), fpack_imports=packer)
             else:
                 shutil.copy(f"/proc/self/fd/{self._file}", partial)
-            partial.replace(destination)
+
+    def __reduce__(self) -> tuple[Callable[..., Model], tuple[Any, ...]]:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.so")
+            self.save(path)
+            return _unpickle, (path.read_bytes(), *self._settings)
 
     def _query(self, name: str, *arguments: Any) -> Any:
         return _runtime.query(self._program, name, *arguments)
@@ -140,4 +152,4 @@ class Model:
                 f"input {spec.name!r} is on {getattr(data, 'device', 'another device')}, "
                 f"and the model is on {self._device}: move it there, or pass a numpy array"
             )
-        return data.contiguous() if hasattr(data, "contiguous") else data
+        return exchange_for(data).dense(data)

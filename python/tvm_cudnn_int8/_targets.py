@@ -9,7 +9,7 @@ from typing import Any
 
 import tvm
 
-_OLDEST_ARCH = "sm_75"
+OLDEST_ARCH = "sm_75"
 
 
 def _parse_flags(text: str) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def _default_arch(model: str | None) -> str:
     if arch := model and _arch_of_model(model):
         return arch
     gpu = tvm.cuda(0)
-    return f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else _OLDEST_ARCH
+    return f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else OLDEST_ARCH
 
 
 def cuda_target(target: tvm.target.Target | dict[str, Any] | str) -> tvm.target.Target:

@@ -1,0 +1,69 @@
+"""Exports the kernels that TVM made for declined ops as PTX, which the driver alone can load.
+
+Without a GPU, TVM exports their CUDA source, and compiles it on load through its Python package.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import struct
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+
+from ._runtime import modules_in
+
+# NVRTC names its own release, which an older CUDA 13 driver would refuse.
+_PTX_VERSION = b".version 9.0"
+_ASSEMBLY = """\
+.section .rodata
+.balign 64
+.globl __tvm_ffi__library_bin
+__tvm_ffi__library_bin:
+.incbin {path}
+.section .note.GNU-stack,"",@progbits
+"""
+
+
+def _sized(data: bytes) -> bytes:
+    return struct.pack("<Q", len(data)) + data
+
+
+def _with_ptx(modules: bytes, source: str, arch: str) -> bytes:
+    """A CUDA module is saved as its kind, then its format, functions and code, after their size."""
+    from tvm.support import nvcc
+
+    cuda, code = _sized(b"cuda"), _sized(source.encode())
+    for match in re.finditer(re.escape(cuda) + b"(.{8})" + re.escape(cuda), modules, re.DOTALL):
+        end = match.end(1) + struct.unpack("<Q", match[1])[0]
+        if modules.endswith(code, 0, end):
+            ptx = bytes(nvcc.compile_cuda(source, "ptx", arch))
+            ptx = re.sub(rb"\.version 9\.\d+", _PTX_VERSION, ptx, count=1)
+            module = _sized(b"ptx") + modules[match.end() : end - len(code)] + _sized(ptx)
+            return modules[: match.start(1)] + _sized(module) + modules[end:]
+    return modules  # it holds a binary already
+
+
+def imports_packer(root: tvm_ffi.Module, arch: str) -> Callable[..., str] | None:
+    """For `export_library`'s `fpack_imports`. None if TVM has no kernels here."""
+    sources = [one.inspect_source("cuda") for one in modules_in(root) if one.kind == "cuda"]
+
+    def pack(module: tvm_ffi.Module, _is_system: bool, _prefix: str, folder: str) -> str:
+        packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module)
+        modules = packed.numpy().tobytes()[8:]
+        for source in sources:
+            try:
+                modules = _with_ptx(modules, source, arch)
+            except RuntimeError as error:
+                message = f"the library will need TVM's Python package to load, since: {error}"
+                warnings.warn(message, stacklevel=4)
+        data, assembly = Path(folder, "modules.bin"), Path(folder, "modules.s")
+        data.write_bytes(_sized(modules))
+        assembly.write_text(_ASSEMBLY.format(path=json.dumps(str(data), ensure_ascii=False)))
+        return str(assembly)
+
+    return pack if sources else None
