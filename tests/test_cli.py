@@ -8,22 +8,17 @@ import pytest
 import tvm
 from PIL import Image
 
+import tvm_cudnn_int8 as ci8
+from support.commands import command_runner, resnet_with_a_declined_op
 from support.models import images, run_onnxruntime, small_resnet
 from support.processes import run_python
-from tvm_cudnn_int8.cli import main
 
 
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in a folder with float.onnx, int8.onnx and x.npy, and returns its output."""
     monkeypatch.chdir(tmp_path)
-
-    def run(command, status=0):
-        capsys.readouterr()
-        assert main(command.split()) == status
-        printed = capsys.readouterr()
-        return printed.err if status else printed.out
-
+    run = command_runner(capsys)
     onnx.save(small_resnet(), "float.onnx")
     np.save("x.npy", images(4))
     run("quantize float.onnx --calibration x.npy -o int8.onnx")
@@ -71,7 +66,7 @@ def test_photos(cli, tmp_path):
 
 
 def test_inspect_names_what_is_declined(cli):
-    onnx.save(small_resnet(batch=1, softmax=True), "float.onnx")
+    onnx.save(resnet_with_a_declined_op(batch=1), "float.onnx")
     cli("quantize float.onnx --calibration x.npy -o int8.onnx")
     cli("compile int8.onnx -o model.so --target nvidia/nvidia-t4")
     for source in ("int8.onnx", "model.so"):
@@ -80,8 +75,12 @@ def test_inspect_names_what_is_declined(cli):
         assert [(d["name"], d["reason"]) for d in report["declined"]] == [
             ("last", "the engine has no such op")
         ]
+        assert "docs/supported.md" in report["declined"][0]["advice"]
+        (second,) = (x for x in report["region_details"][0]["layers"] if x["name"] == "second")
+        assert (second["op"], second["input_dtype"]) == ("conv", "uint8")
+        assert second["output"] == "uint8[16,16,16]" and "add" in second["fused"]
     printed = cli("inspect model.so")
-    assert "  second\n" in printed and "softmax (last)" in printed
+    assert "  second\n" in printed and "sin (last)" in printed and "Replace it with" in printed
     assert "compile the model with" in cli("run model.so --input x.npy --device cpu", status=1)
 
 
@@ -92,9 +91,21 @@ def test_bench(cli, device):
         assert result["images_per_second"] * result["milliseconds"] == pytest.approx(
             1e3 * result["batch"]
         )
+        latencies = result["latency_milliseconds"]
+        assert list(latencies) == ["min", "p50", "p90", "p99", "max"]
+        assert sorted(latencies.values()) == list(latencies.values()) and latencies["min"] > 0
         assert len(result["regions"]) == (device == "cuda")
     printed = cli(f"bench int8.onnx --profile --device {device}")
     assert printed.startswith("batch 1: ") and ("second" in printed) == (device == "cuda")
+
+
+def test_quantize_options_reach_the_quantizer(cli):
+    flags = "--percentile 99 --symmetric --float16 head --no-bias-correction --no-equalization"
+    result = json.loads(cli(f"quantize float.onnx --calibration x.npy -o out.onnx {flags} --json"))
+    assert (result["int8_layers"], result["float16_layers"]) == (["first", "second"], ["head"])
+    settings = {"symmetric": True, "bias_correction": False, "equalization": False}
+    expected = ci8.quantize("float.onnx", "x.npy", percentile=99, float16=["head"], **settings)
+    assert onnx.load("out.onnx") == expected
 
 
 def test_bench_rebatches_a_model_but_not_a_library(cli):
@@ -122,6 +133,13 @@ def test_bench_rebatches_a_model_but_not_a_library(cli):
         ("run int8.onnx --input x.npy --device gpu", "'cuda', 'cuda:N' or 'cpu'"),
         ("run int8.onnx --input x.npy --device cuda:99", "no usable GPU"),
         ("quantize float.onnx --calibration small.npy -o out.onnx", "must be float32"),
+        ("quantize float.onnx --calibration x.npy -o nowhere/out.onnx", "no folder"),
+        ("quantize float.onnx --calibration x.npy -o out.onnx --float16 third", "nearest are"),
+        ("quantize float.onnx --calibration empty -o out.onnx --resize 8", "at least 32"),
+        ("compare int8.onnx float.onnx --input x.npy", "the float model first"),
+        ("compare float.onnx text.so --input x.npy", "needs the model that it came from"),
+        ("cache import x.npy", "not an exported cache"),
+        ("cache export out.zip --cache-dir empty", "is empty"),
         ("quantize float.onnx --calibration empty -o out.onnx", "no samples"),
     ],
 )

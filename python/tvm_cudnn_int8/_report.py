@@ -7,7 +7,7 @@ from typing import Any
 
 
 class DeclinedWarning(UserWarning):
-    """A quantized convolution was left to TVM, which runs it slowly."""
+    """A quantized convolution will be slow: it was left to TVM, or has to run in float."""
 
 
 @dataclasses.dataclass(frozen=True)

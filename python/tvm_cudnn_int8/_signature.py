@@ -28,6 +28,14 @@ class Input:
     def fixed_batch(self) -> int | None:
         return self.shape[0] if self.shape and isinstance(self.shape[0], int) else None
 
+    def narrowed_to(self, other: Input) -> Input:
+        """With the sizes that it leaves open and the other fixes."""
+        if not self.shape or len(self.shape) != len(other.shape or ()):
+            return self
+        sizes = zip(self.shape, other.shape or (), strict=True)
+        shape = tuple(ours if isinstance(ours, int) else theirs for ours, theirs in sizes)
+        return dataclasses.replace(self, shape=shape)
+
     def _accepts(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
             return True

@@ -14,6 +14,8 @@ from ._signature import Input
 
 _SAMPLE_SECONDS = 0.02
 _TOTAL_SECONDS = 1.0
+_LATENCY_CALLS = 5, 2000
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 def _random_input(spec: Input, batch: int | None, random: np.random.Generator) -> np.ndarray:
@@ -27,8 +29,12 @@ def _random_input(spec: Input, batch: int | None, random: np.random.Generator) -
     return random.integers(0, 256, shape).astype(spec.dtype)
 
 
+def describe_device(model: Model) -> str:
+    return "the CPU reference" if model._device == tvm.cpu() else model._device.device_name
+
+
 def time_model(model: Model, batch: int | None, profile: bool = False) -> dict[str, Any]:
-    """The median time of a call, among calls that follow each other without a wait."""
+    """Throughput is of calls that follow each other without a wait; latency waits for each."""
     main, device, random = model._main(), model._device, np.random.default_rng(0)
     inputs = [tvm.runtime.tensor(_random_input(s, batch, random), device) for s in model._inputs]
 
@@ -46,6 +52,12 @@ def time_model(model: Model, batch: int | None, profile: bool = False) -> dict[s
     median = statistics.median(seconds_per_call(calls) for _ in range(samples))
     size = inputs[0].shape[0]
     result = {"batch": size, "milliseconds": 1e3 * median, "images_per_second": size / median}
+    count = int(np.clip(_TOTAL_SECONDS / estimate, *_LATENCY_CALLS))
+    latencies = [1e3 * seconds_per_call(1) for _ in range(count)]
+    result["latency_calls"] = count
+    result["latency_milliseconds"] = {
+        name: float(np.percentile(latencies, percent)) for name, percent in _PERCENTILES.items()
+    }
     if profile:
         regions = model._query("profile")
         result["regions"] = [region for region in regions if region]

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from . import bench, compile, demo, inspect, quantize, run
+from . import bench, cache, compare, compile, demo, doctor, inspect, quantize, run
+from .output import printable
 
-_COMMANDS = (demo, quantize, compile, run, inspect, bench)
+_COMMANDS = (demo, quantize, compare, compile, run, inspect, bench, cache, doctor)
 
 
 def _show_warning(message: Warning | str, *_details: Any, **_more: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    print(f"warning: {printable(message)}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.run(arguments)
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ValueError, OSError, RuntimeError, MemoryError, ImportError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         return 1
     return 0

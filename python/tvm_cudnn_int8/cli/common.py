@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import tvm_cudnn_int8 as ci8
 
-from .._images import IMAGENET_MEAN, IMAGENET_STD
-from .._signature import Input
+from .._images import WHOLE_PHOTO_MODES
 
 if TYPE_CHECKING:
+    import onnx
+
     from .._model import Model
 
 
@@ -42,29 +42,61 @@ def add_model(parser: argparse.ArgumentParser, metavar: str, description: str) -
 
 
 def add_model_or_library(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "MODEL_OR_SO", "a quantized ONNX model, or a compiled library")
+    add_model(parser, "MODEL_OR_SO", "a model file, or a compiled library")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cuda, cuda:N, or cpu for the reference executor")
 
 
-def add_normalization(parser: argparse.ArgumentParser) -> None:
-    for flag, default in (("--mean", IMAGENET_MEAN), ("--std", IMAGENET_STD)):
-        parser.add_argument(
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_html(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--html", type=Path, metavar="OUT.html", help="also write one page, with charts"
+    )
+
+
+def add_photo_options(parser: argparse.ArgumentParser) -> None:
+    photos = parser.add_argument_group("photos")
+    photos.add_argument(
+        "--resize",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="|".join(("N", *WHOLE_PHOTO_MODES)),
+        help="the short side before the centre crop, or how to fit the whole photo "
+        "(default: the central 87.5%% fills the input)",
+    )
+    for flag in ("--mean", "--std"):
+        photos.add_argument(
             flag,
             type=float,
             nargs=3,
-            default=default,
             metavar=("R", "G", "B"),
-            help="normalizes photos, whose pixels run from 0 to 1 (default: ImageNet's)",
+            help="normalizes pixels that run from 0 to 1 (default: ImageNet's)",
         )
+    photos.add_argument("--bgr", action="store_true", help="put blue first, after normalizing")
+
+
+def photo_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("resize", "mean", "std", "bgr")}
 
 
 def is_library(path: Path) -> bool:
     from .._runtime import is_elf
 
-    return is_elf(path) or path.suffix == ".so"
+    return not path.is_dir() and (is_elf(path) or path.suffix == ".so")
+
+
+def read_network(path: Path, input_shapes: dict[str, list[int]]) -> onnx.ModelProto:
+    from ..importers import read_model
+
+    if is_library(path):
+        raise ValueError(
+            f"{path} is a compiled library, and this needs the model that it came from"
+        )
+    return read_model(path, input_shapes)
 
 
 def open_model(path: Path, input_shapes: dict[str, list[int]], device: str | None) -> Model:
@@ -75,24 +107,9 @@ def open_model(path: Path, input_shapes: dict[str, list[int]], device: str | Non
     return ci8.load(path, device=device)
 
 
-def read_arrays(path: Path, inputs: Sequence[Input]) -> dict[str, np.ndarray]:
-    """An .npy file holds the one input; an .npz file holds the inputs by name."""
-    try:
-        loaded = np.load(path, mmap_mode="r")
-        arrays = {inputs[0].name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise ValueError(f"{path} is not a whole .npy or .npz file of plain arrays") from None
-    names = [spec.name for spec in inputs]
-    if len(names) == len(arrays) == 1:
-        return {names[0]: next(iter(arrays.values()))}
-    if set(arrays) != set(names):
-        raise ValueError(f"the model's inputs are {names}: give them by name in an .npz file")
-    return arrays
-
-
 def format_classes(logits: np.ndarray, labels: Sequence[str] | None = None) -> str:
     """The five highest scores of one image."""
     lines = []
-    for index in np.argsort(-logits, kind="stable")[:5]:
+    for index in np.argsort(-logits.astype(np.float64), kind="stable")[:5]:
         lines.append(f"  {logits[index]:9.3f}  {labels[index] if labels else f'class {index}'}")
     return "\n".join(lines)

@@ -8,10 +8,11 @@ from pathlib import Path
 import tvm_cudnn_int8 as ci8
 
 from . import common
+from .output import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_model(parser, "MODEL", "a quantized ONNX model")
+    common.add_model(parser, "MODEL", "a quantized model: ONNX, TFLite or .pt2")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.so")
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
@@ -28,5 +29,5 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.model, arguments.target, device=arguments.device, input_shapes=shapes
     )
     model.save(arguments.output)
-    print(model.report)
-    print(f"Wrote {arguments.output}.")
+    say(model.report)
+    say(f"Wrote {arguments.output}.")

@@ -79,8 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
     import tvm
 
     from .._resnet50 import build_resnet50, checkpoint_parameters, seeded_parameters
-    from .._timing import time_model
-    from ..quantize import quantize_model
+    from .._timing import describe_device, time_model
 
     folder = _photo_folder()
     photo = arguments.photo or folder / "chelsea.png"
@@ -92,16 +91,15 @@ def run(arguments: argparse.Namespace) -> None:
         checkpoint_parameters(checkpoint) if checkpoint else seeded_parameters()
     )
     print(f"Quantizing on {len(_CALIBRATION_PHOTOS)} photos from scikit-image...", flush=True)
-    quantized = quantize_model(network, lambda: _calibration_batches(folder), symmetric=False)
+    quantized = ci8.quantize(network, _calibration_batches(folder))
     print("Compiling for cuda -libs=cudnn...", flush=True)
     model = ci8.compile(quantized, "cuda -libs=cudnn")
     model.save(arguments.output)
     print(f"{model.report}\nExported {arguments.output}.")
 
-    if tvm.cuda(0).exist:
-        where = tvm.cuda(0).device_name
-    else:
+    if not tvm.cuda(0).exist:
         print("There is no GPU here, so the CPU reference runs that library.")
-        model, where = ci8.load(arguments.output, device="cpu"), "the CPU reference"
+        model = ci8.load(arguments.output, device="cpu")
     print(f"\n{photo.name}\n{common.format_classes(model(image)[0], labels)}\n", flush=True)
-    print(f"Latency at batch 1 on {where}: {time_model(model, 1)['milliseconds']:.3f} ms")
+    milliseconds = time_model(model, 1)["milliseconds"]
+    print(f"Latency at batch 1 on {describe_device(model)}: {milliseconds:.3f} ms")

@@ -3,16 +3,66 @@
 from __future__ import annotations
 
 import argparse
-import json
+from typing import Any
 
 from .._report import report_from_dict
 from .._signature import Input
 from . import common
+from .advice import advice_for
+from .output import megabytes, on_terminal, print_json, print_table, say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model_or_library(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    common.add_json(parser)
+
+
+def _layer(layer: dict[str, Any]) -> dict[str, Any]:
+    """A signature reads: input -> op; step; step -> output."""
+    source, body, result = layer["signature"].split(" -> ")
+    op, *steps = body.split("; ")
+    return {
+        "name": layer["name"],
+        "signature": layer["signature"],
+        "op": op.split()[0],
+        "fused": [step.split()[0] for step in steps],
+        "input": source,
+        "output": result,
+        "input_dtype": source.partition("[")[0],
+        "output_dtype": result.partition("[")[0],
+    }
+
+
+def _print_region(index: int, region: dict[str, Any]) -> None:
+    layers = region["layers"]
+    say(
+        f"\nRegion {index}: {len(layers)} layers, "
+        f"{megabytes(region['constant_bytes'])} of constants, "
+        f"{megabytes(region['arena_bytes_per_image'])} of arena an image"
+    )
+    if not on_terminal():
+        say("\n".join(f"  {layer['name']}\n      {layer['signature']}" for layer in layers))
+        return
+    print_table(
+        ("Layer", "Op and fused steps", "Input [H,W,C]", "Output"),
+        (
+            (one["name"], ", ".join([one["op"], *one["fused"]]), one["input"], one["output"])
+            for one in layers
+        ),
+    )
+
+
+def _print_declined(declined: list[dict[str, str]]) -> None:
+    say("Left to TVM:" if declined else "Nothing is left to TVM.")
+    by_reason: dict[tuple[str, str, str], list[str]] = {}
+    for node in declined:
+        by_reason.setdefault((node["op"], node["reason"], node["advice"]), []).append(node["name"])
+    rows = [(", ".join(dict.fromkeys(names)), *key) for key, names in by_reason.items()]
+    if rows and on_terminal():
+        print_table(("Nodes", "Op", "Reason", "What to do"), rows)
+        return
+    for names, op, reason, advice in rows:
+        say(f"  {op} ({names}): {reason}\n      {advice}")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -22,29 +72,26 @@ def run(arguments: argparse.Namespace) -> None:
         program = _runtime.read_program(arguments.model)
     else:
         program = common.open_model(arguments.model, dict(arguments.input_shape), None)._program
-    regions, metadata = _runtime.query(program, "describe", 1), _runtime.query(program, "metadata")
+    metadata = _runtime.query(program, "metadata")
     report = report_from_dict(metadata["report"])
+    declined = [
+        {**node, "advice": advice_for(node["reason"])} for node in report.to_dict()["declined"]
+    ]
+    regions = [
+        {
+            "layers": list(map(_layer, region["layers"])),
+            "constant_bytes": region["constant_bytes"],
+            "arena_bytes_per_image": region["arena_bytes"],
+        }
+        for region in _runtime.query(program, "describe", 1)
+    ]
     if arguments.json:
-        details = [
-            {
-                "layers": [
-                    {key: layer[key] for key in ("name", "signature")} for layer in r["layers"]
-                ],
-                "constant_bytes": r["constant_bytes"],
-                "arena_bytes_per_image": r["arena_bytes"],
-            }
-            for r in regions
-        ]
-        print(json.dumps({**report.to_dict(), "region_details": details}, indent=2))
+        details = {"declined": declined, "inputs": metadata["inputs"], "region_details": regions}
+        print_json({**report.to_dict(), **details})
         return
     for spec in map(Input.from_dict, metadata["inputs"]):
-        print(f"Input {spec.name}: {spec}")
+        say(f"Input {spec.name}: {spec}")
     for index, region in enumerate(regions):
-        print(
-            f"\nRegion {index}: {len(region['layers'])} layers, "
-            f"{region['constant_bytes'] / 1e6:.2f} MB of constants, "
-            f"{region['arena_bytes'] / 1e6:.2f} MB of arena an image"
-        )
-        for layer in region["layers"]:
-            print(f"  {layer['name']}\n      {layer['signature']}")
-    print(f"\n{report}")
+        _print_region(index, region)
+    say(f"\n{str(report).splitlines()[0]}")
+    _print_declined(declined)

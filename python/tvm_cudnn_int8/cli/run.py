@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._arrays import holds_arrays, read_arrays, save_arrays
 from .._images import Preprocessor, open_photo
 from . import common
+from .output import say
 
 if TYPE_CHECKING:
     from .._model import Model
@@ -32,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--output", type=Path, metavar="Y.npy|Y.npz", help="where to save the result"
     )
     common.add_device(parser)
-    common.add_normalization(parser)
+    common.add_photo_options(parser)
 
 
 def _flatten(result: Any) -> list[np.ndarray]:
@@ -40,7 +41,7 @@ def _flatten(result: Any) -> list[np.ndarray]:
 
 
 def _run_on_photos(model: Model, arguments: argparse.Namespace) -> list[np.ndarray]:
-    preprocess = Preprocessor.for_inputs(model._inputs, arguments.mean, arguments.std)
+    preprocess = Preprocessor.for_inputs(model._inputs, **common.photo_settings(arguments))
     paths = arguments.input
     batch = model._inputs[0].fixed_batch or min(len(paths), _PHOTOS_PER_CALL)
     results = []
@@ -51,38 +52,25 @@ def _run_on_photos(model: Model, arguments: argparse.Namespace) -> list[np.ndarr
     return [np.concatenate(parts)[: len(paths)] for parts in zip(*results, strict=True)]
 
 
-def _save(outputs: dict[str, np.ndarray], path: Path) -> None:
-    if path.suffix.lower() == ".npz":
-        with zipfile.ZipFile(path, "w") as archive:  # np.savez reserves some names
-            for name, array in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
-                    np.save(stream, array)
-    elif len(outputs) == 1:
-        with path.open("wb") as stream:
-            np.save(stream, next(iter(outputs.values())))
-    else:
-        raise ValueError(f"the model has {len(outputs)} outputs: save them to an .npz file")
-
-
 def run(arguments: argparse.Namespace) -> None:
     model = common.open_model(arguments.model, dict(arguments.input_shape), arguments.device)
-    photos = not any(path.suffix.lower() in (".npy", ".npz") for path in arguments.input)
+    photos = not any(map(holds_arrays, arguments.input))
     if photos:
         results = _run_on_photos(model, arguments)
     elif len(arguments.input) == 1:
-        results = _flatten(model(**common.read_arrays(arguments.input[0], model._inputs)))
+        results = _flatten(model(**read_arrays(arguments.input[0], model._inputs)))
     else:
         raise ValueError("give one .npy or .npz file, or any number of photos")
     names = model._output_names or [f"output{index}" for index in range(len(results))]
     outputs = dict(zip(names, results, strict=True))
 
     if arguments.output:
-        _save(outputs, arguments.output)
+        save_arrays(outputs, arguments.output)
     if photos and len(results) == 1 and results[0].ndim == 2:
         for path, logits in zip(arguments.input, results[0], strict=True):
-            print(f"{path}\n{common.format_classes(logits)}")
+            say(f"{path}\n{common.format_classes(logits)}")
         return
     for name, array in outputs.items():
-        print(f"{name}: {array.dtype}{list(array.shape)}")
+        say(f"{name}: {array.dtype}{list(array.shape)}")
         if not arguments.output:
-            print(np.array2string(array, threshold=64))
+            say(np.array2string(array, threshold=64))

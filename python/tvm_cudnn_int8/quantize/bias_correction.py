@@ -26,8 +26,9 @@ def correct_biases(
     batches = 0
     for feeds in samples.batches("Correcting biases"):
         batches += 1
-        for index, (expected, actual) in enumerate(twins(feeds)):
+        for index, (expected, actual) in enumerate(twins.results(twins.probe(feeds))):
             sums[index] = sums[index] + (actual - expected).mean((0, *range(2, expected.ndim)))
     for (stated, _), total in zip(pairs, sums, strict=True):
         layer = network.layers[stated.node.name]
+        assert layer.bias is not None
         layer.bias = (layer.bias - total / batches).astype(np.float32)

@@ -6,6 +6,7 @@ x ─┬─► layer ─► (the rest of the float model)
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -117,7 +118,10 @@ def _add_twin(editor: Editor, exact: StatedLayer, quantized: StatedLayer, is_add
 
 class Twins:
     def __init__(
-        self, float_model: onnx.ModelProto, pairs: Sequence[tuple[StatedLayer, StatedLayer]]
+        self,
+        float_model: onnx.ModelProto,
+        pairs: Sequence[tuple[StatedLayer, StatedLayer]],
+        also_probed: Sequence[str] = (),
     ) -> None:
         """`pairs` holds layers of the float model, each with its quantized form."""
         editor = Editor(float_model, keep_nodes=True)
@@ -126,9 +130,8 @@ class Twins:
         for exact, quantized in pairs:
             result = exact.node.output[0]
             self._tensors.append((result, _add_twin(editor, exact, quantized, result in added)))
-        self._probe = Probe(editor.model, [name for pair in self._tensors for name in pair])
+        self.probe = Probe(editor.model, [*itertools.chain(*self._tensors), *also_probed])
 
-    def __call__(self, feeds: Feeds) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def results(self, probed: Feeds) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each pair, the float layer's result and its twin's."""
-        values = self._probe(feeds)
-        return ((values[exact], values[twin]) for exact, twin in self._tensors)
+        return ((probed[exact], probed[twin]) for exact, twin in self._tensors)

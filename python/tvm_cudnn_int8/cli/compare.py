@@ -1,0 +1,97 @@
+"""Compare a quantized model with its float one, layer by layer, worst first. Needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import Any
+
+from .._arrays import holds_arrays
+from .._replacing import check_destination
+from . import common
+from .output import percent, print_json, print_table, say, write_page
+
+_SUGGESTED_LAYERS = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser, "FLOAT_MODEL", "the float model")
+    parser.add_argument("quantized", type=Path, metavar="INT8_MODEL", help="its quantized form")
+    parser.add_argument(
+        "--input",
+        type=Path,
+        nargs="+",
+        required=True,
+        metavar="FILE",
+        help="an .npy file, an .npz file of inputs by name, a folder of photos, or photos",
+    )
+    common.add_json(parser)
+    common.add_html(parser)
+    common.add_photo_options(parser)
+
+
+def _suggestion(result: dict[str, Any]) -> str:
+    worst = [layer["name"] for layer in result["layers"] if layer["precision"] == "int8"]
+    return shlex.join(["--float16", *worst[:_SUGGESTED_LAYERS]]) if worst else ""
+
+
+def _print(result: dict[str, Any]) -> None:
+    print_table(
+        ("Layer", "Op", "Type", ">Own error", ">dB", ">Accumulated"),
+        (
+            (
+                *(layer[key] for key in ("name", "op", "precision")),
+                percent(layer["error"]),
+                "-" if layer["snr_db"] is None else f"{layer['snr_db']:.1f}",
+                percent(layer["accumulated_error"]),
+            )
+            for layer in result["layers"]
+        ),
+    )
+    say()
+    if result["unmatched"]:
+        say(f"Not found in the float model: {', '.join(result['unmatched'])}")
+    for output in result["outputs"]:
+        same = output["same_class"]
+        classes = "" if same is None else f", and the same class on {same:.1%}"
+        error = f"{percent(output['error'])} error on {result['samples']} samples"
+        say(f"Output {output['name']}: {error}{classes}.")
+    if suggestion := _suggestion(result):
+        say(f"If that is not enough, quantize again with: {suggestion}")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from .._onnx_file import describe_inputs
+    from ..importers.qoperator import expand_qoperators
+    from ..quantize.comparison import compare
+    from ..quantize.samples import open_samples
+
+    if arguments.html:
+        check_destination(arguments.html)
+    shapes, source = dict(arguments.input_shape), arguments.input
+    original = common.read_network(arguments.model, shapes)
+    quantized = common.read_network(arguments.quantized, shapes)
+    expand_qoperators(quantized.graph)
+    if len(source) == 1 and (source[0].is_dir() or holds_arrays(source[0])):
+        source = source[0]
+    inputs = describe_inputs(original)
+    # The quantized model may have been given the sizes that the float one leaves open.
+    for index, other in enumerate(describe_inputs(quantized)[: len(inputs)]):
+        inputs[index] = inputs[index].narrowed_to(other)
+    samples = open_samples(source, inputs, **common.photo_settings(arguments))
+    result = {**compare(original, quantized, samples), "skipped": samples.skipped}
+    if arguments.json:
+        print_json(result)
+    else:
+        if samples.skipped:
+            say(samples.describe_skipped())
+        _print(result)
+    if arguments.html:
+        write_page(
+            arguments.html,
+            "compare.html",
+            names=(arguments.model.name, arguments.quantized.name),
+            suggestion=_suggestion(result),
+            **result,
+        )

@@ -1,0 +1,33 @@
+"""Show the TVM, driver, GPUs, cuDNN and cache that were found, and how to mend each problem."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+
+from .._doctor import examine
+from . import common
+from .output import print_json, print_table, say
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    findings = list(examine())
+    problems = [finding for finding in findings if finding.problem]
+    if arguments.json:
+        print_json({"ok": not problems, "findings": list(map(dataclasses.asdict, findings))})
+        return
+    print_table(
+        ("Part", "State", "Found", "From"),
+        (
+            (one.name, "problem" if one.problem else "ok", one.found or "-", one.path or "")
+            for one in findings
+        ),
+    )
+    for finding in problems:
+        say(f"\n{finding.name}: {finding.problem}\n  Fix: {finding.fix}")
+    if not problems:
+        say("\nNo problems were found.")
