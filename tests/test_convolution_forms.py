@@ -37,6 +37,7 @@ def multiplies_bytes(model):
         ((64, 55, 2, 2), {"stride": 2}),
         ((20, 9, 4, 3), {"stride": (2, 3), "padding": (1, 0, 2, 1), "output_padding": (1, 2)}),
         ((20, 9, 3, 3), {"padding": 1}),
+        ((8, 17, 1, 5), {"stride": (3, 2), "padding": (0, 5, 0, 3), "output_padding": (2, 0)}),
         ((5, 3, 2, 3), {"stride": 4, "padding": 4, "dilation": (3, 1)}),
     ],
 )
@@ -45,6 +46,15 @@ def test_transposed_with_a_scale_for_each_output_channel(backend, shape, attribu
     x = dequantized(net, (2, shape[0], 5, 6), zero_point=11)
     y = net.conv(x, weights(net, shape, axis=1), **{"output_padding": 0, **attributes})
     assert multiplies_bytes(check_all_exact(backend, net, net.quantize(y, 2**-4)))
+
+
+@reference_and_mma
+def test_strided_transposed_convolution_multiplies_no_zeros_and_stores_bytes(backend):
+    net = Net()
+    y = net.conv(net.features(), weights(net, (20, 24, 4, 4), 1), 2, 1, output_padding=0)
+    y = net.round_trip(net.relu(net.add(y, net.random.integers(-8, 8, (24, 1, 1)) / 8)), 2**-4)
+    *_, conv, unfold = layers_of(check_all_exact(backend, net, net.quantize(y, 2**-3)))
+    assert "conv 2x2" in conv["signature"] and unfold["signature"].startswith("int8[12,15,128]")
 
 
 @reference_and_gpu

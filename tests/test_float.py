@@ -58,6 +58,18 @@ def test_float16_sums_are_within_the_bound_for_their_length(backend, out_dtype):
 
 
 @float_tactics
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_transposed_with_a_skip(backend, dtype):
+    net = Net()
+    x, w = (
+        net.input(eighths(net, (2, 9, 4, 5), dtype)),
+        net.constant(eighths(net, (9, 7, 3, 3), dtype)),
+    )
+    y = net.conv(x, w, stride=2, padding=1, output_padding=1)
+    check_all_exact(backend, net, net.add(y, net.resize(net.slice(x, C=(0, 7, 1)), (8, 10))))
+
+
+@float_tactics
 def test_float16_block_keeps_each_rounding(backend):
     net = Net()
     x = net.input(eighths(net, (2, 24, 8, 8), "float16", 64))

@@ -103,11 +103,16 @@ class Reshape:
 
 @dataclass(frozen=True, eq=False)
 class Gather:
-    """The input at rows[y], columns[x], or `fill` where either is -1."""
+    """The input at rows[y], columns[x], or `fill` where either is -1.
+
+    With phases, each input pixel holds a block of that many pixels, one after another and each with
+    its channels padded. The indices then count those.
+    """
 
     rows: np.ndarray
     columns: np.ndarray
     fill: float = 0
+    phases: tuple[int, int] = (1, 1)
 
 
 @dataclass(frozen=True, eq=False)

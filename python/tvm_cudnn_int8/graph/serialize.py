@@ -125,7 +125,12 @@ class _RegionWriter:
             return dataclasses.asdict(op)
         places = {"rows": self.array(op.rows, "int32"), "columns": self.array(op.columns, "int32")}
         if isinstance(op, Gather):
-            return {**places, "fill": op.fill}
+            return {
+                **places,
+                "fill": op.fill,
+                "phase_rows": op.phases[0],
+                "phase_columns": op.phases[1],
+            }
         return {
             **places,
             "row_fractions": self.array(op.rows % 1, "float32"),

@@ -5,9 +5,10 @@ docs/program-format.md defines them, under their names in snake case.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -165,6 +166,12 @@ def wrapped(integers: np.ndarray | float) -> np.ndarray | int:
     """Into int32's range, and still wide enough to be multiplied."""
     narrow = np.asarray(integers).astype(np.int64).astype(np.int32)
     return narrow.astype(np.int64) if narrow.ndim else int(narrow)
+
+
+def map_channels(step: Step, change: Callable[[np.ndarray], Any]) -> Step:
+    """The step for other channels: each of its arrays by channel goes through `change`."""
+    arrays = {name: v for name, v in vars(step).items() if isinstance(v, np.ndarray) and v.ndim}
+    return dataclasses.replace(step, **{name: change(v) for name, v in arrays.items()})
 
 
 def spelled_out(steps: Iterable[Step]) -> list[Step]:

@@ -10,11 +10,18 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..layers import Axis, Window
-from .sampling import flat_rows
+from ..layers import Axis, Conv, Gather, GivenWeights, Window
+from .sampling import flat_rows, gather
+
+if TYPE_CHECKING:
+    from ..lower import Builder, Stored
+
+Weights = np.ndarray | GivenWeights  # OHWI floats or integers, or the caller's
 
 
 def _spread(axis: Axis, size: int, count: int, transposed: bool) -> tuple[np.ndarray, Axis]:
@@ -39,24 +46,52 @@ def _seen_rows(
     return flat_rows(seen, sizes)
 
 
-def plan(
-    axes: Sequence[Axis], sizes: Sequence[int], counts: Sequence[int], transposed: bool, shares: int
-) -> tuple[np.ndarray, np.ndarray, Window]:
-    """The rows and columns to gather, and the window over them.
+@dataclass(frozen=True)
+class Geometry:
+    """Two or three `axes`, with the input's `sizes` and the output's `counts` along them."""
 
-    There are two or three `axes`, with the input's `sizes` and the output's `counts` along them.
-    """
-    if len(axes) == 2 and not transposed and shares == 1:
-        return np.arange(sizes[0]), np.arange(sizes[1]), Window(*axes)
-    *spread, (columns, x) = (
-        _spread(*along, transposed) for along in zip(axes, sizes, counts, strict=True)
-    )
-    rows, y = spread[0]
-    if len(spread) > 1 or (shares > 1 and y.dilation > 1):
-        taps = math.prod(axis.size for _, axis in spread)
-        rows, y = _seen_rows(spread, sizes[:-1], counts[:-1]), Axis(taps, taps)
-    y = dataclasses.replace(y, size=y.size * shares, stride=y.stride * shares)
-    return np.repeat(rows, shares), columns, Window(y, x)
+    axes: Sequence[Axis]
+    sizes: Sequence[int]
+    counts: Sequence[int]
+    groups: int = 1
+    transposed: bool = False
+
+    def _is_plain(self) -> bool:
+        return (
+            len(self.axes) == 2
+            and not self.transposed
+            and all(
+                axis.pad_before >= 0
+                and (size + axis.pad_before + axis.pad_after - axis.extent) // axis.stride + 1
+                == count
+                for axis, size, count in zip(self.axes, self.sizes, self.counts, strict=True)
+            )
+        )
+
+    def plan(self, shares: int) -> tuple[np.ndarray, np.ndarray, Window]:
+        """The rows and columns to gather, and the window over them."""
+        if shares == 1 and self._is_plain():
+            return np.arange(self.sizes[0]), np.arange(self.sizes[1]), Window(*self.axes)
+        along = zip(self.axes, self.sizes, self.counts, strict=True)
+        *spread, (columns, x) = (_spread(*each, self.transposed) for each in along)
+        rows, y = spread[0]
+        if len(spread) > 1 or (shares > 1 and y.dilation > 1):
+            taps = math.prod(axis.size for _, axis in spread)
+            rows, y = _seen_rows(spread, self.sizes[:-1], self.counts[:-1]), Axis(taps, taps)
+        y = dataclasses.replace(y, size=y.size * shares, stride=y.stride * shares)
+        return np.repeat(rows, shares), columns, Window(y, x)
+
+    def prepare(
+        self, builder: Builder, name: str, data: Stored, weights: Weights
+    ) -> tuple[Stored, Conv]:
+        """The engine's convolution, and the data as it must read them."""
+        shares = 1
+        if isinstance(weights, np.ndarray) and weights.dtype.kind != "f":
+            shares = count_shares(weights)
+            weights = _share_out(weights, shares)
+        rows, columns, window = self.plan(shares)
+        data = gather(builder, name, data, Gather(rows, columns, data.zero_point))
+        return builder.in_arena(data), Conv(weights, window, self.groups, data.zero_point)
 
 
 def count_shares(weights: np.ndarray) -> int:
@@ -64,9 +99,8 @@ def count_shares(weights: np.ndarray) -> int:
     return max(1, math.ceil(int(weights.max()) / 127), math.ceil(int(weights.min()) / -128))
 
 
-def share_out(weights: np.ndarray) -> np.ndarray:
+def _share_out(weights: np.ndarray, count: int) -> np.ndarray:
     """OHWI integers as int8, with each row's shares one after another."""
-    count = count_shares(weights)
     if count == 1:
         return weights.astype(np.int8)
     rest, shares = weights.astype(np.int16), []

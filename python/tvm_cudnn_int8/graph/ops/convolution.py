@@ -12,20 +12,20 @@ from ..layers import (
     FLOATS,
     INTEGER_RANGES,
     Axis,
-    Conv,
     Gather,
     GivenWeights,
     Pointwise,
+    Tensor,
     Window,
 )
 from ..op_graph import NCHW, NHWC, Decline, Node, Value
 from ..steps import Affine, Round, Step
 from .arithmetic import widened_bytes
 from .base import Op, origin, plain_layout, require, require_size, require_window
-from .conv_geometry import count_shares, plan, share_out
+from .conv_geometry import Geometry, Weights, count_shares
 from .elementwise import wrap_to
+from .phases import for_each_phase, phase_axis, phase_weights
 from .quantization import Dequantize
-from .sampling import gather
 
 if TYPE_CHECKING:
     from ..lower import Builder, Stored
@@ -125,7 +125,7 @@ class Conv2d(Op):
             self._given_strides(node)
         is_integral = weights.constant and weights.constant.values.dtype.kind in "iu"
         shares = min(count_shares(self._integers(node)), _MAX_SHARES) if is_integral else 1
-        rows, columns, window = self._plan(node, shares)
+        rows, columns, window = self._geometry(node).plan(shares)
         require_size(len(rows), len(columns), data.hwc(self.layouts(node)[0])[2])
         require_window(window, self.layout)
 
@@ -142,30 +142,32 @@ class Conv2d(Op):
             except Decline as why:
                 builder.in_float[node] = str(why)
                 data, in_integers = builder.widened(node.name, data, dtype), False
-        weights: np.ndarray | GivenWeights
-        shares = 1
+        weights: Weights
         if constant is None:
             tensor = builder.given_weights[self.given_weights(node)[0]]
             weights = GivenWeights(tensor, *self._given_strides(node))
         elif in_integers:
-            integers = self._integers(node)
-            weights, shares = share_out(integers), count_shares(integers)
+            weights = self._integers(node)
         else:
             floats = constant.values if constant.scale is None else constant.real()
             weights = self._as_ohwi(floats).astype(dtype)
-        rows, columns, window = self._plan(node, shares)
-        zero_point = data.zero_point + self.zero_point
-        data = builder.in_arena(gather(builder, node.name, data, Gather(rows, columns, zero_point)))
-        return builder.layer(node, Conv(weights, window, self.groups, zero_point), data, steps)
+        data = dataclasses.replace(data, zero_point=data.zero_point + self.zero_point)
+        return self._add_layers(node, builder, data, weights, steps)
 
-    def _plan(self, node: Node, shares: int) -> tuple[np.ndarray, np.ndarray, Window]:
+    def _add_layers(
+        self, node: Node, builder: Builder, data: Stored, weights: Weights, steps: list[Step]
+    ) -> Stored:
+        data, conv = self._geometry(node).prepare(builder, node.name, data, weights)
+        return builder.layer(node, conv, data, steps)
+
+    def _geometry(self, node: Node) -> Geometry:
         axes = [*([self.depth] if self.depth else []), self.window.y, self.window.x]
         layout = self.layouts(node)[0]
         sizes, counts = (
             (value.sizes(layout) if self.depth else value.hwc(layout))[:-1]
             for value in (node.inputs[0], node.output)
         )
-        return plan(axes, sizes, counts, self.is_transposed, shares)
+        return Geometry(axes, sizes, counts, self.groups, self.is_transposed)
 
     def _as_odhwi(self, array: np.ndarray) -> np.ndarray:
         """A view, in which a transposed convolution still has its own meaning of O and I."""
@@ -275,6 +277,23 @@ class Conv2dTranspose(Conv2d):
     def _grouped(self, array: np.ndarray) -> np.ndarray:
         array = self._as_odhwi(array)[:, ::-1, ::-1, ::-1]
         return np.moveaxis(array.reshape(*array.shape[:-1], self.groups, -1), -2, 0)
+
+    def _add_layers(
+        self, node: Node, builder: Builder, data: Stored, weights: Weights, steps: list[Step]
+    ) -> Stored:
+        y, x = self.window.y, self.window.x
+        phases, hwc = (y.stride, x.stride), node.output.hwc(data.layout)
+        is_plain = self.groups == y.dilation == x.dilation == 1 and not self.depth
+        if phases == (1, 1) or not is_plain or isinstance(weights, GivenWeights):
+            return super()._add_layers(node, builder, data, weights, steps)
+        y, height, rows = phase_axis(y, hwc[0])
+        x, width, columns = phase_axis(x, hwc[1])
+        weights = phase_weights(weights, phases)
+        geometry = Geometry((y, x), data.tensor.hwc[:2], (height, width))
+        data, conv = geometry.prepare(builder, node.name, data, weights)
+        folded = Tensor(node.output.dtype, height, width, len(weights))
+        data = builder.compute(node.name, conv, data, folded, for_each_phase(steps, phases))
+        return builder.move(node.name, Gather(rows, columns, phases=phases), data, hwc)
 
 
 class Dense(Conv2d):

@@ -8,6 +8,7 @@ from .drop_copies import drop_copies
 from .drop_unused import drop_unused
 from .fold_padding import fold_padding
 from .fuse import fuse_pointwise
+from .hoist import hoist_over_gathers
 from .place_slices import place_slices
 from .simplify import finish_epilogues, simplify_epilogues
 
@@ -19,6 +20,7 @@ _FUSIONS = [
     fuse_pointwise,
     drop_copies,
     distribute_over_joins,
+    hoist_over_gathers,
 ]
 
 

@@ -9,25 +9,20 @@ of them one layer over the whole is faster.
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
 from ..layers import Join, Layer, LayerGraph, Pointwise, Split, Tensor
-from ..steps import Affine, IntegerAffine, Step, TensorStep
+from ..steps import Step, TensorStep, map_channels
 from .fuse import count_uses, extended
 from .simplify import simplified
 
 
 def _for_channels(step: Step, channels: slice) -> Step:
-    if not isinstance(step, Affine | IntegerAffine):
-        return step
-    fields = {}
-    for name, values in vars(step).items():
-        if np.ndim(values):
-            values = values[channels]
-            fields[name] = values[0].item() if (values == values[0]).all() else values
-    return dataclasses.replace(step, **fields)
+    def select(values: np.ndarray) -> np.ndarray | float:
+        values = values[channels]
+        return values[0].item() if (values == values[0]).all() else values
+
+    return map_channels(step, select)
 
 
 def _layers_by_part(join: Layer) -> list[Layer]:

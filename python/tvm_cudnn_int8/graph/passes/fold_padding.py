@@ -58,7 +58,7 @@ def _sees_the_input(axis: Axis, size: int, count: int) -> bool:
 
 def _window_with_padding(layer: Layer, gather: Layer) -> Window | None:
     op, pad = layer.op, gather.op
-    if not isinstance(pad, Gather) or not isinstance(op, Conv | MaxPool):
+    if not isinstance(pad, Gather) or pad.phases != (1, 1) or not isinstance(op, Conv | MaxPool):
         return None
     y = _padded(op.window.y, pad.rows, gather.input.height)
     x = _padded(op.window.x, pad.columns, gather.input.width)
