@@ -9,8 +9,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import tvm_ffi
-
 
 def wheel_folders(*relative_paths: str) -> list[Path]:
     candidates = (Path(root, "nvidia", path) for root in sys.path for path in relative_paths)
@@ -26,6 +24,7 @@ def _load_from_wheels(pattern: str) -> None:
 def enable_tvm_cuda() -> None:
     """TVM drops CUDA silently if it cannot find cudart, and always in its runtime-only mode."""
     import tvm  # not at the top: importing TVM calls this function, which must exist by then
+    import tvm_ffi  # nor this: TVM 0.19 comes without it
 
     if tvm_ffi.get_global_func("device_api.cuda", allow_missing=True):
         return

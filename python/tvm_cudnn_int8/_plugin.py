@@ -1,13 +1,40 @@
-"""The `tvm.backends` entry point, which TVM calls as the last step of `import tvm`."""
+"""Plugs the package into whichever TVM is installed."""
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import sys
+from pathlib import Path
 
 _registered = False
 
 
+@functools.cache
+def tvm_has_relay() -> bool:
+    """Found out without importing TVM."""
+    spec = importlib.util.find_spec("tvm")
+    folders = spec.submodule_search_locations if spec else None
+    return any(Path(folder, "relay", "__init__.py").is_file() for folder in folders or ())
+
+
+def register_with_relay() -> None:
+    """TVM 0.19 has no entry points, so importing our package calls this."""
+    from . import _cures
+
+    _cures.import_tvm()
+    from . import _runtime_tvm19
+
+    _runtime_tvm19.load_library()
+    if "tvm.relay" in sys.modules:  # not in TVM's runtime-only mode
+        from .relay import hooks
+
+        _cures.cure_compiler()
+        hooks.install()
+
+
 def register() -> None:
+    """The `tvm.backends` entry point, which TVM calls as the last step of `import tvm`."""
     global _registered
     import tvm  # calls this function again, if it is the first import of TVM
 

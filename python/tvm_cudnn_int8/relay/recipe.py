@@ -1,0 +1,80 @@
+"""What a Relay call translates to, and the readers of its types and attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay
+
+from ..graph import ops
+from ..graph.layers import Axis, Window
+from ..graph.ops.base import require
+
+ANY_SIZE = "any"
+
+
+@dataclass(eq=False)
+class Recipe:
+    """An op, on Relay expressions, arrays and the results of other recipes.
+
+    The outermost has the call's type. For the others, `shape` is that of the first input unless it
+    is given.
+    """
+
+    op: ops.Op
+    inputs: Sequence[Any]
+    dtype: str = "float32"
+    shape: Sequence[int | str] | None = None
+
+    def expressions(self) -> list[relay.Expr]:
+        found = []
+        for item in self.inputs:
+            if isinstance(item, Recipe):
+                found += item.expressions()
+            elif not isinstance(item, np.ndarray | np.generic):
+                found.append(item)
+        return found
+
+
+def sizes_of(shape: Sequence[Any]) -> tuple[int | str, ...]:
+    return tuple(int(size) if isinstance(size, tvm.tir.IntImm) else ANY_SIZE for size in shape)
+
+
+def shape_of(expr: relay.Expr) -> tuple[int | str, ...]:
+    return sizes_of(expr.checked_type.shape)
+
+
+def constant_of(expr: relay.Expr, what: str) -> np.ndarray:
+    require(isinstance(expr, relay.Constant), f"its {what} is not a constant")
+    return np.asarray(expr.data.numpy())
+
+
+def one_number(expr: relay.Expr, what: str) -> Any:
+    values = np.unique(constant_of(expr, what))
+    require(values.size == 1, f"its {what} is not one number")
+    return values.item()
+
+
+def axis_of(axis: Any, expr: relay.Expr) -> int:
+    return int(axis) % max(len(shape_of(expr)), 1)
+
+
+def window_of(attrs: Any, sizes: Sequence[Any]) -> Window:
+    require(not any(isinstance(size, str) for size in sizes), "its window is not constant")
+    # One number pads all four sides, and two pad both ends of each axis.
+    pads = [int(pad) for pad in attrs.padding] * (4 // len(attrs.padding))
+    y, x = (
+        Axis(int(sizes[i]), int(attrs.strides[i]), int(attrs.dilation[i]), pads[i], pads[i + 2])
+        for i in (0, 1)
+    )
+    return Window(y, x)
+
+
+def layout_of(attrs: Any, layout: str) -> str:
+    require(attrs.out_layout in ("", layout), "it changes the layout")
+    require(layout in ("NCHW", "NHWC"), f"its layout is {layout}, not NCHW or NHWC")
+    return str(layout)

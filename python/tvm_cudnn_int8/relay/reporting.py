@@ -1,0 +1,92 @@
+"""What a build offloaded, by either route, and what it left to TVM."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import tvm
+from tvm import relay
+
+from .. import _runtime_tvm19 as runtime
+from .._options import executor_in_force
+from .._report import Declined, DeclinedWarning, Report, report_from_dict
+from ..graph.op_graph import Decline
+from ..graph.serialize import serialize_program
+from .expr_graph import is_convolution, kind_of, name_of
+from .linking import COMPILER
+from .partition import open_functions, plan, reasons_of
+from .single_op import OPS, single_op
+from .translate import op_name
+
+_FIELD = "relay_report"
+
+
+def _calls_in(function: relay.Function) -> list[relay.Call]:
+    found: list[relay.Expr] = []
+    relay.analysis.post_order_visit(function.body, found.append)
+    return [expr for expr in found if isinstance(expr, relay.Call)]
+
+
+def _strategy_refusal(call: relay.Call) -> str | None:
+    try:
+        single_op(call.op.name, call.attrs, [a.checked_type for a in call.args], call.checked_type)
+    except Decline as why:
+        return str(why)
+    return None
+
+
+def _region_behind(call: relay.Call, mod: tvm.IRModule) -> relay.Function | None:
+    callee = mod[call.op] if isinstance(call.op, relay.GlobalVar) else None
+    return callee if callee and callee.attrs and callee.attrs.get("Compiler") == COMPILER else None
+
+
+def survey(mod: tvm.IRModule, fused: bool) -> Report:
+    """Of a typed module, after any partitioning. Warns of slow quantized convolutions."""
+    offloaded: list[relay.Call] = []
+    declined: dict[relay.Call, Declined] = {}
+    regions = 0
+    for _, function in open_functions(mod):
+        reasons = reasons_of(plan(function)) if fused else {}
+        otherwise = "no region reaches it" if fused else "fusion is off"
+        for index, call in enumerate(_calls_in(function)):
+            name = op_name(call)
+            reason = _strategy_refusal(call) if name in OPS else reasons.get(call, otherwise)
+            if region := _region_behind(call, mod):
+                regions += 1
+                offloaded += _calls_in(region)
+            elif reason is None:
+                regions += 1
+                offloaded.append(call)
+            elif name and not name.startswith("annotation."):
+                declined[call] = Declined(name_of(call, index), kind_of(call), reason)
+    left = [call for call in declined if is_convolution(call)]
+    # What is left of `qnn` becomes plain convolutions, which the strategy may yet take.
+    slow = [
+        f"\n  {declined[call].name}: {declined[call].reason}"
+        for call in left
+        if op_name(call).startswith("nn.") and "int8" in call.args[0].checked_type.dtype
+    ]
+    if slow:
+        message = f"{len(slow)} quantized convolutions are left to TVM, and will be slow:"
+        warnings.warn(message + "".join(slow[:5]), DeclinedWarning, stacklevel=2)
+    taken = sum(map(is_convolution, offloaded))
+    return Report(taken + len(left), taken, regions, tuple(declined.values()))
+
+
+def as_program(summary: Report) -> bytes:
+    """One with no regions, so that the report is saved with the library."""
+    return serialize_program({}, executor_in_force() or "cuda", {_FIELD: summary.to_dict()})
+
+
+def report(built: Any) -> Report:
+    """What was offloaded, and why the rest was not.
+
+    Args:
+        built: what `relay.build` or `relay.vm.compile` returned, or an exported library, loaded.
+    """
+    root = built if isinstance(built, tvm.runtime.Module) else built.module
+    for program in runtime.programs_in(root):
+        if fields := runtime.query(program, "metadata").get(_FIELD):
+            return report_from_dict(fields)
+    raise ValueError("it was not built for a target with -libs=cudnn")
