@@ -1,9 +1,32 @@
+import ctypes
+import functools
 import os
+from pathlib import Path
 
 import pytest
 
+from tvm_cudnn_int8._plugin import tvm_has_relay
+
 os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
-pytest.register_assert_rewrite("support.running")
+os.environ.setdefault("TOPHUB_LOCATION", "NONE")  # no test downloads tuning logs
+pytest.register_assert_rewrite("support.running", "building")
+
+# Each suite runs in the environment that has its TVM.
+collect_ignore = [path.name for path in Path(__file__).parent.glob("test_*.py")]
+if not tvm_has_relay():
+    collect_ignore = ["relay"]
+
+
+@functools.cache
+def has_gpu():
+    if not tvm_has_relay():
+        import tvm
+
+        return tvm.cuda(0).exist
+    try:  # regions reach the GPU even from a TVM that was built without CUDA
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
 
 
 def pytest_addoption(parser):
@@ -11,9 +34,7 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    import tvm
-
-    if item.get_closest_marker("gpu") and not tvm.cuda(0).exist:
+    if item.get_closest_marker("gpu") and not has_gpu():
         if item.config.getoption("--require-gpu"):
             pytest.fail("no GPU", pytrace=False)
         pytest.skip("no GPU")
@@ -28,6 +49,11 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TVM_CUDNN_INT8_CACHE_DIR", str(run_folder / "cache"))
         yield
+
+
+@pytest.fixture
+def gpu_is_present():
+    return has_gpu()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
