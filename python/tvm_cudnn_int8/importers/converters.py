@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -91,6 +92,15 @@ def _hard_swish(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     return relax.op.multiply(inputs[0], _hard_sigmoid(inputs, {"alpha": 1 / 6}))
 
 
+def _extreme(
+    pairwise: Callable[..., relax.Expr], inputs: Inputs, _: Attributes
+) -> relax.Expr | None:
+    """TVM stacks the operands, and reduces the stack."""
+    if inputs[1] is None or inputs[2] is not None or _are_known(*inputs):
+        return None
+    return pairwise(*sorted(inputs[:2], key=_are_known))
+
+
 _PAD_MODES = {
     b"constant": "constant",
     b"reflect": "reflect",
@@ -112,6 +122,25 @@ def _pad(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
         data = relax.op.strided_slice(data, [axis], [-before], [after or 2**62])
     fill = _number(value, attrs.get("value", 0.0))
     return relax.op.nn.pad(data, np.maximum(widths, 0).ravel().tolist(), mode, fill)
+
+
+def _slice(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """Leaves out the axes that are kept whole, or TVM would lose track of a symbolic batch."""
+    if not isinstance(inputs[0], relax.Var) or inputs[1] is None or not _are_known(*inputs[1:]):
+        return None
+    starts, ends, axes, steps = (
+        None if x is None else x.value.numpy().tolist() for x in inputs[1:]
+    )
+    count = len(starts or ())
+    cuts = zip(axes or range(count), starts or (), ends or (), steps or [1] * count, strict=True)
+    real = [cut for cut in cuts if cut[1] != 0 or cut[2] < 10**9 or cut[3] != 1]
+    if len(real) == count:
+        return None
+    return (
+        relax.op.strided_slice(inputs[0], *map(list, zip(*real, strict=True)))
+        if real
+        else inputs[0]
+    )
 
 
 def _resized_shape(inputs: Inputs, attrs: Attributes) -> list[Any] | None:
@@ -222,7 +251,10 @@ CONVERTERS: dict[str, Callable[[Inputs, Attributes], relax.Expr | None]] = {
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _hard_swish,
     "MatMulInteger": _matmul_integer,
+    "Max": partial(_extreme, relax.op.maximum),
     "MaxPool": _spell_out_same_padding,
+    "Min": partial(_extreme, relax.op.minimum),
     "Pad": _pad,
     "Resize": _resize,
+    "Slice": _slice,
 }

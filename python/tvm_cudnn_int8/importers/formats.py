@@ -16,6 +16,7 @@ from typing import NamedTuple
 import onnx
 
 from .._onnx_file import load_onnx, set_input_shapes
+from .simplify import simplify
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -97,8 +98,7 @@ def _convert(path: Path, form: str, shapes: Shapes) -> onnx.ModelProto:
     raise ValueError(f"{path} cannot be read as {description}: {reason}")
 
 
-def _load(path: Path, shapes: Shapes) -> onnx.ModelProto:
-    form = _format_of(path)
+def _load(path: Path, form: str, shapes: Shapes) -> onnx.ModelProto:
     if form == "tflite":
         from .tflite import load_tflite
 
@@ -111,11 +111,14 @@ def read_model(
 ) -> onnx.ModelProto:
     """A model that the caller may change."""
     if isinstance(source, onnx.ModelProto):
-        model = onnx.ModelProto()
+        model, form = onnx.ModelProto(), "onnx"
         model.CopyFrom(source)
     elif isinstance(source, str | os.PathLike):
-        model = _load(Path(source), input_shapes or {})
+        form = _format_of(Path(source))
+        model = _load(Path(source), form, input_shapes or {})
     else:
         raise TypeError(f"a model is a path, an ONNX model or a Relax module, not {type(source)}")
     set_input_shapes(model, input_shapes or {})
+    if form != "onnx":
+        simplify(model)  # for the quantizer's sake
     return model

@@ -15,9 +15,9 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from .._onnx_file import standard_opset
 from ..relax.partition import NAMES_ATTRIBUTE
-from .constants import fold_sizes, hoist_constants
 from .converters import CONVERTERS
 from .qoperator import expand_qoperators
+from .simplify import simplify
 
 
 class _Importer(ONNXGraphImporter):
@@ -35,7 +35,7 @@ class _Importer(ONNXGraphImporter):
         name = attrs["tvm_custom"]["name"]
         try:
             convert = CONVERTERS.get(op_name)
-            ours = convert([inputs[index] for index in range(4)], attrs) if convert else None
+            ours = convert([inputs[index] for index in range(5)], attrs) if convert else None
             if ours is None:
                 result = super()._convert_operator(op_name, inputs, attrs, opset)
             else:
@@ -66,9 +66,8 @@ def _node_names(main: relax.Function, node_of_result: dict[str, str]) -> dict[st
 def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    hoist_constants(model.graph)
     expand_qoperators(model.graph)
-    fold_sizes(model)
+    simplify(model)
     for node in model.graph.node:
         node.name = node.name or node.output[0]
     importer = _Importer()

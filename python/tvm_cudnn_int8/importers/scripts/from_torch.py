@@ -23,10 +23,27 @@ def _keep_narrow_ranges(graph: torch.fx.Graph) -> None:
                 node.update_arg(0, clamped)
 
 
+def _round_weights(program: torch.export.ExportedProgram) -> None:
+    """PyTorch multiplies by 1 / scale where ONNX divides, and a filter's extreme is a tie."""
+    ops, signature = torch.ops.quantized_decomposed, program.graph_signature
+    inverses = {
+        ops.quantize_per_channel.default: ops.dequantize_per_channel.default,
+        ops.quantize_per_tensor.default: ops.dequantize_per_tensor.default,
+    }
+    stored = {**program.state_dict, **program.constants}
+    held = {spec.arg.name: stored.get(spec.target) for spec in signature.input_specs}
+    for node in program.graph.nodes:
+        is_constant = all(held.get(source.name) is not None for source in node.all_input_nodes)
+        if node.target in inverses and is_constant and len(node.args[0].users) == 1:
+            weights, *settings = torch.fx.map_arg(node.args, lambda source: held[source.name].data)
+            weights.copy_(inverses[node.target](node.target(weights, *settings), *settings))
+
+
 def main(source: str, destination: str, *_: str) -> None:
     try:
         with open(source, "rb") as stream:
             program = torch.export.load(stream)
+        _round_weights(program)
         _keep_narrow_ranges(program.graph)
         program.graph_module.recompile()
         exported = torch.onnx.export(program, dynamo=True, opset_version=_OPSET, verbose=False)

@@ -13,6 +13,7 @@ import onnx
 
 from .builder import Builder
 from .operators import OPERATORS
+from .rewrites import rejoin
 from .schema import read_graph
 
 
@@ -21,11 +22,12 @@ def load_tflite(path: Path) -> onnx.ModelProto:
         graph = read_graph(path.read_bytes())
     except (struct.error, AttributeError, IndexError, TypeError, ValueError):
         raise ValueError(f"{path} is not a TFLite model, or is cut short") from None
-    unknown = sorted({operator.kind for operator in graph.operators} - OPERATORS.keys())
+    operators = rejoin(graph)
+    unknown = sorted({operator.kind for operator in operators} - OPERATORS.keys())
     if unknown:
         raise ValueError(f"{path} has TFLite ops that are not supported: {', '.join(unknown)}")
     builder = Builder(graph.inputs)
-    for operator in graph.operators:
+    for operator in operators:
         builder.node_name = operator.outputs[0].name
         try:
             OPERATORS[operator.kind](builder, operator)

@@ -60,8 +60,8 @@ def _bias(graph: Builder, op: Operator, index: int) -> list[str]:
 def _convolution(order: list[int], graph: Builder, op: Operator) -> None:
     data, weights = op.inputs[:2]
     operands = graph.read(data, True), graph.weights(weights, order), *_bias(graph, op, 2)
-    groups, dilations = data.shape[-1] // weights.shape[order[1]], _by_axis(op, "Dilation{}Factor")
-    value = graph.emit("Conv", *operands, group=groups, dilations=dilations, **_window(op))
+    window = op.window or {**_window(op), "dilations": _by_axis(op, "Dilation{}Factor")}
+    value = graph.emit("Conv", *operands, group=data.shape[-1] // weights.shape[order[1]], **window)
     _finish(graph, op, value, True)
 
 
@@ -199,7 +199,8 @@ def _sizes(graph: Builder, tensor: Tensor) -> str:
 
 
 def _resize(mode: str, graph: Builder, op: Operator) -> None:
-    corners, centres = op.options.AlignCorners(), op.options.HalfPixelCenters()
+    corners = op.options and op.options.AlignCorners()
+    centres = op.options and op.options.HalfPixelCenters()
     coordinates = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
     value = graph.emit(
         "Resize",
@@ -327,7 +328,10 @@ def _gather(graph: Builder, op: Operator) -> None:
     graph.write(op.outputs[0], value)
 
 
-_SAME_NAME = "Abs Add Div Elu Exp Floor Log Mul Neg Pow PRelu Relu Sqrt Sub Tanh".split()
+_SAME_NAME = (
+    *("Abs", "Add", "Div", "Elu", "Exp", "Floor", "Log", "Mul"),
+    *("Neg", "Pow", "PRelu", "Relu", "Sqrt", "Sub", "Tanh"),
+)
 
 OPERATORS: dict[str, Callable[[Builder, Operator], None]] = {
     **{name.upper(): partial(_elementwise, name) for name in _SAME_NAME},
@@ -373,4 +377,5 @@ OPERATORS: dict[str, Callable[[Builder, Operator], None]] = {
     "TRANSPOSE": _transpose,
     "TRANSPOSE_CONV": _transposed_convolution,
     "UNPACK": _unpack,
+    "UPSAMPLING": partial(_resize, "nearest"),  # made by rewrites.py
 }

@@ -40,6 +40,7 @@ class Operator:
     inputs: list[Any]  # tensors, with None for those left out
     outputs: list[Tensor]
     options: Any
+    window: dict[str, Any] | None = None  # ONNX's attributes, in place of those of the options
 
 
 @dataclasses.dataclass

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .._onnx_file import graph_inputs, node_attributes, replace_nodes, standard_opset
+from .._onnx_file import graph_inputs, node_attributes, standard_opset
 
 _MOST_ELEMENTS = 64
 _FIRST_TOKEN = -(2**23)  # survives a cast to int32 or float32
@@ -28,24 +28,9 @@ _ARITHMETIC = {
 _WIDE_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.FLOAT)
 
 
-def hoist_constants(graph: onnx.GraphProto) -> None:
-    """Makes initializers of Constant nodes."""
-    types = {"value_int": "i8", "value_ints": "i8", "value_float": "f4", "value_floats": "f4"}
-    nodes = []
-    for node in graph.node:
-        form = node.attribute[0].name if node.op_type == "Constant" else None
-        if form == "value":
-            graph.initializer.append(node.attribute[0].t)
-            graph.initializer[-1].name = node.output[0]
-        elif form in types:
-            array = np.array(node_attributes(node)[form], types[form])
-            graph.initializer.append(numpy_helper.from_array(array, node.output[0]))
-        else:
-            nodes.append(node)
-    replace_nodes(graph, nodes)
+class SizeFolder:
+    """Is shown each node in order."""
 
-
-class _Folder:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.graph, self.opset = model.graph, standard_opset(model)
         self.types = {value.name: value.type for value in graph_inputs(model)}
@@ -147,20 +132,3 @@ class _Folder:
             self.settle_resize(node, self.with_tokens[node.input[3]])
         self.infer_types(node)
         return False
-
-
-def _drop_unused_nodes(graph: onnx.GraphProto) -> None:
-    if any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
-        return  # a subgraph may use any tensor
-    needed, nodes = {output.name for output in graph.output}, []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            needed.update(filter(None, node.input))
-            nodes.append(node)
-    replace_nodes(graph, nodes[::-1])
-
-
-def fold_sizes(model: onnx.ModelProto) -> None:
-    folder = _Folder(model)
-    replace_nodes(model.graph, [node for node in model.graph.node if not folder.fold(node)])
-    _drop_unused_nodes(model.graph)
