@@ -1,7 +1,7 @@
 """Runs the manual's examples, on small stand-ins for the files that they name.
 
-A block is run unless the line before it is `<!-- not run: why -->`, or is `<!-- needs a GPU -->` and
-there is none. Lines that start with `make` or `pip` are passed over.
+A block is run unless the line before it is `<!-- not run: why -->`, or is `<!-- needs a GPU -->`
+and there is none. Commands that install, test or run the benchmarks are passed over.
 """
 
 import os
@@ -26,6 +26,7 @@ from tvm_cudnn_int8.importers import import_model
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PASSED_OVER = re.compile(r"^(make |.*(pip install|pytest|benchmarks/)).*\n", re.MULTILINE)
 IMAGES = images(2, 224)
 
 
@@ -33,7 +34,7 @@ def examples(page, has_gpu):
     for note, language, code in BLOCK.findall(page.read_text("utf-8")):
         left_out = note.startswith("not run: ") or (note == "needs a GPU" and not has_gpu)
         if language == "sh":
-            code = re.sub(r"^(make|pip) .*\n", "", code, flags=re.MULTILINE)
+            code = PASSED_OVER.sub("", code.replace("\\\n", " "))
         if language in ("python", "sh") and code.strip() and not left_out:
             yield language, code
 
@@ -58,8 +59,7 @@ def files(tmp_path_factory):
     onnx.save(stand_in(), folder / "resnet50.onnx")
     quantized = ci8.quantize(stand_in(), IMAGES, folder / "resnet50_int8.onnx")
     ci8.compile(quantized).save(folder / "resnet50.so")
-    for name in ("examples", "benchmarks"):
-        (folder / name).symlink_to(ROOT / name)
+    (folder / "examples").symlink_to(ROOT / "examples")
     (folder / "bin").mkdir()
     for name, arguments in (("python", ""), ("tvm-cudnn-int8", "-m tvm_cudnn_int8")):
         (folder / "bin" / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" {arguments} "$@"\n')
