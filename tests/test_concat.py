@@ -83,7 +83,8 @@ def test_halves_as_input_and_skip_and_joined_again(backend, half, expected):
 @pytest.mark.parametrize("width", [16, 10])
 def test_depthwise_between_slices(backend, width):
     net = Net()
-    kept, taken = net.split(net.features(2 * width, zero_point=-4), 2)
+    x = net.dequantize(net.input(net.bytes((2, 2 * width, 11, 14))), 2**-5, -4)
+    kept, taken = net.split(x, 2)
     mixed = net.round_trip(net.exact_conv(taken, width, 3, groups=width), 2**-5, -4)
     check_all_exact(backend, net, net.concat([mixed, kept]))
 

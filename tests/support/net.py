@@ -100,7 +100,7 @@ class Net:
         dtype = str(getattr(expr.ty, "dtype", ""))
         if dtype == "float16":
             value = value.astype(dtype).astype(np.float64)
-        elif "int" in dtype:  # integers wrap
+        elif "int" in dtype and not np.isnan(value).any():  # integers wrap
             value = value.astype(np.int64).astype(dtype).astype(np.float64)
         return Term(variable, value)
 
