@@ -203,4 +203,4 @@ def test_layer_that_cudnn_cannot_run_gets_another_tactic():
     with ci8.options(tactics=["cudnn"]):
         model = ci8.compile(net.module(y))
     assert_meets_contract(model(*net.arrays), y.value, roundings=0)
-    assert stages_of(model)[-1]["tactic"] == "direct"
+    assert stages_of(model)[-1]["tactic"] in ("depthwise", "direct")

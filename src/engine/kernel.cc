@@ -31,8 +31,8 @@ std::pair<double, double> NumbersOf(const Step& step) {
   using Kind = Step::Kind;
   if (step.kind == Kind::kAffine) return {step.scale, step.bias};
   if (step.kind == Kind::kIntegerShift) return {step.bits, 0};
-  const bool bounds =
-      step.kind == Kind::kClamp || step.kind == Kind::kRound || step.kind == Kind::kIntegerClamp;
+  const bool bounds = step.kind == Kind::kClamp || step.kind == Kind::kRound ||
+                      step.kind == Kind::kIntegerClamp || step.table;
   return bounds ? std::pair(step.low, step.high) : std::pair(step.scale, 1.0 * step.zero_point);
 }
 
@@ -85,7 +85,8 @@ int SetSteps(KernelParams& params, int index, const std::vector<Step>& steps,
     };
     const auto [first, second] = NumbersOf(step);
     const CUdeviceptr array =
-        step.tensor >= 0 ? memory.tensors[step.tensor] : memory.constants + step.scales.offset;
+        step.tensor >= 0 ? memory.tensors[step.tensor]
+                         : memory.constants + (step.table ? step.table : step.scales).offset;
     params.steps[index++] = {cuda::Pointer(array), memory.Data<void>(step.biases), slot(first),
                              slot(second)};
   }

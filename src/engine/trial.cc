@@ -8,7 +8,7 @@
 namespace ci8 {
 namespace {
 
-constexpr double kTimedMicroseconds = 300;
+constexpr double kTimedMicroseconds = 300, kLongestStall = 10'000;
 
 int64_t Elements(const Tensor& tensor, int batch) {
   return tensor.bytes(batch) / SizeOf(tensor.dtype);
@@ -39,6 +39,8 @@ struct Allowance {
     if (step.kind == Kind::kRound || step.kind == Kind::kRoundAway ||
         step.kind == Kind::kRoundFloat16 || step.kind == Kind::kTruncate) {
       distance = std::floor(distance) + 1, ++roundings;
+    } else if (step.table) {
+      distance = INFINITY, ++roundings;
     } else if (distance == 0 || std::isinf(distance)) {
       return;
     } else if (step.kind == Kind::kAffine) {
@@ -171,8 +173,11 @@ double Trial::Measure(const Runner& runner, double best) {
   run_once();
   CheckOutput();
 
-  // A launch from the host adds tens of microseconds at most.
+  // A launch from the host adds tens of microseconds at most. Another process on the GPU can add
+  // far more, so a candidate is not dropped for one slow run.
   double time = TimeOnStream(stream, run_once);
+  if (time >= 3 * best + 100 && time < kLongestStall)
+    time = std::min(time, TimeOnStream(stream, run_once));
   if (time < 3 * best + 100) {
     // Back to back in a graph, as in a network. Directions alternate there too, but each layer
     // reads another's output; here that would find too much of its own input in L2.

@@ -12,7 +12,7 @@ float OverRow(float value, Combine combine) {
     value = combine(value, __shfl_xor_sync(~0u, value, lanes));
   }
   if constexpr (kSplit > 32) {
-    __shared__ float partials[kSplit / 32];  // one array for each Combine
+    __shared__ float partials[CeilDiv(kSplit, 32)];  // one array for each Combine
     if (threadIdx.x % 32 == 0) partials[threadIdx.x / 32] = value;
     __syncthreads();
     value = partials[0];

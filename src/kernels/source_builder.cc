@@ -71,6 +71,7 @@ std::string StepType(const SourceBuilder::Steps& chain, int index) {
   const Step& step = chain.steps[index];
   const char* value = step.is_integer() ? "int" : "float";
   if (step.scales) return Concat("ChannelAffine<", value, ">");
+  if (step.table) return step.signed_table ? "Lookup<int8>" : "Lookup<uint8>";
   if (step.tensor >= 0) {
     return Concat("WithTensor<", value, ", ", step.kind != Kind::kMultiplyTensor, ", ",
                   TypeOf(chain.region.tensors[step.tensor]), ", ", TypeOf(chain.to), ", ",

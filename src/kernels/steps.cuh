@@ -90,6 +90,26 @@ struct IntegerClamp : Unary<int, IntegerClamp> {
   static int Of(int value, int low, int high) { return min(max(value, low), high); }
 };
 
+// first_array: the table, of at most 256 entries; first and second: the values of its ends.
+template <class Entry>
+struct Lookup : Step<int> {
+  template <int V>
+  struct Constants {
+    // A warp asks for all of it, so that the first look-up does not wait for L2.
+    void Load(const StepParams& step, int) {
+      const int last = __float_as_int(step.second) - __float_as_int(step.first);
+      const char* part =
+          static_cast<const char*>(step.first_array) + min(int(threadIdx.x % 8 * 32), last);
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(part));
+    }
+  };
+  template <int V, class Operand>
+  static int Apply(int value, int, const StepParams& step, const Constants<V>&, const Operand&) {
+    const int low = __float_as_int(step.first), high = __float_as_int(step.second);
+    return __ldg(static_cast<const Entry*>(step.first_array) - low + min(max(value, low), high));
+  }
+};
+
 // Volatile, so that the compiler neither hoists it until registers spill nor sinks it below a wait.
 inline float4 LoadHere(const float* constants) {
   float4 v;

@@ -95,18 +95,20 @@ struct Step {
     kIntegerAddTensor,
     kIntegerShift,
     kIntegerClamp,
+    kIntegerLookup,
   };
   static constexpr const char* kNames[] = {
       "affine",        "channel_affine", "add_tensor",     "multiply_tensor",
       "clamp",         "round",          "leaky_relu",     "sigmoid",
       "tanh",          "round_away",     "truncate",       "round_float16",
       "save",          "multiply_saved", "integer_affine", "integer_add_tensor",
-      "integer_shift", "integer_clamp"};
+      "integer_shift", "integer_clamp",  "integer_lookup"};
 
   Kind kind;
   // Each holds a float32 or an int32, as the step does its work.
   double scale = 1, bias = 0, low = 0, high = 0;
-  Constant scales, biases;
+  Constant scales, biases, table;
+  bool signed_table = false;
   int tensor = -1, zero_point = 0, bits = 0;
 
   const char* name() const { return kNames[static_cast<int>(kind)]; }

@@ -121,6 +121,10 @@ Step ReadStep(const Json& json, const Region& region) {
       step.low = Integer(json.at("low"), -kMaxWindow, kMaxWindow);
       step.high = Integer(json.at("high"), -kMaxWindow, kMaxWindow);
       break;
+    case Kind::kIntegerLookup:
+      step.table = ReadRange(json.at("table"), region.constants_size);
+      step.signed_table = json.at("signed").get<bool>();
+      [[fallthrough]];
     case Kind::kIntegerClamp:
       step.low = Int32(json.at("low"));
       step.high = Int32(json.at("high"));

@@ -87,8 +87,13 @@ int32_t ApplyToInteger(const Step& step, const Region& region, const int32_t* op
     case Kind::kIntegerShift:
       return value >> step.bits;
     default:
-      return std::clamp<int32_t>(value, step.low, step.high);
+      break;
   }
+  const int32_t clamped = std::clamp<int32_t>(value, step.low, step.high);
+  if (!step.table) return clamped;
+  const uint8_t entry =
+      region.Data<uint8_t>(step.table)[int64_t{clamped} - static_cast<int32_t>(step.low)];
+  return step.signed_table ? static_cast<int8_t>(entry) : entry;
 }
 
 }  // namespace

@@ -15,9 +15,11 @@ class Pool final : public KernelTactic {
     const int wide = 16 / SizeOf(task.input().dtype);
     if (task.layer().window.taps() < 16) return {{{"vector", wide}, {"split", 1}}};
     if (task.layer().window.taps() > 128) {
-      return {{{"vector", wide}, {"split", 32}},
-              {{"vector", wide}, {"split", 8}},
+      const bool huge = task.layer().window.taps() > 2048;
+      return {{{"vector", wide}, {"split", huge ? 512 : 8}, {"items", 1}},
+              {{"vector", wide}, {"split", 32}},
               {{"vector", wide}, {"split", 64}, {"items", 4}},
+              {{"vector", wide}, {"split", 128}, {"items", 2}},
               {{"vector", wide}, {"split", 256}, {"items", task.output_rows() < 16 ? 1 : 2}}};
     }
     return {{{"vector", wide}, {"split", 8}},
