@@ -9,6 +9,7 @@ from support.running import (
     backends,
     check,
     check_all_exact,
+    layers_of,
     ops_of,
     reference_and_mma,
     run,
@@ -52,6 +53,28 @@ def test_gate_with_a_quantize_after_each_part_joins_the_convolution(backend, gat
     y = net.multiply(x, net.round_trip(gate(net, x), 0.003917, -128))
     model = check(backend, net, net.quantize(y, net.fitting_scale(y, 230), -110), roundings=2)
     assert ops_of(model) == ["pointwise", "conv"]
+    assert "; integer_lookup -> " in layers_of(model)[1]["signature"]
+
+
+@backends("depthwise", "stem")
+def test_tables_of_either_sign_before_other_steps(backend):
+    net = Net()
+    channels = 3 if backend == "stem" else 40
+    x = net.dequantize(net.input(net.bytes((2, channels, 12, 12))), 2**-6)
+    x = net.round_trip(net.exact_conv(x, 40, 3, groups=1 if backend == "stem" else 40), 2**-5, 9)
+    x = net.round_trip(net.sigmoid(x), 2**-8, -128)
+    x = net.round_trip(net.add(x, net.random.integers(-8, 0, (40, 1, 1)) / 8), 2**-7)
+    model = check_all_exact(backend, net, net.round_trip(net.tanh(x), 2**-7, 1))
+    assert layers_of(model)[1]["signature"].count("integer_lookup") == 2
+
+
+@reference_and_mma
+def test_nan_takes_the_lowest_step_into_a_quantized_activation(backend):
+    net = Net()
+    x = net.round_trip(net.input(np.full((1, 16, 2, 2), -99, np.float32)), 2**-5)
+    y = net.exact_conv(net.round_trip(net.tanh(x), 2**-7), 4)
+    net.arrays[0][:] = np.nan
+    check_all_exact(backend, net, y)
 
 
 @reference_and_mma

@@ -28,7 +28,7 @@ from .layers import (
     Port,
     Tensor,
 )
-from .steps import AddTensor, Affine, IntegerAffine, Step
+from .steps import AddTensor, Affine, IntegerAffine, IntegerLookup, Step
 
 FORMAT_VERSION = 2
 _PREAMBLE = struct.Struct("<4sIII")
@@ -94,6 +94,9 @@ class _RegionWriter:
     def step(self, step: Step, channels: int) -> Json:
         if isinstance(step, IntegerAffine):
             return {"kind": _name(step), **self.by_channel(step, channels, "int32")}
+        if isinstance(step, IntegerLookup):
+            table, signed = self.constants.add(step.table.tobytes()), step.table.dtype == np.int8
+            return {"kind": _name(step), **vars(step), "table": table, "signed": signed}
         if isinstance(step, AddTensor):
             step = dataclasses.replace(step, scale=float(_float32(step.scale)))
         if isinstance(step, Affine):

@@ -129,6 +129,15 @@ class IntegerClamp:
     high: int
 
 
+@dataclass(frozen=True, eq=False)
+class IntegerLookup:
+    """The entry of an int8 or uint8 table for v, from low to high. Only the last pass makes it."""
+
+    low: int
+    high: int
+    table: np.ndarray
+
+
 @dataclass(frozen=True)
 class Wrap:
     """Into the 256 integers from `low` on, as a cast to a byte does. It is saved as other steps."""
@@ -158,6 +167,7 @@ Step = (
     | IntegerAffine
     | IntegerShift
     | IntegerClamp
+    | IntegerLookup
     | Wrap
 )
 

@@ -11,6 +11,7 @@ from .fuse import fuse_pointwise
 from .hoist import hoist_over_gathers
 from .place_slices import place_slices
 from .simplify import finish_epilogues, simplify_epilogues
+from .tabulate import tabulate
 
 _FUSIONS = [
     fuse_pointwise,
@@ -26,5 +27,6 @@ _FUSIONS = [
 
 def optimize(graph: LayerGraph, fusion: bool) -> None:
     fusions = _FUSIONS if fusion else []
-    for rewrite in (drop_unused, simplify_epilogues, *fusions, place_slices, finish_epilogues):
+    last = [place_slices, finish_epilogues, tabulate]
+    for rewrite in (drop_unused, simplify_epilogues, *fusions, *last):
         rewrite(graph)
