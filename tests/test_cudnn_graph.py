@@ -1,5 +1,7 @@
 """What cuDNN is asked for, checked without a GPU."""
 
+import pytest
+
 import tvm_cudnn_int8 as ci8
 from support.net import Net
 from support.running import layers_of
@@ -71,3 +73,20 @@ def test_zero_points_need_a_padded_copy_and_a_tail():
     assert graph["copies_input"] and graph["padding"] == [0, 0, 0, 0]
     assert tensor(graph, "input")[1] == [1, 16, 6, 6]
     assert (tensor(graph, "output")[0], graph["steps_left"]) == ("float32", 2)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_floats_are_summed_in_float32_by_the_convolution_alone(dtype):
+    net = Net()
+    x, w = net.input(net.floats((1, 5, 4, 4), dtype)), net.floats((20, 5, 1, 1), dtype)
+    graph = cudnn_graph(net, net.conv(x, net.constant(w)))
+    assert [t["dtype"] for t in graph["tensors"]] == [dtype] * 3
+    assert [(op["kind"], op["compute"]) for op in graph["ops"]] == [("conv", "float32")]
+
+
+def test_a_slice_has_the_strides_of_its_host():
+    net = Net()
+    x = net.quantized_input(1, 16, 4, 4)
+    other = net.round_trip(net.pool("max", net.quantized_input(1, 32, 4, 4), (1, 1), (1, 1)), 0.1)
+    graph = cudnn_graph(net, net.concat([other, net.round_trip(net.conv_layer(x, 16), 0.1)]))
+    assert tensor(graph, "output") == ("int8", [1, 16, 4, 4], [768, 1, 192, 48])

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -110,6 +111,25 @@ def test_it_is_private_and_not_trusted_otherwise(cache):
     path.parent.chmod(0o777)
     cache.put(b"other", b"value")
     assert cache.get(b"key") is None and cache.files() == [path]
+
+
+def test_a_turn_to_time_waits_for_the_one_before(cache):
+    def take_turn(waiting, holding):
+        callback = ctypes.CFUNCTYPE(None)
+        cache.library.TakeTurn(bytes(cache.folder), callback(waiting), callback(holding))
+
+    def hold_until_another_waits():
+        second.start()
+        events.append(("first", has_waited.wait(60)))
+
+    cache.put(b"key", b"value")
+    events, has_waited = [], threading.Event()
+    second = threading.Thread(
+        target=take_turn, args=(has_waited.set, lambda: events.append("second"))
+    )
+    take_turn(lambda: events.append("first waited"), hold_until_another_waits)
+    second.join()
+    assert events == [("first", True), "second"]
 
 
 def test_trimming_removes_the_oldest(cache):

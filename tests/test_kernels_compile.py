@@ -3,6 +3,7 @@
 import pytest
 
 import tvm_cudnn_int8 as ci8
+from support.every_op import every_op_net
 from support.net import Net
 
 
@@ -25,3 +26,18 @@ def test_each_tactic_compiles(model, architecture, shared_kib):
     expected = {"mma", "split_k", "stem", "direct", "pool", "pointwise"}
     assert {k["tactic"] for k in kernels} == expected | ({"wgmma"} if architecture == 90 else set())
     assert max(k["shared_bytes"] for k in kernels) <= shared_kib * 1024
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_each_op_and_step_compiles(architecture):
+    net, outputs = every_op_net()
+    kernels = ci8.compile(net.module(*outputs))._query("compile_kernels", 2, architecture, 1)
+    assert {"depthwise", "fma", "softmax"} <= {k["tactic"] for k in kernels}
+
+
+@pytest.mark.parametrize("classes", [10, 100, 1000])
+def test_softmax_compiles_for_a_few_lanes_a_warp_and_a_block(classes):
+    net = Net()
+    y = net.softmax(net.dense_layer(net.dequantize(net.input(net.bytes((1, 16))), 0.1), classes), 1)
+    kernels = ci8.compile(net.module(y))._query("compile_kernels", 1, 90, 1)
+    assert "softmax" in {k["tactic"] for k in kernels}

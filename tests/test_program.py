@@ -10,10 +10,12 @@ import pytest
 import tvm
 
 import tvm_cudnn_int8 as ci8
+from support.running import assert_meets_contract
 from tvm_cudnn_int8 import _runtime
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SAVED = (FIXTURES / "program_v1.bin").read_bytes()
+EVERY_OP = (FIXTURES / "program_v2.bin").read_bytes()
 
 
 def header_of(program):
@@ -38,6 +40,17 @@ def test_format_1_still_runs(device):
     with ci8.options(executor="cuda" if device == "cuda" else "reference"):
         call(SAVED, tvm.runtime.tensor(case["input"], tvm.device(device)), output)
     np.testing.assert_array_equal(output.numpy(), case["expected"])
+
+
+def test_format_2_still_runs(device):
+    case, place = np.load(FIXTURES / "program_v2.npz"), tvm.device(device)
+    inputs = [tvm.runtime.tensor(case[name], place) for name in case if name.startswith("input")]
+    expected = [case[name] for name in case if name.startswith("expected")]
+    outputs = [tvm.runtime.empty(array.shape, str(array.dtype), place) for array in expected]
+    with ci8.options(executor="cuda" if device == "cuda" else "reference"):
+        call(EVERY_OP, *inputs, *outputs)
+    for output, array in zip(outputs, expected, strict=True):
+        assert_meets_contract(output.numpy(), array, roundings=0)
 
 
 def test_newer_format_is_refused_by_name():
@@ -77,6 +90,46 @@ def test_inconsistent_program_is_refused(damage, message):
     damage(header["regions"][0])
     with pytest.raises(ValueError, match=message):
         _runtime.program_module(reseal(header, constants))
+
+
+def having(items, field):
+    return next(item for item in items if item.get(field))
+
+
+def steps_of(region):
+    return [step for layer in region["layers"] for step in layer["epilogue"]]
+
+
+def second_slice(region):
+    return having([t["within"] for t in region["tensors"] if t.get("within")], "channel")
+
+
+def given_weights(region):
+    return having(region["layers"], "given_weights")["given_weights"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda r: second_slice(r).update(channel=7), "does not fit its host"),
+        (lambda r: second_slice(r).update(channel=5), "written twice"),
+        (lambda r: having(r["tensors"], "data")["data"].update(size=4), "constant tensor"),
+        (lambda r: given_weights(r).update(offset=1), "outside their tensor"),
+        (lambda r: given_weights(r).update(strides=[0, -2, 0, 0, 1]), "outside their tensor"),
+        (lambda r: having(r["layers"], "rows").update(phase_rows=1), "misses the input"),
+        (lambda r: having(r["layers"], "rows").update(fill=128), "fill is outside"),
+        (lambda r: having(steps_of(r), "table")["table"].update(size=255), "table has a wrong"),
+        (
+            lambda r: next(s for s in steps_of(r) if s["kind"] == "save").update(kind="tanh"),
+            "saved",
+        ),
+    ],
+)
+def test_inconsistent_program_of_format_2_is_refused(damage, message):
+    header, constants = header_of(EVERY_OP)
+    damage(header["regions"][0])
+    with pytest.raises(ValueError, match=message):
+        _runtime.program_module(reseal(header, constants, version=2))
 
 
 def test_region_checks_its_tensors():

@@ -204,3 +204,16 @@ def test_layer_that_cudnn_cannot_run_gets_another_tactic():
         model = ci8.compile(net.module(y))
     assert_meets_contract(model(*net.arrays), y.value, roundings=0)
     assert stages_of(model)[-1]["tactic"] in ("depthwise", "direct")
+
+
+def test_tf32_opens_more_engines_and_is_cached_apart(tmp_path):
+    net = Net()
+    y = net.conv(net.input(net.floats((4, 64, 16, 16))), net.constant(net.floats((64, 64, 3, 3))))
+    engines = {}
+    for tf32, tolerance in ((True, 2**-10), (False, 1e-5)):
+        with ci8.options(tactics=["cudnn"], cache_dir=tmp_path, tf32=tf32):
+            model = ci8.compile(net.module(y))
+        assert np.abs(model(*net.arrays) - y.value).max() <= tolerance * np.abs(y.value).max()
+        assert stages_of(model)[-1]["tactic"] == "cudnn"
+        engines[tf32] = {c["knobs"]["engine"] for c in stages_of(model)[-1]["candidates"]}
+    assert engines[True] - engines[False]

@@ -17,5 +17,11 @@ long Get(const char* folder, const char* key, char* buffer) {
   return value->size();
 }
 
+// Calls `waiting` while another holds the turn, and `holding` once it has it.
+void TakeTurn(const char* folder, void (*waiting)(), void (*holding)()) {
+  const ci8::DiskCache::Turn turn(ci8::DiskCache(folder), waiting);
+  holding();
+}
+
 void Trim(const char* folder, long most_bytes) { ci8::DiskCache(folder).Trim(most_bytes); }
 }
