@@ -97,6 +97,22 @@ def test_a_damaged_layer_is_found_in_any_quantizers_model(compare, maker):
     assert worst["name"] == "second" and worst["error"] > 0.1
 
 
+def test_a_model_with_8_bit_ends(compare):
+    net = FloatNet()
+    original = net.model(net.conv("y", "image", 3, 8, 3))
+    quantized = ci8.quantize(original, SAMPLES)
+    expected = compare(original, quantized)["outputs"][0]["error"]
+    graph, node = quantized.graph, onnx.helper.make_node
+    graph.node[0].CopyFrom(node("Identity", ["image"], graph.node[0].output))
+    graph.node.append(node("QuantizeLinear", ["y", "step", "image_zero_point"], ["bytes"]))
+    graph.node.append(node("Identity", ["bytes"], ["result"]))
+    graph.initializer.append(numpy_helper.from_array(np.float32(0.08), "step"))
+    graph.output[0].name = "result"
+    for value in (*graph.input, *graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.INT8
+    assert expected < compare(original, quantized)["outputs"][0]["error"] < 0.04
+
+
 def test_unrelated_models_are_refused(cli):
     net = FloatNet()
     onnx.save(net.model(net.conv("first", "image", 3, 16, 5)), "other.onnx")

@@ -66,7 +66,9 @@ def run(arguments: argparse.Namespace) -> None:
     from ..importers.qoperator import expand_qoperators
     from ..quantize.comparison import compare
     from ..quantize.samples import open_samples
+    from ..quantize.session import silence_onnxruntime
 
+    silence_onnxruntime()
     if arguments.html:
         check_destination(arguments.html)
     shapes, source = dict(arguments.input_shape), arguments.input

@@ -53,7 +53,9 @@ def run(arguments: argparse.Namespace) -> None:
     from .._onnx_file import describe_inputs
     from ..quantize.pipeline import run_pipeline, save_onnx
     from ..quantize.samples import open_samples
+    from ..quantize.session import silence_onnxruntime
 
+    silence_onnxruntime()
     check_destination(arguments.output)
     settings = Settings.choose(
         arguments.method,

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper
 
-from .._onnx_file import describe_inputs
+from .._onnx_file import describe_inputs, graph_inputs
 from .equalization import FACTORS_KEY, find_channels
 from .network import Network
+from .placement import SELECTING
 from .prepare import fold, is_quantized, name_nodes, normalize
 from .samples import Feeds, Samples
 from .session import Probe
@@ -86,19 +88,24 @@ def _float_forms(
 def _with_float_ends(model: onnx.ModelProto) -> onnx.ModelProto:
     """A full-integer model takes and gives 8-bit tensors, which the float one cannot match."""
     graph = model.graph
-    dequantizers = {n.input[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}
-    quantizers = {n.output[0]: n for n in graph.node if n.op_type == "QuantizeLinear"}
-    for values, partners in ((graph.input, dequantizers), (graph.output, quantizers)):
-        constants = {tensor.name for tensor in graph.initializer}
-        for value in values:
-            if value.name in partners and value.name not in constants:
-                partner, outer = partners[value.name], f"{value.name}_float"
-                is_input = partner.op_type == "DequantizeLinear"
-                op = "QuantizeLinear" if is_input else "DequantizeLinear"
-                source, result = (outer, value.name) if is_input else (value.name, outer)
-                node = onnx.helper.make_node(op, [source, *partner.input[1:]], [result])
-                graph.node.insert(0 if is_input else len(graph.node), node)
-                value.name, value.type.tensor_type.elem_type = outer, onnx.TensorProto.FLOAT
+    parameters: dict[str, Sequence[str]] = {}  # each 8-bit tensor's scale and zero point
+    for node in (*graph.node, *reversed(graph.node)):
+        data, result = next(iter(node.input), ""), node.output[0]
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            parameters[result if node.op_type == "QuantizeLinear" else data] = node.input[1:]
+        elif node.op_type in SELECTING and (known := parameters.get(data, parameters.get(result))):
+            parameters[data] = parameters[result] = known
+    inputs = graph_inputs(model)
+    for value in (*inputs, *graph.output):
+        if value.name in parameters:
+            inner, outer = value.name, f"{value.name}_float"
+            if value in inputs:
+                node = helper.make_node("QuantizeLinear", [outer, *parameters[inner]], [inner])
+                graph.node.insert(0, node)
+            else:
+                node = helper.make_node("DequantizeLinear", [inner, *parameters[inner]], [outer])
+                graph.node.append(node)
+            value.name, value.type.tensor_type.elem_type = outer, onnx.TensorProto.FLOAT
     return model
 
 

@@ -9,6 +9,12 @@ import onnx
 import onnxruntime
 
 _LEVELS = onnxruntime.GraphOptimizationLevel
+_FATAL = 4
+
+
+def silence_onnxruntime() -> None:
+    """For the whole process, so it is for commands to call."""
+    onnxruntime.set_default_logger_severity(_FATAL)
 
 
 def open_session(model: onnx.ModelProto, save_folded_to: str = "") -> onnxruntime.InferenceSession:
@@ -18,7 +24,7 @@ def open_session(model: onnx.ModelProto, save_folded_to: str = "") -> onnxruntim
         _LEVELS.ORT_ENABLE_BASIC if save_folded_to else _LEVELS.ORT_ENABLE_ALL
     )
     settings.optimized_model_filepath = save_folded_to
-    settings.log_severity_level = 4
+    settings.log_severity_level = _FATAL
     # Its integer kernels would add roundings that the model does not state.
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
