@@ -10,6 +10,7 @@ import tvm
 import tvm_cudnn_int8 as ci8
 from support.models import residual_net
 from support.processes import run_python
+from tvm_cudnn_int8._runtime import PROGRAM_KIND
 
 
 @pytest.fixture
@@ -105,20 +106,24 @@ def test_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["old"]
 
 
-def test_library_of_another_release_shares_the_process(case, tmp_path):
+def test_library_of_another_release_shares_the_process(case, device, tmp_path):
     """Renamed to another module kind, a library is served by the copy of the runtime inside it."""
     model, x, expected = case
     model.save(tmp_path / "ours.so")
-    other = (tmp_path / "ours.so").read_bytes().replace(b"cudnn_int8_v1", b"cudnn_int8_v7")
+    other = (tmp_path / "ours.so").read_bytes().replace(b"cudnn_int8_v", b"cudnn_int8_w")
     (tmp_path / "other.so").write_bytes(other)
     np.save(tmp_path / "x.npy", x)
-    code = """
-        import numpy, tvm_cudnn_int8 as ci8
-        models = [ci8.load(name) for name in ("other.so", "ours.so")]
-        print(*(model._program.kind for model in models))
-        numpy.save("y", [model(numpy.load("x.npy")) for model in models * 2])
+    code = f"""
+        import numpy, tvm
+        from tvm_cudnn_int8._runtime import modules_in
+        device = tvm.device("{device}")
+        libraries = [tvm.runtime.load_module(name) for name in ("./other.so", "./ours.so")]
+        print(*(m.kind for one in libraries for m in modules_in(one) if "cudnn" in m.kind))
+        models = [tvm.relax.VirtualMachine(one, device)["main"] for one in libraries]
+        x = tvm.runtime.tensor(numpy.load("x.npy"), device)
+        numpy.save("y", [model(x).numpy() for model in models * 2])
     """
-    assert run_python(code, tmp_path).split() == ["cudnn_int8_v7", "cudnn_int8_v1"]
+    assert run_python(code, tmp_path).split() == [PROGRAM_KIND.replace("_v", "_w"), PROGRAM_KIND]
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), [expected] * 4)
 
 

@@ -3,37 +3,45 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from . import bench, cache, compare, compile, demo, doctor, inspect, quantize, run
+from .._plugin import tvm_has_relay
 from .output import printable
 
-_COMMANDS = (demo, quantize, compare, compile, run, inspect, bench, cache, doctor)
+_COMMANDS = ("demo", "quantize", "compare", "compile", "run", "inspect", "bench", "cache", "doctor")
+_NEED_RELAX = ("demo", "compile", "run", "inspect", "bench")
 
 
 def _show_warning(message: Warning | str, *_details: Any, **_more: Any) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _run(argv: Sequence[str] | None) -> None:
     parser = argparse.ArgumentParser(
         prog="tvm-cudnn-int8", description="Run quantized CNNs on NVIDIA GPUs with Apache TVM."
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2]
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for name in _COMMANDS:
+        module = importlib.import_module(f".{name}", __name__)
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.configure(command)
     arguments = parser.parse_args(argv)
+    if arguments.command in _NEED_RELAX and tvm_has_relay():
+        raise ValueError(f"{arguments.command} needs apache-tvm. With TVM 0.19, use relay.build")
+    arguments.run(arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            arguments.run(arguments)
+            _run(argv)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has had enough
