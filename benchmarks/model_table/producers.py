@@ -7,6 +7,7 @@ import io
 import logging
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -60,11 +61,14 @@ def by_onnxruntime(
 
     path = stem.with_suffix(".onnx")
     onnxruntime.set_default_logger_severity(3)
-    quantization.quantize_static(export_onnx(network, samples), path, Reader(), **settings)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = 1
+    # Calibration has no setting for threads, and would spin on every core while others work.
+    with mock.patch.object(onnxruntime, "SessionOptions", lambda: options):
+        quantization.quantize_static(export_onnx(network, samples), path, Reader(), **settings)
     if form == "qoperator":  # or its sums saturate on CPUs without VNNI
         options.add_session_config_entry("session.x64quantprecision", "1")
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     else:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

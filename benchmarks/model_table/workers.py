@@ -39,8 +39,8 @@ def _serve(pipe: Connection, maker: str, arguments: tuple, environment: dict[str
         while True:
             request = pipe.recv()
             pipe.send((None, made.profile() if request is None else _milliseconds(made, request)))
-    except EOFError:
-        pass
+    except (EOFError, BrokenPipeError):
+        pass  # the parent has gone
     except Exception as error:
         traceback.print_exc()
         pipe.send((f"{type(error).__name__}: {error}", None))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,13 +34,6 @@ def node_attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
 
 
-def count_uses(graph: onnx.GraphProto) -> Counter[str]:
-    """Being an output of the graph counts as a use."""
-    uses = Counter(name for node in graph.node for name in node.input)
-    uses.update(output.name for output in graph.output)
-    return uses
-
-
 def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
     del graph.node[:]
     graph.node.extend(nodes)
@@ -70,15 +61,6 @@ def set_input_shapes(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]
         # Unnamed batch axes are taken to be one and the same.
         if shape.dim and shape.dim[0].dim_value <= 0 and not shape.dim[0].dim_param:
             shape.dim[0].dim_param = "batch"
-
-
-def read_onnx(
-    source: str | os.PathLike[str] | onnx.ModelProto,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
-) -> onnx.ModelProto:
-    from .importers import read_model
-
-    return read_model(source, input_shapes)
 
 
 def describe_inputs(model: onnx.ModelProto) -> list[Input]:

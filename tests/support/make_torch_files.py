@@ -3,6 +3,8 @@
 It runs as a program, since PyTorch and TVM may not share a process.
 """
 
+import dataclasses
+
 import numpy as np
 import torch
 from torch import nn
@@ -50,6 +52,11 @@ def main():
     torch.save(Classifier().state_dict(), "checkpoint.pt")
     for name, trained in (("post_training.pt2", False), ("trained_7_bits.pt2", True)):
         config = x86.get_default_x86_inductor_quantization_config(trained, reduce_range=trained)
+        if not trained:  # the default observer searches for seconds at each tensor
+            spec = dataclasses.replace(
+                config.input_activation, observer_or_fake_quant_ctr=pt2e.MinMaxObserver
+            )
+            config = dataclasses.replace(config, input_activation=spec, output_activation=spec)
         prepare = quantize_pt2e.prepare_qat_pt2e if trained else quantize_pt2e.prepare_pt2e
         network = export(Classifier().train(trained), images).module()
         observed = prepare(network, x86.X86InductorQuantizer().set_global(config))

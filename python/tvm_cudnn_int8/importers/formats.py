@@ -79,7 +79,7 @@ def _convert(path: Path, form: str, shapes: Shapes) -> onnx.ModelProto:
     if not all(map(importlib.util.find_spec, extra.modules)):
         raise ImportError(
             f"{path} is {description}, which needs {' and '.join(extra.modules)}: "
-            f"pip install 'tvm-cudnn-int8[{extra.name}]'"
+            f"in the source folder, run pip install '.[{extra.name}]'"
         )
     script = Path(__file__).parent / "scripts" / f"from_{extra.name}.py"
     sizes = json.dumps({name: list(map(int, shape)) for name, shape in shapes.items()})

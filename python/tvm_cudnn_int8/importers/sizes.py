@@ -83,7 +83,8 @@ class SizeFolder:
         from onnx.reference import ReferenceEvaluator  # slow to import
 
         with contextlib.suppress(Exception):  # TVM then says what is wrong with the node
-            return np.asarray(ReferenceEvaluator(node, opsets={"": self.opset}).run(None, known)[0])
+            (result,) = ReferenceEvaluator(node, opsets={"": self.opset}).run(None, known)
+            return np.asarray(result)
         return None
 
     def settle_reshape(self, node: onnx.NodeProto, target: np.ndarray) -> None:

@@ -31,9 +31,9 @@ def _round_weights(program: torch.export.ExportedProgram) -> None:
         ops.quantize_per_tensor.default: ops.dequantize_per_tensor.default,
     }
     stored = {**program.state_dict, **program.constants}
-    held = {spec.arg.name: stored.get(spec.target) for spec in signature.input_specs}
+    held = {s.arg.name: stored[s.target] for s in signature.input_specs if s.target in stored}
     for node in program.graph.nodes:
-        is_constant = all(held.get(source.name) is not None for source in node.all_input_nodes)
+        is_constant = all(source.name in held for source in node.all_input_nodes)
         if node.target in inverses and is_constant and len(node.args[0].users) == 1:
             weights, *settings = torch.fx.map_arg(node.args, lambda source: held[source.name].data)
             weights.copy_(inverses[node.target](node.target(weights, *settings), *settings))

@@ -1,0 +1,58 @@
+"""The benchmark's own networks, narrowed, from PyTorch through onnxruntime's quantizer."""
+
+import dataclasses
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.processes import run_python
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("model_table")]
+NETWORKS = {
+    "unet": "UNet(width=4)",
+    "yolo": "Yolo(width=4, classes=3)",
+    "centernet": "CenterNet(torch.nn.Conv2d(3, 24, 16, 16), (24, 16, 16, 8))",
+}
+SIZE = 96
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    if importlib.util.find_spec("torch") is None:
+        pytest.skip("needs torch")
+    folder = tmp_path_factory.mktemp("model_table")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+        code = f"""
+            import pathlib, torch
+            from model_table.networks import CenterNet, UNet, Yolo
+            from model_table.producers import Row, produce
+            for name, network in {NETWORKS}.items():
+                produce(Row(name, name, name, size={SIZE}), pathlib.Path(), eval(network))
+        """
+        run_python(code, folder)
+        yield folder
+
+
+def compile_and_check(name, folder, answers=None):
+    from model_table import ours, rows
+
+    row = rows.Row(name, name, name, size=SIZE)
+    model = ours.compile_row(row, folder, "cpu")
+    return ours.check(model, dataclasses.replace(row, name=answers or name), folder, batch=3)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_it_is_one_region_and_agrees(name, folder):
+    facts = compile_and_check(name, folder)
+    assert facts["convs_offloaded"] == facts["convs_total"] > 10
+    assert (facts["regions"], facts["declined"]) == (1, [])
+    assert facts["agrees"], facts
+
+
+def test_the_check_notices_outputs_that_are_a_pixel_off(folder):
+    shifted = {key: np.roll(y, 1, -1) for key, y in np.load(folder / "unet.npz").items()}
+    np.savez(folder / "shifted.npz", **shifted)
+    assert not compile_and_check("unet", folder, answers="shifted")["agrees"]
