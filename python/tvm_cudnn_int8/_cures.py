@@ -10,7 +10,8 @@
 | `relay.build` downloads tuning logs, or fails to     | Not for `-libs=cudnn`; one quiet try    |
 
 Each cure looks for its failure first, and changes nothing where that is absent. None changes numpy,
-onnx or TensorFlow for other code.
+onnx or TensorFlow for other code. An abort cannot be tried out, so the first looks for its cause:
+TensorFlow is installed, and TVM would show it the symbols of another LLVM.
 """
 
 from __future__ import annotations

@@ -92,8 +92,13 @@ def layers_of(lib, batch=1):
 
 
 def profile_of(lib):
-    """As text. It names the tactic of each layer that has run on the GPU."""
-    return json.dumps([query(program, "profile") for program in programs_in(lib.module)])
+    """The stages of each region that has run on the GPU."""
+    regions = [r for program in programs_in(lib.module) for r in query(program, "profile") if r]
+    return [stage for region in regions for stage in region["stages"]]
+
+
+def tactics_of(lib):
+    return {stage["tactic"] for stage in profile_of(lib)}
 
 
 def random(shape, dtype, seed=0):

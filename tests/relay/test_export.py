@@ -57,6 +57,11 @@ def test_the_virtual_machine_exports(fusion, tmp_path):
     np.testing.assert_array_equal(machine.run(X).numpy(), convolving.conv2d(X, W))
 
 
+def test_the_aot_executor_is_refused():
+    with pytest.raises(ValueError, match="not the AOT executor"):
+        relay.build(MODULE, building.TARGET, executor=relay.backend.Executor("aot"))
+
+
 def region_function():
     lib = build(MODULE)
     return lib.get_lib().get_function(*building.kernels_of(lib), query_imports=True)

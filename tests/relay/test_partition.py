@@ -71,6 +71,14 @@ def test_the_strategy_serves_a_convolution_inside_a_let():
     assert_like_stock(lib, mod, {"x": X})
 
 
+def test_one_tensor_as_both_data_and_weights():
+    rows = random((4, 16), "int8")
+    x = var_for("x", rows)
+    lib = build(module_of(relay.nn.dense(x, x, out_dtype="int32")))
+    assert_one_region(lib)
+    np.testing.assert_array_equal(run(lib, {"x": rows}), rows.astype(int) @ rows.T)
+
+
 def test_a_chain_deeper_than_pythons_stack():
     y = conv(var_for("x", X))
     for _ in range(1200):
@@ -147,4 +155,4 @@ def test_host_tensors_are_staged_to_the_gpu(fusion):
     with ci8.options(executor="cuda", fusion=fusion, tactics=["cudnn"]):
         lib = building.build_for("llvm -libs=cudnn", mod)
     assert_like_stock(lib, mod, {"x": X})
-    assert '"cudnn"' in building.profile_of(lib)
+    assert "cudnn" in building.tactics_of(lib)

@@ -75,6 +75,16 @@ def test_values(types, layouts, device):
     conv.check(conv.build(device), device)
 
 
+@pytest.mark.gpu
+@each_type
+def test_cudnn_itself_runs_each_type(types):
+    conv = Conv(types, LAYOUTS[1], (2, 32, 9, 7), (32, 32, 3, 3), padding=(1,) * 4)
+    with ci8.options(tactics=["cudnn"]):
+        lib = conv.build("cuda")
+    conv.check(lib, "cuda")
+    assert "cudnn" in building.tactics_of(lib)
+
+
 @each_type
 @each_layout
 def test_what_cudnn_is_asked_for(types, layouts):

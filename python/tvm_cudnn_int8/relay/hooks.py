@@ -27,13 +27,10 @@ def _runnable(target: Target) -> Target:
     has_cuda = tvm.get_global_func("device_api.cuda", allow_missing=True)
     if has_cuda or executor_in_force() != "reference" or target.kind.name != "cuda":
         return target
-    host = target.host or Target("llvm")
-    return Target({**host.export(), "libs": ["cudnn"]}, host)
+    return Target("llvm -libs=cudnn", host="llvm")  # the given host may be another machine's CPU
 
 
-def _offload(
-    arguments: dict[str, Any], params: Mapping[str, Any] | None, may_fuse: bool = True
-) -> list[bytes]:
+def _offload(arguments: dict[str, Any], params: Mapping[str, Any] | None) -> list[bytes]:
     """Updates a build's module and targets. Returns the programs to link in."""
     targets = Target.canon_multi_target_and_host(
         Target.target_or_current(arguments["target"]), arguments["target_host"]
@@ -41,9 +38,7 @@ def _offload(
     if not any(map(asks_for_us, targets)):
         return []
     # With several devices, a region could swallow an op that is meant for another.
-    fused = (
-        may_fuse and fusion_in_force() and len({t.get_target_device_type() for t in targets}) == 1
-    )
+    fused = fusion_in_force() and len({t.get_target_device_type() for t in targets}) == 1
     mod = (partition_for_cudnn_int8 if fused else prepare)(arguments["mod"], params)
     targets = [_runnable(target) if asks_for_us(target) else target for target in targets]
     arguments.update(mod=mod, target=targets, target_host=None)
@@ -60,8 +55,9 @@ def _hook_build() -> None:
     @wrap(BuildModule, "build")
     def build(stock: Any, *arguments: Any, **named: Any) -> Any:
         given = _by_name(stock, *arguments, **named)
-        # The AOT executor calls external functions as C symbols, which a program has not.
-        programs = _offload(given, given["params"], may_fuse=given["executor"].name == "graph")
+        programs = _offload(given, given["params"])
+        if programs and given["executor"].name == "aot":  # it calls functions as C symbols
+            raise ValueError("-libs=cudnn needs the graph executor or the VM, not the AOT executor")
         with linking.collecting() as needed:
             graph, module, params = stock(**given)
         linking.link(module, [*programs, *needed.values()])

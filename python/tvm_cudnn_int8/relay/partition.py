@@ -54,15 +54,13 @@ def plan(function: relay.Function) -> Partition:
 def _outline(region: Region, mod: tvm.IRModule) -> relay.GlobalVar:
     """The function keeps the ops that it stands for, for their types and for people to read."""
     name, program = compile_region(region)
-    params = {
-        value.source: relay.var(f"input{index}", value.source.checked_type)
-        for index, value in enumerate(region.inputs)
-    }
+    sources = [value.source for value in region.inputs]  # twice, if it is both data and weights
+    params = [relay.var(f"input{index}", one.checked_type) for index, one in enumerate(sources)]
     results = [value.source for value in region.outputs]
     body, result_type = results[0], results[0].checked_type
     if len(results) > 1:
         body, result_type = relay.Tuple(results), relay.TupleType([r.checked_type for r in results])
-    function = relay.Function(list(params.values()), substitute(body, params), result_type)
+    body = substitute(body, dict(zip(sources, params, strict=True)))
     attributes = {
         "Compiler": COMPILER,
         "global_symbol": name,
@@ -70,7 +68,7 @@ def _outline(region: Region, mod: tvm.IRModule) -> relay.GlobalVar:
         "Inline": tvm.tir.IntImm("int32", 1),
         PROGRAM_ATTRIBUTE: tvm.nd.array(np.frombuffer(program, np.uint8)),
     }
-    mod[name] = function.with_attr(attributes)
+    mod[name] = relay.Function(params, body, result_type).with_attr(attributes)
     return mod.get_global_var(name)
 
 

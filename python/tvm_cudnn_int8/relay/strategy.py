@@ -14,6 +14,7 @@ from tvm.target import Target
 
 from ..graph.op_graph import Decline
 from . import linking
+from .recipe import sizes_of
 from .single_op import OPS, SingleOp, single_op
 
 # Stock TVM sends these to its own cuDNN code too, whether or not it was built with any.
@@ -21,7 +22,6 @@ _ONLY_REROUTED = ("nn.log_softmax", "nn.conv3d")
 # A key of each kind of target that we serve, and such a target.
 _KEYS = {"cuda": "cuda -arch=sm_75", "cpu": "llvm"}
 _ABOVE_STOCK_PRIORITY = 30
-_ABOVE_STOCK_ATTRIBUTE = 15
 
 
 def asks_for_us(target: Target | None) -> bool:
@@ -39,11 +39,7 @@ def _call_runtime(taken: SingleOp, inputs: Sequence[te.Tensor], result: Any) -> 
     linking.provide(name, program)
 
     def call(buffers: Sequence[tvm.tir.Buffer], outputs: Sequence[tvm.tir.Buffer]) -> Any:
-        arguments = [
-            # Weights may be passed as another shape of the same elements.
-            buffers[0] if index == 0 else _viewed_as(buffers[index], shape)
-            for index, shape in taken.arguments
-        ]
+        arguments = [_viewed_as(buffers[index], shape) for index, shape in taken.arguments]
         return tvm.tir.call_packed(name, *arguments, *outputs)
 
     shape = [inputs[0].shape[0], *result.shape[1:]]
@@ -51,6 +47,9 @@ def _call_runtime(taken: SingleOp, inputs: Sequence[te.Tensor], result: Any) -> 
 
 
 def _viewed_as(buffer: tvm.tir.Buffer, shape: Sequence[Any]) -> tvm.tir.Buffer:
+    """Weights may be passed as another shape of the same elements."""
+    if sizes_of(buffer.shape) == tuple(shape):
+        return buffer
     return tvm.tir.decl_buffer(
         shape, buffer.dtype, data=buffer.data, elem_offset=buffer.elem_offset
     )
@@ -100,7 +99,8 @@ def _keep_as_it_is(name: str, attribute: str) -> None:
         return stock(attrs, inputs, *types)
 
     if stock is not None:
-        op.set_attr(attribute, rewrite, _ABOVE_STOCK_ATTRIBUTE)
+        op.reset_attr(attribute)  # and not a higher level, which would hide a user's own
+        op.set_attr(attribute, rewrite)
 
 
 def register_strategies() -> None:
