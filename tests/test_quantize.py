@@ -176,6 +176,17 @@ def test_dense_layers_in_other_forms(op):
     assert relative_error(actual, run_onnxruntime(original, samples)) < 0.02
 
 
+def test_onnxruntimes_default_settings_give_what_the_model_states():
+    """Its integer kernel would saturate on the first layer, on x86 without VNNI."""
+    net = FloatNet()
+    x = net.op("Relu", "x", net.conv("first", "image", 3, 16, 3))
+    net.constants[net.nodes[0].input[1]][:] = 0.1
+    quantized = ci8.quantize(net.model(net.conv("y", x, 16, 4)), SAMPLES)
+    session = onnxruntime.InferenceSession(quantized.SerializeToString())
+    (actual,) = session.run(None, {"image": SAMPLES})
+    assert relative_error(actual, run_onnxruntime(quantized, SAMPLES)) < 0.001
+
+
 def test_a_weak_channels_bias_survives_onnxruntimes_integer_kernels():
     net = FloatNet()
     x = net.conv("x", "image", 3, 4, gains=[1e-12, 1, 1, 1])

@@ -45,6 +45,13 @@ def add_model_or_library(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "MODEL_OR_SO", "a model file, or a compiled library")
 
 
+def add_input(parser: argparse.ArgumentParser, photos: str) -> None:
+    description = f"an .npy file, an .npz file of inputs by name, {photos}"
+    parser.add_argument(
+        "--input", type=Path, nargs="+", required=True, metavar="FILE", help=description
+    )
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cuda, cuda:N, or cpu for the reference executor")
 

@@ -21,14 +21,7 @@ _PHOTOS_PER_CALL = 32
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model_or_library(parser)
-    parser.add_argument(
-        "--input",
-        type=Path,
-        nargs="+",
-        required=True,
-        metavar="FILE",
-        help="an .npy file, an .npz file of inputs by name, or photos",
-    )
+    common.add_input(parser, "or photos")
     parser.add_argument(
         "--output", type=Path, metavar="Y.npy|Y.npz", help="where to save the result"
     )

@@ -143,7 +143,7 @@ def compare(original: onnx.ModelProto, quantized: onnx.ModelProto, samples: Samp
     if set(names) == set(other_names):
         other_names = names
     twins = Twins(float_model, pairs, names)
-    whole = Probe(quantized, [*(layer.node.output[0] for _, layer in pairs), *other_names])
+    whole = Probe(quantized, [*(layer.result for _, layer in pairs), *other_names])
     own, accumulated = [_Error() for _ in pairs], [_Error() for _ in pairs]
     outputs = {name: _Error() for name in names[: len(other_names)]}
     same_class: Counter[str] = Counter()
@@ -157,7 +157,7 @@ def compare(original: onnx.ModelProto, quantized: onnx.ModelProto, samples: Samp
     for feeds in samples.batches("Comparing"):
         values, actual = twins.probe(feeds), whole(renamed(feeds))
         for index, (expected, twin) in enumerate(twins.results(values)):
-            result = actual[pairs[index][1].node.output[0]]
+            result = actual[pairs[index][1].result]
             own[index].add(expected, twin)
             accumulated[index].add(expected, result + _missing_bias(pairs[index], result.ndim))
         for name, other in zip(outputs, other_names, strict=False):

@@ -35,6 +35,11 @@ class Editor:
         self.model.graph.node.append(helper.make_node(op, inputs, [output], output, **attributes))
         return output
 
+    def node_for(self, tensor: str, op: str, inputs: list[str], **attributes: Any) -> None:
+        """A node that takes over making one of the model's tensors."""
+        name = self.fresh(f"{tensor}_{op.lower()}")
+        self.model.graph.node.append(helper.make_node(op, inputs, [tensor], name, **attributes))
+
     def copy(self, node: onnx.NodeProto, inputs: list[str]) -> onnx.NodeProto:
         added = self.model.graph.node.add()
         added.CopyFrom(node)

@@ -53,7 +53,7 @@ def run_pipeline(model: onnx.ModelProto, samples: Samples, settings: Settings) -
     float16 = _select_layers(settings.float16, network.layers)
     int8 = [name for name in network.layers if name not in float16]
     if not int8:
-        return Quantized(write_quantized(network, {}, float16), int8, float16)
+        return Quantized(write_quantized(network, {}, float16, settings.symmetric), int8, float16)
 
     groups = place(network, float16)
     stored = [name for group in groups for name in group]
@@ -64,8 +64,9 @@ def run_pipeline(model: onnx.ModelProto, samples: Samples, settings: Settings) -
     float_model = network.to_onnx()
     grids = choose_grids(network, float_model, groups, extremes, samples, settings)
     if settings.bias_correction:
-        correct_biases(network, float_model, write_quantized(network, grids, float16), samples)
-    result = write_quantized(network, grids, float16)
+        uncorrected = write_quantized(network, grids, float16, settings.symmetric)
+        correct_biases(network, float_model, uncorrected, samples)
+    result = write_quantized(network, grids, float16, settings.symmetric)
     result.metadata_props.add(key=FACTORS_KEY, value=json.dumps(factors))
     return Quantized(result, int8, float16)
 

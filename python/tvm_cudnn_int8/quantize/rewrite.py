@@ -25,8 +25,8 @@ def weight_scales(layer: Layer, input_scale: float) -> np.ndarray:
     return np.clip(scales, SMALLEST_SCALE, np.finfo(np.float32).max).astype(np.float32)
 
 
-def _write_int8(editor: Editor, layer: Layer, data: str, input_scale: float) -> None:
-    scales = weight_scales(layer, input_scale)
+def _write_int8(editor: Editor, layer: Layer, data: str, grid: Grid, symmetric: bool) -> None:
+    scales = weight_scales(layer, grid.scale)
     others = [axis for axis in range(layer.weights.ndim) if axis != layer.scale_axis]
     integers = np.rint(layer.weights / np.expand_dims(scales, others)).astype(np.int8)
     name = f"{layer.name}.weight"
@@ -38,8 +38,17 @@ def _write_int8(editor: Editor, layer: Layer, data: str, input_scale: float) -> 
     weights = editor.node(
         "DequantizeLinear", parameters, f"{name}_dequantized", axis=layer.scale_axis
     )
-    bias = [] if layer.bias is None else [editor.constant(f"{layer.name}.bias", layer.bias)]
-    editor.copy(layer.node, [data, weights, *bias])
+    if layer.bias is None:
+        editor.copy(layer.node, [data, weights])
+    elif layer.node.op_type == "Conv" and grid.zero_point == 0 and not symmetric:
+        # With its bias apart, onnxruntime keeps the layer from its integer kernel, whose sums of
+        # signed inputs saturate on x86 without VNNI. Our engine fuses both forms alike.
+        bias = layer.bias.reshape(-1, *[1] * (layer.weights.ndim - 2))
+        sums = editor.copy(layer.node, [data, weights]).output[0] = editor.fresh(f"{name}_sums")
+        inputs = [sums, editor.constant(f"{layer.name}.bias", bias)]
+        editor.node_for(layer.node.output[0], "Add", inputs)
+    else:
+        editor.copy(layer.node, [data, weights, editor.constant(f"{layer.name}.bias", layer.bias)])
 
 
 def _write_float16(editor: Editor, layer: Layer) -> None:
@@ -51,14 +60,11 @@ def _write_float16(editor: Editor, layer: Layer) -> None:
                 raise ValueError(f"the {part} of {layer.name!r} is too large for float16")
             inputs.append(editor.constant(f"{layer.name}.{part}_float16", array.astype(np.float16)))
     half = editor.copy(layer.node, inputs).output[0] = editor.fresh(f"{result}_float16")
-    cast = onnx.helper.make_node(
-        "Cast", [half], [result], editor.fresh(f"{result}_float32"), to=TensorProto.FLOAT
-    )
-    editor.copy(cast, [half])
+    editor.node_for(result, "Cast", [half], to=TensorProto.FLOAT)
 
 
 def write_quantized(
-    network: Network, grids: Mapping[str, Grid], float16: Collection[str]
+    network: Network, grids: Mapping[str, Grid], float16: Collection[str], symmetric: bool
 ) -> onnx.ModelProto:
     """Biases and the model's outputs stay float. A float16 layer reads its input unrounded."""
     editor = Editor(network.model, keep_nodes=False)
@@ -80,6 +86,6 @@ def write_quantized(
         elif layer.name in float16:
             _write_float16(editor, layer)
         else:
-            _write_int8(editor, layer, dequantized[node.input[0]], grids[node.input[0]].scale)
+            _write_int8(editor, layer, dequantized[node.input[0]], grids[node.input[0]], symmetric)
         quantize(node.output)
     return editor.finish()

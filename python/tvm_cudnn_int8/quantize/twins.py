@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from .._onnx_file import node_attributes
+from .._onnx_file import count_uses, node_attributes
 from .editing import Editor
 from .network import WEIGHTED_OPS
 from .placement import SELECTING
@@ -30,6 +30,7 @@ class StatedLayer:
     """A layer as a float or quantized model states it, with its constants worked out."""
 
     node: onnx.NodeProto
+    result: str  # the tensor that has the bias in it
     weights: np.ndarray  # for a dense layer, [outputs, inputs]
     bias: np.ndarray | None
     precision: str
@@ -62,7 +63,10 @@ def read_layers(model: onnx.ModelProto) -> list[StatedLayer]:
         and constants.issuperset(node.input[1:])
     ]
     pairs = [node for node in graph.node if node.op_type in ("QuantizeLinear", "DequantizeLinear")]
-    wanted = [name for node in (*nodes, *pairs) for name in node.input[1:] if name in constants]
+    uses = count_uses(graph)
+    adds = {n.input[0]: n for n in graph.node if n.op_type == "Add" and uses[n.input[0]] == 1}
+    sources = (*nodes, *pairs, *adds.values())
+    wanted = [name for node in sources for name in node.input[1:] if name in constants]
     values = Probe(model, list(filter(None, wanted)))({}) if nodes else {}
 
     def rounding(node: onnx.NodeProto | None) -> Rounding | None:
@@ -79,16 +83,21 @@ def read_layers(model: onnx.ModelProto) -> list[StatedLayer]:
 
     def read(node: onnx.NodeProto) -> StatedLayer:
         weights, *bias = (values[name] for name in node.input[1:] if name)
-        attributes = node_attributes(node)
+        attributes, result = node_attributes(node), node.output[0]
+        added = values.get(adds[result].input[1]) if result in adds else None
+        by_channel = (len(weights), *[1] * (weights.ndim - 2))
+        if node.op_type == "Conv" and not bias and added is not None and added.shape == by_channel:
+            bias, result = [added.ravel()], adds[result].output[0]
         precision = "int8" if dequantizer(node.input[1]) else str(weights.dtype)
         weights = weights.astype(np.float32) * np.float32(attributes.get("alpha", 1))
         return StatedLayer(
             node,
+            result,
             weights.swapaxes(0, -1) if is_transposed(node) else weights,
             bias[0].astype(np.float32) * np.float32(attributes.get("beta", 1)) if bias else None,
             precision,
             rounding(dequantizer(node.input[0])),
-            rounding(quantizers.get(node.output[0])),
+            rounding(quantizers.get(result)),
         )
 
     return [read(node) for node in nodes]
@@ -128,7 +137,7 @@ class Twins:
         added = {x for node in float_model.graph.node if node.op_type == "Add" for x in node.input}
         self._tensors = []
         for exact, quantized in pairs:
-            result = exact.node.output[0]
+            result = exact.result
             self._tensors.append((result, _add_twin(editor, exact, quantized, result in added)))
         self.probe = Probe(editor.model, [*itertools.chain(*self._tensors), *also_probed])
 
