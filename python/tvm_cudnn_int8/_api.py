@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -69,6 +70,9 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Model:
     file = Path(path).resolve()
     if file.is_dir() or not is_elf(file):
         raise ValueError(f"{path} is not a compiled library")
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data.find(b"__tvm_dev_mblob") >= 0:
+            raise ValueError(f"{path} was built by TVM 0.19: load it there, with load_module")
     # The system's loader would answer a path that it has seen with the old contents.
     with tempfile.TemporaryDirectory() as folder, _options_for(device):
         alias = Path(folder, "model.so")

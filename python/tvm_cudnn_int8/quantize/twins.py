@@ -7,6 +7,7 @@ x ─┬─► layer ─► (the rest of the float model)
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from .._onnx_file import count_uses, node_attributes
+from .._onnx_file import node_attributes
 from .editing import Editor
 from .network import WEIGHTED_OPS
 from .placement import SELECTING
@@ -63,7 +64,7 @@ def read_layers(model: onnx.ModelProto) -> list[StatedLayer]:
         and constants.issuperset(node.input[1:])
     ]
     pairs = [node for node in graph.node if node.op_type in ("QuantizeLinear", "DequantizeLinear")]
-    uses = count_uses(graph)
+    uses = Counter(name for node in graph.node for name in node.input)
     adds = {n.input[0]: n for n in graph.node if n.op_type == "Add" and uses[n.input[0]] == 1}
     sources = (*nodes, *pairs, *adds.values())
     wanted = [name for node in sources for name in node.input[1:] if name in constants]
