@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import tvm_cudnn_int8 as ci8
@@ -70,6 +71,7 @@ def assert_commands_quantize(cli, path):
     model, (inputs, expected) = ci8.compile("int8.onnx", device="cpu"), recorded(path)
     assert (model.report.regions, model.report.declined) == (1, ())
     assert all(0 < errors.mean() < 3 for errors in errors_in_steps(model(**inputs), expected))
+    assert len(onnxruntime.InferenceSession("int8.onnx").run(None, inputs)) == len(expected)
     comparison = json.loads(cli(f"compare {path} int8.onnx --input {path}.in.npz --json"))
     int8_layers = [layer for layer in comparison["layers"] if layer["precision"] == "int8"]
     assert len(int8_layers) >= model.report.convs_total and not comparison["unmatched"]

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import onnx
 
 from .._onnx_file import load_onnx, set_input_shapes
-from .simplify import simplify
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -98,7 +97,8 @@ def _convert(path: Path, form: str, shapes: Shapes) -> onnx.ModelProto:
     raise ValueError(f"{path} cannot be read as {description}: {reason}")
 
 
-def _load(path: Path, form: str, shapes: Shapes) -> onnx.ModelProto:
+def _load(path: Path, shapes: Shapes) -> onnx.ModelProto:
+    form = _format_of(path)
     if form == "tflite":
         from .tflite import load_tflite
 
@@ -111,14 +111,11 @@ def read_model(
 ) -> onnx.ModelProto:
     """A model that the caller may change."""
     if isinstance(source, onnx.ModelProto):
-        model, form = onnx.ModelProto(), "onnx"
+        model = onnx.ModelProto()
         model.CopyFrom(source)
     elif isinstance(source, str | os.PathLike):
-        form = _format_of(Path(source))
-        model = _load(Path(source), form, input_shapes or {})
+        model = _load(Path(source), input_shapes or {})
     else:
         raise TypeError(f"a model is a path, an ONNX model or a Relax module, not {type(source)}")
     set_input_shapes(model, input_shapes or {})
-    if form != "onnx":
-        simplify(model)  # for the quantizer's sake
     return model

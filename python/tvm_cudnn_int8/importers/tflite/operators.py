@@ -202,10 +202,12 @@ def _resize(mode: str, graph: Builder, op: Operator) -> None:
     corners = op.options and op.options.AlignCorners()
     centres = op.options and op.options.HalfPixelCenters()
     coordinates = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
+    # onnxruntime's optimizer fails on `axes`, and the quantizer's output may be run there.
+    image = graph.read(op.inputs[0], True)
+    sizes = graph.emit("Shape", image, end=2), _sizes(graph, op.inputs[1])
     value = graph.emit(
         "Resize",
-        *(graph.read(op.inputs[0], True), "", "", _sizes(graph, op.inputs[1])),
-        axes=[2, 3],
+        *(image, "", "", graph.emit("Concat", *sizes, axis=0)),
         mode=mode,
         coordinate_transformation_mode=coordinates,
         nearest_mode="round_prefer_ceil" if corners or centres else "floor",
