@@ -63,6 +63,7 @@ def test_photos(cli, tmp_path):
     scores = np.load("y.npy")
     assert_close_to_onnxruntime(scores[:1], image)
     assert len(scores) == 2 and printed.splitlines()[1].endswith(f"class {scores[0].argmax()}")
+    assert cli("run int8.onnx --input photos --device cpu").count("photos/") == 3
 
 
 def test_inspect_names_what_is_declined(cli):

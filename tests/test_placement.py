@@ -102,3 +102,12 @@ def test_a_skewed_tensor_gets_a_zero_point_unless_that_would_slow_a_convolution(
     zero_points = {t.name: onnx.numpy_helper.to_array(t) for t in quantized.graph.initializer}
     assert zero_points["before_3x3_zero_point"] == 0
     assert np.int8(-128) < zero_points["before_1x1_zero_point"] < -100
+
+
+def test_a_shared_scale_covers_a_part_that_is_computed_from_another():
+    net = FloatNet(16)
+    small = net.op("Relu", "small", net.conv("first", "image", 3, 16))
+    both = net.op("Concat", "both", small, net.conv("large", small, 16, 16, gains=10), axis=1)
+    original = net.model(net.conv("y", both, 32, 8))
+    actual = run_onnxruntime(ci8.quantize(original, SAMPLES), SAMPLES)
+    assert relative_error(actual, run_onnxruntime(original, SAMPLES)) < 0.15

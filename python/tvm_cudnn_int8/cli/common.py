@@ -45,8 +45,8 @@ def add_model_or_library(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "MODEL_OR_SO", "a model file, or a compiled library")
 
 
-def add_input(parser: argparse.ArgumentParser, photos: str) -> None:
-    description = f"an .npy file, an .npz file of inputs by name, {photos}"
+def add_input(parser: argparse.ArgumentParser) -> None:
+    description = "an .npy file, an .npz file of inputs by name, photos, or a folder of them"
     parser.add_argument(
         "--input", type=Path, nargs="+", required=True, metavar="FILE", help=description
     )

@@ -18,7 +18,7 @@ _SUGGESTED_LAYERS = 3
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser, "FLOAT_MODEL", "the float model")
     parser.add_argument("quantized", type=Path, metavar="INT8_MODEL", help="its quantized form")
-    common.add_input(parser, "photos, or a folder of them")
+    common.add_input(parser)
     common.add_json(parser)
     common.add_html(parser)
     common.add_photo_options(parser)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._arrays import holds_arrays, read_arrays, save_arrays
-from .._images import Preprocessor, open_photo
+from .._images import Preprocessor, find_photos, open_photo
 from . import common
 from .output import say
 
@@ -21,7 +21,7 @@ _PHOTOS_PER_CALL = 32
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model_or_library(parser)
-    common.add_input(parser, "or photos")
+    common.add_input(parser)
     parser.add_argument(
         "--output", type=Path, metavar="Y.npy|Y.npz", help="where to save the result"
     )
@@ -31,6 +31,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _flatten(result: Any) -> list[np.ndarray]:
     return [x for part in result for x in _flatten(part)] if isinstance(result, tuple) else [result]
+
+
+def _photos_in(paths: list[Path]) -> list[Path]:
+    photos = [one for path in paths for one in (find_photos(path)[0] if path.is_dir() else [path])]
+    if not photos:
+        raise ValueError(f"{paths[0]} holds no photos")
+    return photos
 
 
 def _run_on_photos(model: Model, arguments: argparse.Namespace) -> list[np.ndarray]:
@@ -49,6 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     model = common.open_model(arguments.model, dict(arguments.input_shape), arguments.device)
     photos = not any(map(holds_arrays, arguments.input))
     if photos:
+        arguments.input = _photos_in(arguments.input)
         results = _run_on_photos(model, arguments)
     elif len(arguments.input) == 1:
         results = _flatten(model(**read_arrays(arguments.input[0], model._inputs)))

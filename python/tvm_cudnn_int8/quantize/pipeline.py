@@ -56,7 +56,7 @@ def run_pipeline(model: onnx.ModelProto, samples: Samples, settings: Settings) -
         return Quantized(write_quantized(network, {}, float16, settings.symmetric), int8, float16)
 
     groups = place(network, float16)
-    stored = [name for group in groups for name in group]
+    stored = [name for group in groups for name in group.tensors]
     channel_sets = find_channels(network, float16) if settings.equalization else []
     by_channel = [name for one in channel_sets for name in one.tensors if name in stored]
     extremes = measure_extremes(network.model, stored, by_channel, samples)

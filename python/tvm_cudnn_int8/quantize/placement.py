@@ -7,6 +7,7 @@ as a detector's decoding, stays float.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 import onnx
 
@@ -25,6 +26,14 @@ _ELEMENTWISE = {
     *("Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Tanh"),
     *("BatchNormalization", "Div", "Max", "Min", *_BINARY),
 }
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tensors that share a scale."""
+
+    tensors: list[str]
+    sources: list[str]  # those that the others select from
 
 
 class _Placer:
@@ -49,13 +58,16 @@ class _Placer:
     def is_averaging(self, node: onnx.NodeProto) -> bool:
         return node.op_type in _AVERAGING and bool(self.operands(node))
 
+    def selected_from(self, tensor: str) -> list[str]:
+        node = self.network.producers.get(tensor)
+        return self.operands(node) if node and self.is_selecting(node) else []
+
     def store(self, tensor: str) -> None:
         """Along with the tensors that it selects from."""
         if tensor in self.groups:
             return
         self.groups[tensor] = frozenset([tensor])
-        node = self.network.producers.get(tensor)
-        for source in self.operands(node) if node and self.is_selecting(node) else ():
+        for source in self.selected_from(tensor):
             self.store(source)
             merged = self.groups[tensor] | self.groups[source]
             self.groups.update(dict.fromkeys(merged, merged))
@@ -93,7 +105,7 @@ class _Placer:
         if source is None or source.name not in self.float16:
             self.store(waiting)
 
-    def run(self) -> list[list[str]]:
+    def run(self) -> list[Group]:
         nodes = list(self.nodes_before_int8_layers())[::-1]
         for node in nodes:
             if self.is_selecting(node):
@@ -105,9 +117,11 @@ class _Placer:
         for node in nodes:
             if node.op_type in _BINARY and len(self.operands(node)) == 2:
                 self.store_waiting_operand(node)
-        return sorted(map(sorted, set(self.groups.values())))
+        return [
+            Group(tensors, [name for name in tensors if not self.selected_from(name)])
+            for tensors in sorted(map(sorted, set(self.groups.values())))
+        ]
 
 
-def place(network: Network, float16: Collection[str]) -> list[list[str]]:
-    """The tensors to quantize, in groups that share a scale."""
+def place(network: Network, float16: Collection[str]) -> list[Group]:
     return _Placer(network, float16).run()

@@ -12,6 +12,7 @@ from .._onnx_file import node_attributes
 from .calibration import Extremes, measure_histograms
 from .clipping import choose_limit
 from .network import Network
+from .placement import Group
 from .samples import Samples
 from .settings import Settings
 
@@ -24,12 +25,6 @@ _SKEW = 0.25
 class Grid:
     scale: float
     zero_point: int
-
-
-def sources(network: Network, group: Sequence[str]) -> list[str]:
-    """The tensors of a group that the others select from."""
-    producers = {name: network.producers.get(name) for name in group}
-    return [name for name, node in producers.items() if not node or node.input[0] not in group]
 
 
 def _is_padded_by_a_convolution(network: Network, group: Sequence[str]) -> bool:
@@ -53,26 +48,26 @@ def _zero_point(low: float, high: float, may_be_any: bool) -> int:
 def choose_grids(
     network: Network,
     model: onnx.ModelProto,
-    groups: Sequence[Sequence[str]],
+    groups: Sequence[Group],
     extremes: Mapping[str, Extremes],
     samples: Samples,
     settings: Settings,
 ) -> dict[str, Grid]:
     """`model` is the network as ONNX."""
-    measured = [sources(network, group) for group in groups]
-    largest = {name: float(extremes[name].magnitude.max()) for names in measured for name in names}
+    sources = [name for group in groups for name in group.sources]
+    largest = {name: float(extremes[name].magnitude.max()) for name in sources}
     histograms = {} if settings.method == "minmax" else measure_histograms(model, largest, samples)
     grids = {}
-    for group, names in zip(groups, measured, strict=True):
-        low = min(float(extremes[name].low.min()) for name in group)
-        high = max(float(extremes[name].high.max()) for name in group)
-        may_be_any = not _is_padded_by_a_convolution(network, group)
+    for group in groups:
+        low = min(float(extremes[name].low.min()) for name in group.tensors)
+        high = max(float(extremes[name].high.max()) for name in group.tensors)
+        may_be_any = not _is_padded_by_a_convolution(network, group.tensors)
         steps = 127 - (0 if settings.symmetric else _zero_point(low, high, may_be_any))
         limit = max(-low, high)
         if histograms:
-            limit = max(choose_limit(histograms[name], steps, settings) for name in names)
+            limit = max(choose_limit(histograms[name], steps, settings) for name in group.sources)
         # Clipping may have changed the ratio of the two sides.
         zero_point = 0 if settings.symmetric else _zero_point(max(low, -limit), limit, may_be_any)
         scale = max((limit or 1.0) / (127 - zero_point), SMALLEST_SCALE)
-        grids.update(dict.fromkeys(group, Grid(scale, zero_point)))
+        grids.update(dict.fromkeys(group.tensors, Grid(scale, zero_point)))
     return grids
