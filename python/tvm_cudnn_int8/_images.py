@@ -96,7 +96,8 @@ class Preprocessor:
         sizes = [size for size in (shape or ())[1:] if isinstance(size, int)]
         if len(shape or ()) != 4 or len(sizes) != 3 or not {sizes[0], sizes[2]} & {1, 3}:
             raise ValueError(
-                "photos need one float image input of a known size, and the model has "
+                "photos need one float image input whose size is known or given with "
+                "--input-shape, and the model has "
                 + ", ".join(f"{spec.name!r} {spec}" for spec in inputs)
             )
         given = {name: value for name, value in settings.items() if value is not None}

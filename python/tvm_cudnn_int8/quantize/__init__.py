@@ -54,6 +54,8 @@ def quantize(
         std: likewise.
         bgr: for photos, puts blue first after normalizing.
     """
+    import onnx
+
     from .._onnx_file import describe_inputs
     from ..importers import read_model
     from .pipeline import run_pipeline, save_onnx
@@ -67,6 +69,8 @@ def quantize(
         bias_correction=bias_correction,
         equalization=equalization,
     )
+    if not isinstance(model, str | os.PathLike | onnx.ModelProto):
+        raise TypeError(f"the model to quantize is a path or an ONNX model, not {type(model)}")
     network = read_model(model, input_shapes)
     inputs = describe_inputs(network)
     samples = open_samples(calibration, inputs, resize=resize, mean=mean, std=std, bgr=bgr)
