@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -16,7 +15,7 @@ import tvm_ffi
 from ._model import NEEDS_GPU, Model
 from ._options import executor_in_force, options
 from ._plugin import register
-from ._runtime import is_elf
+from ._runtime import require_library
 from ._targets import cuda_target, parse_device
 
 if TYPE_CHECKING:
@@ -68,11 +67,7 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Model:
         device: "cuda", "cuda:N" or "cpu". By default, the kind that it was compiled for.
     """
     file = Path(path).resolve()
-    if file.is_dir() or not is_elf(file):
-        raise ValueError(f"{path} is not a compiled library")
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if data.find(b"__tvm_dev_mblob") >= 0:
-            raise ValueError(f"{path} was built by TVM 0.19: load it there, with load_module")
+    require_library(file)
     # The system's loader would answer a path that it has seen with the old contents.
     with tempfile.TemporaryDirectory() as folder, _options_for(device):
         alias = Path(folder, "model.so")

@@ -62,14 +62,26 @@ def find_program(root: tvm_ffi.Module) -> tvm_ffi.Module | None:
 
 def read_program(library: Path) -> tvm_ffi.Module:
     """The program in an exported library, which is read as data and not loaded."""
-    if not is_elf(library):
-        raise ValueError(f"{library} is not a compiled library")
-    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    require_library(library)
+    with _mapped(library) as data:
         # TVM writes a module as its kind and its bytes, each after its length.
         for match in re.finditer(_KIND_PREFIX.encode() + rb"\d+(.{8})CI8P", data, re.DOTALL):
             (size,) = struct.unpack("<Q", match[1])
             return program_module(data[match.end(1) : match.end(1) + size])
     raise ValueError(f"{library} was not compiled with -libs=cudnn")
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def require_library(path: Path) -> None:
+    if path.is_dir() or not is_elf(path):
+        raise ValueError(f"{path} is not a compiled library")
+    with _mapped(path) as data:
+        if data.find(b"__tvm_dev_mblob") >= 0:
+            raise ValueError(f"{path} was built by TVM 0.19: load it there, with load_module")
 
 
 def is_elf(path: Path) -> bool:
