@@ -46,6 +46,7 @@ struct Api {
 
 #define CI8_TVM_ENTRY(name, ...) std::add_pointer_t<__VA_ARGS__> name = Entry<__VA_ARGS__>(#name)
   CI8_TVM_ENTRY(TVMAPISetLastError, void(const char*));
+  CI8_TVM_ENTRY(TVMAPISetLastPythonError, void(void*));
   CI8_TVM_ENTRY(TVMGetLastError, const char*());
   CI8_TVM_ENTRY(TVMCFuncSetReturn, int(void*, Value*, int*, int));
   CI8_TVM_ENTRY(TVMFuncCall, int(Object*, Value*, int*, int, Value*, int*));
@@ -53,6 +54,14 @@ struct Api {
   CI8_TVM_ENTRY(TVMFuncGetGlobal, int(const char*, Object**));
   CI8_TVM_ENTRY(TVMFuncRegisterGlobal, int(const char*, Object*, int));
   CI8_TVM_ENTRY(TVMObjectTypeKey2Index, int(const char*, uint32_t*));
+  // Null in a process that has no Python.
+  CI8_TVM_ENTRY(Py_IsInitialized, int());
+  CI8_TVM_ENTRY(Py_DecRef, void(void*));
+  CI8_TVM_ENTRY(PyErr_CheckSignals, int());
+  CI8_TVM_ENTRY(PyErr_Fetch, void(void**, void**, void**));
+  CI8_TVM_ENTRY(PyErr_NormalizeException, void(void**, void**, void**));
+  CI8_TVM_ENTRY(PyGILState_Ensure, int());
+  CI8_TVM_ENTRY(PyGILState_Release, void(int));
 #undef CI8_TVM_ENTRY
 };
 
@@ -67,6 +76,9 @@ void Check(int status) {
   throw std::runtime_error(message ? message : "a call into TVM failed");
 }
 
+// Not a runtime_error, which the tuner would take for one candidate's failure.
+struct ErrorAlreadySet : std::exception {};
+
 int Fail(const char* python_type, const std::exception& error) {
   Tvm().TVMAPISetLastError(Concat(python_type, ": ", error.what()).c_str());
   return -1;
@@ -76,6 +88,8 @@ int Invoke(Value* values, int* codes, int size, void* result, void* body) {
   try {
     (*static_cast<Body*>(body))(Arguments(values, codes, size, result));
     return 0;
+  } catch (const ErrorAlreadySet&) {
+    return -1;
   } catch (const UsageError& error) {
     return Fail("ValueError", error);
   } catch (const std::exception& error) {
@@ -105,6 +119,22 @@ void Arguments::Return(Value value, TypeCode code) const {
 }
 
 const void* FindTvm() { return Find(kProbe); }
+
+void CheckSignals() {
+  const Api& api = Tvm();
+  if (!api.Py_IsInitialized || !api.Py_IsInitialized()) return;
+  const int lock = api.PyGILState_Ensure();
+  const bool raised = api.PyErr_CheckSignals() != 0;
+  if (raised) {
+    void *type, *value, *traceback;
+    api.PyErr_Fetch(&type, &value, &traceback);
+    api.PyErr_NormalizeException(&type, &value, &traceback);
+    api.TVMAPISetLastPythonError(value);
+    for (void* object : {type, value, traceback}) api.Py_DecRef(object);
+  }
+  api.PyGILState_Release(lock);
+  if (raised) throw ErrorAlreadySet();
+}
 
 std::string Text(const Ref& string) {
   const auto* object = static_cast<const StringObject*>(string.get());

@@ -126,6 +126,10 @@ class Arguments {
 // An address inside TVM's library, or null if the process has none.
 const void* FindTvm();
 
+// Inside a function of ours, runs Python's signal handlers. If one raises, as that of Ctrl-C does,
+// this throws, and the caller gets the handler's exception.
+void CheckSignals();
+
 std::string Text(const Ref& string);
 // What `body` throws reaches the caller as one of TVM's errors.
 Ref MakeFunction(std::function<void(const Arguments&)> body);

@@ -11,6 +11,7 @@ Settings CurrentSettings() {
   const Ref overrides = GetGlobal(kSettingsFunction);
   Settings settings = Settings::Read(overrides ? CallFunction(overrides).string : "{}");
   AddWheelFoldersNear(FindTvm(), 1);
+  settings.check_interrupt = CheckSignals;
   return settings;
 }
 
