@@ -331,6 +331,7 @@ def after_a_convolution(nodes):
         "w": random.normal(0, 0.5, (4, 3, 4, 1)).astype("f"),
         "back": random.normal(size=(4, 2, 3, 3)).astype("f"),
         **{"scales": np.float32([1, 1, 2, 1.5]), "odd_scales": np.float32([1, 1, 1.5, 1])},
+        "smaller": np.float32([1, 1, 0.5, 0.3]),
         **{"zero": [0], "one": [1], "two": [2], "pixels": [13, 5]},
         **{"starts": [0, 0, 1, 0], "ends": [2**31 - 1, 2**31 - 1, 2**31 - 1, -2]},
         **{"low": np.float32(-0.5), "high": np.float32(1)},
@@ -348,15 +349,27 @@ def test_ops_arrive_in_a_form_that_is_offloaded(form):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "message"),
+    "nodes",
     [
-        (resize("odd_scales"), "whole number of pixels"),
-        (resize("scales", mode="linear", antialias=1), "antialias"),
+        resize("odd_scales"),
+        resize("odd_scales", mode="linear"),
+        resize("smaller", mode="cubic", antialias=1),
+        [
+            node(
+                "Resize",
+                ["a", "", "", "pixels"],
+                ["y"],
+                axes=[2, 3],
+                keep_aspect_ratio_policy="not_larger",
+            )
+        ],
     ],
 )
-def test_a_resize_that_would_be_misread_is_refused(nodes, message):
-    with pytest.raises(ValueError, match=message):
-        ci8.compile(after_a_convolution(nodes), device="cpu")
+def test_a_resize_that_relax_cannot_state_is_right(nodes):
+    original, x = after_a_convolution(nodes), images(3, 10)
+    model = ci8.compile(original, device="cpu")
+    assert model.report.convs_offloaded == 1
+    np.testing.assert_allclose(model(x), run_onnxruntime(original, x), atol=2e-5)
 
 
 def test_local_functions():

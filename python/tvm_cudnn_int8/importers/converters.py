@@ -15,6 +15,7 @@ import tvm
 from tvm import relax
 
 from ..relax.block_graph import describe
+from .resize_matrices import resize_by_matrices
 
 # Those that a node leaves out are None.
 Inputs = Sequence[Any]
@@ -143,30 +144,35 @@ def _slice(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     )
 
 
-def _resized_shape(inputs: Inputs, attrs: Attributes) -> list[Any] | None:
-    shape: list[Any] = list(describe(inputs[0]).shape or ())
-    scales, sizes = _constant(inputs[2]), _constant(inputs[3])
-    given = scales if sizes is None or not sizes.size else sizes
-    if given is None or len(shape) != 4:
-        return None
+def _resized_shape(before: Sequence[Any], given: np.ndarray, attrs: Attributes) -> list[Any] | None:
+    """A float is a size that is no whole number."""
+    shape = list(before)
     for axis, amount in zip(attrs.get("axes", range(4)), given.tolist(), strict=True):
-        if given is sizes:
+        if given.dtype.kind != "f":
             shape[axis] = amount
         elif amount != 1:
             if isinstance(shape[axis], str):
                 return None
             exact = float(np.float32(shape[axis]) * np.float32(amount))
-            if abs(exact - int(exact)) > 1e-3:
-                raise ValueError(f"a scale of {amount:g} does not give a whole number of pixels")
-            shape[axis] = int(exact)
+            shape[axis] = exact if abs(exact - int(exact)) > 1e-3 else int(exact)
     return shape
 
 
 def _resize(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     coordinates = attrs.get("coordinate_transformation_mode", b"half_pixel").decode()
-    if attrs.get("antialias") or attrs.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
-        raise ValueError("antialias and keep_aspect_ratio_policy are not supported")
-    before, after = describe(inputs[0]).shape, _resized_shape(inputs, attrs)
+    is_plain = (
+        not attrs.get("antialias")
+        and attrs.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+    )
+    before, scales, sizes = describe(inputs[0]).shape, _constant(inputs[2]), _constant(inputs[3])
+    given = scales if sizes is None or not sizes.size else sizes
+    after = None
+    if given is not None and before is not None and len(before) == 4:
+        after = _resized_shape(before, given, attrs)
+        if not is_plain or any(isinstance(size, float) for size in after or ()):
+            return resize_by_matrices(inputs[0], before, given, attrs)
+    if not is_plain:
+        raise ValueError("in this form it needs an image, and constant sizes or scales")
     if before is None or after is None or coordinates == "tf_crop_and_resize":
         if "axes" in attrs:
             raise ValueError("axes need an image and constant sizes or scales")
