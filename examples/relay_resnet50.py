@@ -60,7 +60,8 @@ def main() -> None:
     print(tvm_cudnn_int8.relay.report(lib))
 
     module = graph_executor.GraphModule(lib["default"](tvm.device(arguments.device)))
-    module.set_input("input", np.random.default_rng(0).normal(size=(1, 224, 224, 3)).astype("f4"))
+    image = np.random.default_rng(0).normal(0, 8, (1, 224, 224, 3)).astype("float32")
+    module.set_input("input", image)
     module.run()
     probabilities = module.get_output(0).numpy()[0]
     print(f"Top class: {probabilities.argmax()}, with probability {probabilities.max():.4f}")

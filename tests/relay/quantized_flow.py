@@ -32,9 +32,11 @@ def int8_body(mod):
     return building.module_of(substitute(last, dict.fromkeys(entries, entry)))
 
 
-def stock_results(mod):
+def stock_results(mod, deviation=1):
     entries, last = _ends(mod)
-    image = building.random(mod["main"].params[0].checked_type.concrete_shape, "float32")
+    image = (
+        building.random(mod["main"].params[0].checked_type.concrete_shape, "float32") * deviation
+    )
     tapped = building.module_of(entries[0], last, mod["main"].body)
     entry, body, probabilities = building.run_stock(tapped, {"input": image})
     assert len(np.unique(body)) > 20, "so dull a result would hide mistakes"

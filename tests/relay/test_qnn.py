@@ -1,5 +1,7 @@
 """`qnn` ops, against float64 by the arithmetic contract, and against stock TVM."""
 
+import contextlib
+
 import building
 import convolving
 import numpy as np
@@ -64,15 +66,19 @@ def test_convolution_with_a_scale_for_each_channel(dtype, zero_point, device):
     assert_contract(run(lib, {"x": X}, device), sums * exactly(scales)[:, None, None], zero_point)
 
 
-@pytest.mark.parametrize(
-    ("rounding", "fusion"), [("None", True), ("TONEAREST", True), ("UPWARD", False)]
-)
-def test_powers_of_two_are_identical_to_stock_tvm(rounding, fusion):
+@pytest.mark.parametrize("rounding", ["None", "TONEAREST"])
+def test_powers_of_two_are_identical_to_stock_tvm(rounding):
     mod = module_of(layer(2.0 ** -(np.arange(16) % 4 + 8), rounding))
-    lib = build(mod, fusion=fusion)
-    if fusion:
-        assert_one_region(lib)
+    lib = build(mod)
+    assert_one_region(lib)
     np.testing.assert_array_equal(run(lib, {"x": X}), run_stock(mod, {"x": X}))
+
+
+def test_without_fusion_the_strategy_gets_what_tvm_legalizes_it_to(device):
+    mod = module_of(layer(2.0**-9))
+    lib = build(mod, device, fusion=False)
+    assert building.strategy_calls(lib, "conv2d") == ci8.relay.report(lib).convs_offloaded == 1
+    np.testing.assert_array_equal(run(lib, {"x": X}, device), run_stock(mod, {"x": X}))
 
 
 @pytest.mark.parametrize(
@@ -115,14 +121,16 @@ def test_weights_whose_zero_point_takes_them_beyond_int8():
     )
 
 
-def test_transposed_convolution():
+@pytest.mark.parametrize("fusion", [True, False])
+def test_transposed_convolution(fusion):
     w, settings = random((16, 5, 2, 2), "int8"), {"strides": (2, 2), "padding": (0,) * 4}
     y = qnn.conv2d_transpose(
         var_for("x", X), relay.const(w), i32(37), i32(0), f32(1), f32(1), channels=5,
         kernel_size=(2, 2), **settings,
     )  # fmt: skip
-    lib = build(module_of(y))
-    assert_one_region(lib)
+    with pytest.warns(ci8.DeclinedWarning) if not fusion else contextlib.nullcontext():
+        lib = build(module_of(y), fusion=fusion)
+    assert ci8.relay.report(lib).convs_offloaded == fusion  # TVM legalizes this one to int16
     expected = convolving.conv2d_transpose(X - 37.0, w, **settings)
     np.testing.assert_array_equal(run(lib, {"x": X}), expected)
 

@@ -75,7 +75,7 @@ def test_the_example_at_full_size(tmp_path):
     assert "53 of 53 convolutions offloaded, in 1 region.\nNothing is left" in done.stdout
 
     mod = tvm.ir.load_json(saved.read_text())
-    stock = quantized_flow.stock_results(mod)
+    stock = quantized_flow.stock_results(mod, deviation=8)  # Keras's first weights are small
     for fusion in (True, False):
         quantized_flow.assert_body_is_identical(mod, stock, "cpu", fusion, 53)
         lib = building.build(mod, "cpu", fusion)

@@ -42,7 +42,7 @@ def _offload(arguments: dict[str, Any], params: Mapping[str, Any] | None) -> lis
     mod = (partition_for_cudnn_int8 if fused else prepare)(arguments["mod"], params)
     targets = [_runnable(target) if asks_for_us(target) else target for target in targets]
     arguments.update(mod=mod, target=targets, target_host=None)
-    return [reporting.as_program(reporting.survey(mod, fused))]
+    return [reporting.as_program(reporting.survey(mod, next(filter(asks_for_us, targets)), fused))]
 
 
 def _by_name(function: Any, *arguments: Any, **named: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import tvm
 from tvm import relay
+from tvm.target import Target
 
 from .. import _runtime_tvm19 as runtime
 from .._options import executor_in_force
@@ -14,9 +15,10 @@ from .._report import Declined, DeclinedWarning, Report, report_from_dict
 from ..graph.op_graph import Decline
 from ..graph.serialize import serialize_program
 from .expr_graph import is_convolution, kind_of, name_of
+from .expressions import with_operands
 from .linking import COMPILER
 from .partition import open_functions, plan, reasons_of
-from .single_op import OPS, single_op
+from .single_op import OPS, QNN_OPS, single_op
 from .translate import op_name
 
 _FIELD = "relay_report"
@@ -28,7 +30,22 @@ def _calls_in(function: relay.Function) -> list[relay.Call]:
     return [expr for expr in found if isinstance(expr, relay.Call)]
 
 
-def _strategy_refusal(call: relay.Call) -> str | None:
+def _as_legalized(call: relay.Call, target: Target) -> relay.Call:
+    """The plain op at the heart of what TVM makes of a `qnn` convolution or dense layer."""
+    alone = [
+        a if isinstance(a, relay.Constant) else relay.var("", a.checked_type) for a in call.args
+    ]
+    mod = tvm.IRModule.from_expr(with_operands(call, alone))
+    with target:
+        for step in (relay.qnn.transform.Legalize(), relay.qnn.transform.CanonicalizeOps()):
+            mod = step(relay.transform.InferType()(mod))
+    calls = _calls_in(relay.transform.InferType()(mod)["main"])
+    return next(plain for plain in calls if op_name(plain) in OPS)
+
+
+def _strategy_refusal(call: relay.Call, target: Target) -> str | None:
+    if op_name(call) in QNN_OPS:
+        call = _as_legalized(call, target)
     try:
         single_op(call.op.name, call.attrs, [a.checked_type for a in call.args], call.checked_type)
     except Decline as why:
@@ -41,7 +58,7 @@ def _region_behind(call: relay.Call, mod: tvm.IRModule) -> relay.Function | None
     return callee if callee and callee.attrs and callee.attrs.get("Compiler") == COMPILER else None
 
 
-def survey(mod: tvm.IRModule, fused: bool) -> Report:
+def survey(mod: tvm.IRModule, target: Target, fused: bool) -> Report:
     """Of a typed module, after any partitioning. Warns of slow quantized convolutions."""
     offloaded: list[relay.Call] = []
     declined: dict[relay.Call, Declined] = {}
@@ -51,7 +68,9 @@ def survey(mod: tvm.IRModule, fused: bool) -> Report:
         otherwise = "no region reaches it" if fused else "fusion is off"
         for index, call in enumerate(_calls_in(function)):
             name = op_name(call)
-            reason = _strategy_refusal(call) if name in OPS else reasons.get(call, otherwise)
+            reason: str | None = reasons.get(call, otherwise)
+            if name in (*OPS, *QNN_OPS):
+                reason = _strategy_refusal(call, target)
             if region := _region_behind(call, mod):
                 regions += 1
                 offloaded += _calls_in(region)
@@ -61,11 +80,10 @@ def survey(mod: tvm.IRModule, fused: bool) -> Report:
             elif name and not name.startswith("annotation."):
                 declined[call] = Declined(name_of(call, index), kind_of(call), reason)
     left = [call for call in declined if is_convolution(call)]
-    # What is left of `qnn` becomes plain convolutions, which the strategy may yet take.
     slow = [
         f"\n  {declined[call].name}: {declined[call].reason}"
         for call in left
-        if op_name(call).startswith("nn.") and "int8" in call.args[0].checked_type.dtype
+        if "int8" in call.args[0].checked_type.dtype
     ]
     if slow:
         message = f"{len(slow)} quantized convolutions are left to TVM, and will be slow:"

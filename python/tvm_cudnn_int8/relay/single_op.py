@@ -20,6 +20,8 @@ from .recipe import ANY_SIZE, sizes_of
 from .translate import translate
 
 OPS = ("nn.conv2d", "nn.conv2d_transpose", "nn.dense", "nn.softmax")
+# TVM legalizes each of these to one of those, and corrections for the zero points.
+QNN_OPS = ("qnn.conv2d", "qnn.conv2d_transpose", "qnn.dense")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
@@ -15,7 +15,7 @@ from tvm.target import Target
 from ..graph.op_graph import Decline
 from . import linking
 from .recipe import sizes_of
-from .single_op import OPS, SingleOp, single_op
+from .single_op import OPS, QNN_OPS, SingleOp, single_op
 
 # Stock TVM sends these to its own cuDNN code too, whether or not it was built with any.
 _ONLY_REROUTED = ("nn.log_softmax", "nn.conv3d")
@@ -86,21 +86,30 @@ def _strategy(name: str, stock: Any, attrs: Any, inputs: Any, out_type: Any, tar
     return _stock_strategy(stock, attrs, inputs, out_type, target)
 
 
-def _keep_as_it_is(name: str, attribute: str) -> None:
-    """Stock TVM pads an op, or changes its layout, to suit its own schedules."""
+def _intercept(name: str, attribute: str, rewrite: Callable[..., Any]) -> None:
+    """For our targets, `rewrite` stands in for the op's own rewriter, which it gets first."""
     op = relay.op.get(name)
     stock = op.get_attr(attribute)
 
-    def rewrite(attrs: Any, inputs: Any, *types: Any) -> Any:
-        # Legalization lists the result's type after the inputs', and the other passes it apart.
-        every: list[Any] = [*types[0], *types[1:]]
-        if asks_for_us(Target.current()) and _taken(name, attrs, every[:-1], every[-1]):
-            return None
-        return stock(attrs, inputs, *types)
+    def dispatch(*arguments: Any) -> Any:
+        return rewrite(stock, *arguments) if asks_for_us(Target.current()) else stock(*arguments)
 
     if stock is not None:
         op.reset_attr(attribute)  # and not a higher level, which would hide a user's own
-        op.set_attr(attribute, rewrite)
+        op.set_attr(attribute, dispatch)
+
+
+def _unless_taken(name: str, stock: Any, attrs: Any, inputs: Any, *types: Any) -> Any:
+    """Stock TVM pads an op, or changes its layout, to suit its own schedules."""
+    # Legalization lists the result's type after the inputs', and the other passes it apart.
+    every: list[Any] = [*types[0], *types[1:]]
+    return None if _taken(name, attrs, every[:-1], every[-1]) else stock(attrs, inputs, *types)
+
+
+def _as_for_cuda(stock: Any, *arguments: Any) -> Any:
+    """For most CPUs, TVM would widen the bytes to int16."""
+    with Target(_KEYS["cuda"]):
+        return stock(*arguments)
 
 
 def register_strategies() -> None:
@@ -111,5 +120,7 @@ def register_strategies() -> None:
                 stock = generic.generic_func_node.get_packed_func()
             generic.register(key, functools.partial(_strategy, name, stock), override=True)
     for name in OPS:
-        _keep_as_it_is(name, "FTVMLegalize")
-        _keep_as_it_is(name, "FTVMAlterOpLayout")
+        for attribute in ("FTVMLegalize", "FTVMAlterOpLayout"):
+            _intercept(name, attribute, functools.partial(_unless_taken, name))
+    for name in QNN_OPS:
+        _intercept(name, "FTVMQnnLegalize", _as_for_cuda)
