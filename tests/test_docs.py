@@ -97,9 +97,8 @@ def anchors(page):
 def test_links_lead_somewhere():
     broken = []
     for page in PAGES:
-        for path, anchor in re.findall(
-            r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")
-        ):
+        prose = BLOCK.sub("", page.read_text("utf-8"))
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
