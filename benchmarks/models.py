@@ -4,19 +4,20 @@ Needs PyTorch and torchvision, torchao for the PT2E row, and TensorFlow for the 
 
 Each seeded network is quantized by a real producer and compiled with a symbolic batch. All its
 convolutions must be offloaded, and it must agree with the producer's runtime. Both sides start
-from float32 images on the device. They warm up in parallel, and then take turns of back-to-back
-calls while all else is idle. A time is the median turn. The exit status says whether every check
-passed.
+from float32 images on the device. The peers warm up in parallel, then ours do, and then they take
+turns of back-to-back calls while all else is idle. A time is the median turn. The exit status says
+whether every check passed.
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from model_table.rows import CHECKED_IMAGES, ROWS, Row
@@ -64,10 +65,9 @@ class Run:
 
     def produce(self, row: Row) -> None:
         if not (self.folder / f"{row.name}.npz").exists():
-            label = f"producing {row.name}"
-            self.start(label, "producers.produce", row, self.folder, CUDA_VISIBLE_DEVICES="")[
-                0
-            ].stop()
+            job = f"producing {row.name}", "producers.produce", row, self.folder
+            worker, _ = self.start(*job, CUDA_VISIBLE_DEVICES="")
+            worker.stop()
 
     def warm_ours(self, row: Row, batch: int, produced: Future) -> tuple:
         produced.result()
@@ -89,21 +89,17 @@ class Run:
         batches, by_network = self.arguments.batch, {row.network: row for row in self.rows}
         slow = [by_network[name] for name in SLOW_NETWORKS if name in by_network]
         rows = [*slow, *(row for row in self.rows if row not in slow)]
+        networks = {row.network: row for row in rows} if with_peers else {}
         with ThreadPoolExecutor(self.arguments.jobs) as pool:
-
-            def submit_peers(rows: list[Row]) -> None:
-                for row, batch in ((row, batch) for row in rows for batch in batches):
-                    if with_peers and (row.network, batch) not in self.peers:
-                        self.peers[row.network, batch] = pool.submit(self.warm_peer, row, batch)
-
             try:
-                submit_peers(slow[:2])
+                for (network, row), batch in itertools.product(networks.items(), batches):
+                    self.peers[network, batch] = pool.submit(self.warm_peer, row, batch)
                 produced = {row: pool.submit(self.produce, row) for row in rows}
-                for row in rows:
-                    submit_peers([row])
-                    for batch in batches:
-                        job = pool.submit(self.warm_ours, row, batch, produced[row])
-                        self.ours[row.name, batch] = job
+                # Our tuner keeps the GPU busy, which would spoil the peers' choice of kernels.
+                wait(self.peers.values())
+                for row, batch in itertools.product(rows, batches):
+                    job = pool.submit(self.warm_ours, row, batch, produced[row])
+                    self.ours[row.name, batch] = job
                 pool.shutdown()
             except KeyboardInterrupt:
                 pool.shutdown(wait=False, cancel_futures=True)
