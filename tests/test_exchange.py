@@ -51,11 +51,12 @@ def test_pytorch(run, device):
         assert numpy.array_equal(model(tensor.mT.contiguous().mT).cpu(), expected)
         assert numpy.array_equal(model(torch.nn.Parameter(tensor)).cpu(), expected)
         if DEVICE == "cuda":
+            flipped = tensor.flip(0)  # a kernel's first launch waits for the whole device
             torch.cuda.synchronize()
             with torch.cuda.stream(torch.cuda.Stream()):
                 late = torch.zeros_like(tensor)
-                torch.cuda._sleep(1_000_000_000)
-                result = model(late.copy_(tensor.flip(0)))
+                torch.cuda._sleep(5_000_000_000)
+                result = model(late.copy_(flipped))
                 assert not torch.cuda.current_stream().query(), "the call waited"
                 assert numpy.array_equal(result.cpu(), expected[::-1])
     """
@@ -72,7 +73,7 @@ def test_cupy(run):
         assert numpy.array_equal(model(tensor[1]).get(), expected[1])
         spin = cupy.RawKernel(
             'extern "C" __global__ void spin() {'
-            "  for (long long start = clock64(); clock64() - start < 1000000000;) {} }",
+            "  for (long long start = clock64(); clock64() - start < 5000000000;) {} }",
             "spin",
         )
         flipped = cupy.asarray(x[::-1].copy())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -50,7 +49,7 @@ class _OnStream(Exchange):
 
     def finish(self, device: Any, stream: int) -> None:
         """The library does not know of our work, and could reuse an input's memory under it."""
-        device.sync(ctypes.c_void_p(stream))
+        device.sync(stream)
 
     def call(self, function: Callable[..., Any], tensors: Sequence[Any], device: Any) -> Any:
         if device == tvm.cpu():
