@@ -165,6 +165,19 @@ def test_bench_page(cli, oddly_named, device):
     assert any(ODD_NAME in text for text in page.texts) == (device == "cuda")
 
 
+@pytest.mark.parametrize(
+    "command", ["compare float.onnx <b>.onnx --input x.npy", "bench <b>.onnx --device cpu"]
+)
+def test_the_page_is_written_though_the_reader_has_gone(oddly_named, command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = [sys.executable, "-um", "tvm_cudnn_int8", *command.split(), "--html", "page.html"]
+    done = subprocess.run(arguments, stdout=writer, env=child_environment(), timeout=300)
+    os.close(writer)
+    assert done.returncode == 141
+    Page("page.html").assert_self_contained()
+
+
 def on_a_terminal(command):
     ours, theirs = pty.openpty()
     environment = child_environment(TERM="xterm", COLUMNS="160")

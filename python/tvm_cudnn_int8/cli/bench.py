@@ -101,6 +101,8 @@ def run(arguments: argparse.Namespace) -> None:
         announce(f"Timing batch {batch}..." if batch else "Timing...")
         results.append(time_model(model, batch, arguments.profile))
         results[-1]["device"] = describe_device(model)
+    if arguments.html:  # first, since a reader such as `head` may end the printing
+        write_page(arguments.html, "bench.html", name=arguments.model.name, results=results)
     if arguments.json:
         print_json(results)
     else:
@@ -110,5 +112,3 @@ def run(arguments: argparse.Namespace) -> None:
             _print_profile(region)
         if arguments.profile and not regions:
             say("There is no profile, since no layer ran on a GPU.")
-    if arguments.html:
-        write_page(arguments.html, "bench.html", name=arguments.model.name, results=results)

@@ -76,13 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
         inputs[index] = inputs[index].narrowed_to(other)
     samples = open_samples(source, inputs, **common.photo_settings(arguments))
     result = {**compare(original, quantized, samples), "skipped": samples.skipped}
-    if arguments.json:
-        print_json(result)
-    else:
-        if samples.skipped:
-            say(samples.describe_skipped())
-        _print(result)
-    if arguments.html:
+    if arguments.html:  # first, since a reader such as `head` may end the printing
         write_page(
             arguments.html,
             "compare.html",
@@ -90,3 +84,9 @@ def run(arguments: argparse.Namespace) -> None:
             suggestion=_suggestion(result),
             **result,
         )
+    if arguments.json:
+        print_json(result)
+    else:
+        if samples.skipped:
+            say(samples.describe_skipped())
+        _print(result)
