@@ -4,6 +4,7 @@ A block is run unless the line before it is `<!-- not run: why -->`, or is `<!--
 and there is none. Commands that install, test or run the benchmarks are passed over.
 """
 
+import importlib.util
 import os
 import re
 import shutil
@@ -83,6 +84,8 @@ def test_examples(page, files, tmp_path, monkeypatch):
     mod = import_model("resnet50_int8.onnx", None)
     names = {"tvm": tvm, "np": np, "ci8": ci8, "images": IMAGES, "mod": mod}
     for language, code in examples(page, has_gpu):
+        if "import torch" in code and not importlib.util.find_spec("torch"):
+            pytest.skip("PyTorch is not installed")
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         else:
