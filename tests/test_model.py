@@ -10,7 +10,7 @@ import tvm
 import tvm_cudnn_int8 as ci8
 from support.models import residual_net
 from support.processes import run_python
-from tvm_cudnn_int8._runtime import PROGRAM_KIND
+from tvm_cudnn_int8._native import PROGRAM_KIND
 
 
 @pytest.fixture

@@ -12,17 +12,17 @@ from pathlib import Path
 
 from ._replacing import replacing
 
-_VERSION = "v1"
+VERSION = "v1"
 _ENTRY = re.compile(r"[0-9a-f]{24}")
 
 
 def entries(cache: Path) -> list[Path]:
-    return sorted(path for path in (cache / _VERSION).glob("*") if _ENTRY.fullmatch(path.name))
+    return sorted(path for path in (cache / VERSION).glob("*") if _ENTRY.fullmatch(path.name))
 
 
 def why_ignored(cache: Path) -> str | None:
     """The runtime's rule: entries hold GPU code, so no other user may be able to write them."""
-    folder = cache / _VERSION
+    folder = cache / VERSION
     if not folder.exists():
         return None
     status = folder.stat()
@@ -45,12 +45,12 @@ def export_cache(cache: Path, archive: Path) -> int:
         zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as out,
     ):
         for path in paths:
-            out.write(path, f"{_VERSION}/{path.name}")
+            out.write(path, f"{VERSION}/{path.name}")
     return len(paths)
 
 
 def _entry_names(archive: zipfile.ZipFile) -> list[str]:
-    names = [name.removeprefix(f"{_VERSION}/") for name in archive.namelist()]
+    names = [name.removeprefix(f"{VERSION}/") for name in archive.namelist()]
     if not names or not all(map(_ENTRY.fullmatch, names)) or archive.testzip():
         raise zipfile.BadZipFile
     return names
@@ -64,10 +64,10 @@ def import_cache(archive: Path, cache: Path) -> int:
         with zipfile.ZipFile(archive) as source:
             names = _entry_names(source)
             # Readable by all, so that root can fill the cache of an image that others run.
-            (cache / _VERSION).mkdir(0o755, parents=True, exist_ok=True)
+            (cache / VERSION).mkdir(0o755, parents=True, exist_ok=True)
             for name, member in zip(names, source.infolist(), strict=True):
                 with (
-                    replacing(cache / _VERSION / name) as partial,
+                    replacing(cache / VERSION / name) as partial,
                     source.open(member) as entry,
                     partial.open("wb") as file,
                 ):

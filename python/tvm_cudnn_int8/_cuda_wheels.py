@@ -7,7 +7,10 @@ import ctypes
 import functools
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+
+from ._patching import wrap
 
 
 def wheel_folders(*relative_paths: str) -> list[Path]:
@@ -49,10 +52,8 @@ def offer_headers_to_tvm() -> None:
     """TVM needs CUDA's headers to compile the ops that we leave to it."""
     from tvm.support import nvcc
 
-    find_toolkit = nvcc.find_cuda_path
-
-    @functools.wraps(find_toolkit)
-    def find_cuda_path() -> str:
+    @wrap(nvcc, "find_cuda_path")
+    def find_cuda_path(find_toolkit: Callable[[], str]) -> str:
         # TVM takes the folder above any nvcc for a toolkit, even if that nvcc is only a link.
         with contextlib.suppress(RuntimeError):
             if Path(toolkit := find_toolkit(), "include", "cuda_runtime.h").is_file():
@@ -60,5 +61,3 @@ def offer_headers_to_tvm() -> None:
         for include in wheel_folders("cu13/include"):
             return _toolkit_of_wheels(include).name
         return find_toolkit()
-
-    nvcc.find_cuda_path = find_cuda_path

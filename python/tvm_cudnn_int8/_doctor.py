@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _cache
+from ._plugin import tvm_has_relay
 
 _OLDEST_ARCHITECTURE = 75
 _COMPUTE_CAPABILITY_ATTRIBUTES = 75, 76
@@ -37,9 +38,8 @@ def _tvm() -> Finding:
     except Exception as error:  # a broken TVM fails in many ways
         fix = "pip install --force-reinstall 'apache-tvm>=0.27.0.post1,<0.28'"
         return Finding("TVM", problem=f"It cannot be imported: {error}", fix=fix)
-    folder = Path(tvm.__file__).parent
-    front_end = "Relay" if (folder / "relay").is_dir() else "Relax"
-    return Finding("TVM", f"{tvm.__version__}, with {front_end}", str(folder))
+    front_end = "Relay" if tvm_has_relay() else "Relax"
+    return Finding("TVM", f"{tvm.__version__}, with {front_end}", str(Path(tvm.__file__).parent))
 
 
 def _tvm_on_gpu() -> Iterator[Finding]:
@@ -106,18 +106,16 @@ def _tuning_cache(path: str) -> Finding:
     fix = "Set TVM_CUDNN_INT8_CACHE_DIR to a folder that only you can write to."
     if not path:
         return Finding("Cache", problem="There is no home folder to keep it in.", fix=fix)
-    cache = Path(path)
+    cache, folder = Path(path), Path(path, _cache.VERSION)
     try:
         sizes = [entry.stat().st_size for entry in _cache.entries(cache)]
         reason = _cache.why_ignored(cache)
-        nearest = next(
-            one for one in (cache / "v1", cache, *cache.absolute().parents) if one.exists()
-        )
+        nearest = next(one for one in (folder, *folder.absolute().parents) if one.exists())
     except OSError as error:
         return Finding("Cache", None, path, f"It cannot be read: {error}", fix)
     found = f"{len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB"
     if reason:
-        fix = f"Delete {cache / 'v1'}, or own it and run chmod go-w on it."
+        fix = f"Delete {folder}, or own it and run chmod go-w on it."
         return Finding("Cache", found, path, f"It is ignored, since {reason}.", fix)
     if not sizes and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         return Finding("Cache", found, path, "It cannot be written, so every start tunes.", fix)

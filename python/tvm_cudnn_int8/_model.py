@@ -18,6 +18,7 @@ from tvm.runtime.vm import VirtualMachine
 
 from . import _runtime
 from ._exchange import exchange_for
+from ._native import query
 from ._options import given_options, options
 from ._ptx import imports_packer
 from ._replacing import replacing
@@ -114,7 +115,7 @@ class Model:
             return _unpickle, (path.read_bytes(), *self._settings)
 
     def _query(self, name: str, *arguments: Any) -> Any:
-        return _runtime.query(self._program, name, *arguments)
+        return query(self._program, name, *arguments)
 
     def _choose_device(self, device: str | None, target_kind: str | None) -> tvm.runtime.Device:
         """Where the VM keeps tensors, which TVM's own kernels decide if there are any."""

@@ -5,10 +5,12 @@ TVM's CUDA pipeline never reads `libs` and has no hook, so one of its functions 
 
 from __future__ import annotations
 
-import functools
+from typing import Any
 
 import tvm
 from tvm.relax.backend import cuda
+
+from ._patching import wrap
 
 
 @tvm.transform.module_pass(opt_level=0, name="PartitionForCudnnInt8")
@@ -20,13 +22,10 @@ def _partition(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IR
 
 
 def hook_cuda_pipeline() -> None:
-    stock_passes = cuda.pipeline.library_dispatch_passes
-
-    @functools.wraps(stock_passes)
-    def library_dispatch_passes(target: tvm.target.Target) -> list[tvm.transform.Pass]:
+    @wrap(cuda.pipeline, "library_dispatch_passes")
+    def library_dispatch_passes(stock: Any, target: tvm.target.Target) -> list[tvm.transform.Pass]:
         # First, because constant folding would turn the int8 weights into float32.
         ours = [_partition] if "cudnn" in target.attrs.get("libs", ()) else []
-        return ours + stock_passes(target)
+        return ours + stock(target)
 
-    cuda.pipeline.library_dispatch_passes = library_dispatch_passes
-    cuda.library_dispatch_passes = library_dispatch_passes
+    cuda.library_dispatch_passes = cuda.pipeline.library_dispatch_passes

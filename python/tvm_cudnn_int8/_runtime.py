@@ -13,25 +13,14 @@ from typing import Any
 
 import tvm_ffi
 
-from ._cuda_wheels import wheel_folders
-from ._options import given_options
-from .graph.serialize import FORMAT_VERSION
-
-_KIND_PREFIX = "cudnn_int8_v"
-PROGRAM_KIND = f"{_KIND_PREFIX}{FORMAT_VERSION}"
-_LIBRARY_FOLDER = Path(__file__).parent / "lib"
-
-
-def _settings() -> str:
-    folders = [str(folder) for folder in wheel_folders("cudnn/lib", "cu13/lib")]
-    return json.dumps({**given_options(), "library_folders": folders})
+from ._native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, settings
 
 
 @functools.cache
 def load_library() -> tvm_ffi.Module:
     """Loading it registers the loader of saved programs."""
-    tvm_ffi.register_global_func("tvm_cudnn_int8.settings", _settings, override=True)
-    return tvm_ffi.load_module(_LIBRARY_FOLDER / "libtvm_cudnn_int8.so")
+    tvm_ffi.register_global_func("tvm_cudnn_int8.settings", settings, override=True)
+    return tvm_ffi.load_module(LIBRARY_FOLDER / "libtvm_cudnn_int8.so")
 
 
 def program_module(program: bytes) -> tvm_ffi.Module:
@@ -41,12 +30,12 @@ def program_module(program: bytes) -> tvm_ffi.Module:
 
 def carrier_module() -> tvm_ffi.Module:
     """Makes an exported library carry the runtime."""
-    return load_library().create_carrier(str(_LIBRARY_FOLDER / "runtime.o"))
+    return load_library().create_carrier(str(LIBRARY_FOLDER / "runtime.o"))
 
 
 def environment() -> dict[str, Any]:
     """The driver, GPUs, NVRTC, cuDNN and cache. A part that cannot be used has an "error"."""
-    return json.loads(load_library().describe_environment(_settings()))
+    return json.loads(load_library().describe_environment(settings()))
 
 
 def modules_in(root: tvm_ffi.Module) -> Iterator[tvm_ffi.Module]:
@@ -57,7 +46,7 @@ def modules_in(root: tvm_ffi.Module) -> Iterator[tvm_ffi.Module]:
 
 def find_program(root: tvm_ffi.Module) -> tvm_ffi.Module | None:
     """By kind, since TVM's CUDA modules raise if they are asked for a function without a GPU."""
-    return next((m for m in modules_in(root) if m.kind.startswith(_KIND_PREFIX)), None)
+    return next((m for m in modules_in(root) if m.kind.startswith(KIND_PREFIX)), None)
 
 
 def read_program(library: Path) -> tvm_ffi.Module:
@@ -65,7 +54,7 @@ def read_program(library: Path) -> tvm_ffi.Module:
     require_library(library)
     with _mapped(library) as data:
         # TVM writes a module as its kind and its bytes, each after its length.
-        for match in re.finditer(_KIND_PREFIX.encode() + rb"\d+(.{8})CI8P", data, re.DOTALL):
+        for match in re.finditer(KIND_PREFIX.encode() + rb"\d+(.{8})CI8P", data, re.DOTALL):
             (size,) = struct.unpack("<Q", match[1])
             return program_module(data[match.end(1) : match.end(1) + size])
     raise ValueError(f"{library} was not compiled with -libs=cudnn")
@@ -87,8 +76,3 @@ def require_library(path: Path) -> None:
 def is_elf(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(4) == b"\x7fELF"
-
-
-def query(program: tvm_ffi.Module, name: str, *arguments: Any) -> Any:
-    """Calls one of a program's functions that answer in JSON."""
-    return json.loads(program[f"cudnn_int8.{name}"](*arguments))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from .._native import query
 from .._report import report_from_dict
 from .._signature import Input
 from . import common
@@ -72,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
         program = _runtime.read_program(arguments.model)
     else:
         program = common.open_model(arguments.model, dict(arguments.input_shape), None)._program
-    metadata = _runtime.query(program, "metadata")
+    metadata = query(program, "metadata")
     report = report_from_dict(metadata["report"])
     declined = [
         {**node, "advice": advice_for(node["reason"])} for node in report.to_dict()["declined"]
@@ -83,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
             "constant_bytes": region["constant_bytes"],
             "arena_bytes_per_image": region["arena_bytes"],
         }
-        for region in _runtime.query(program, "describe", 1)
+        for region in query(program, "describe", 1)
     ]
     if arguments.json:
         details = {"declined": declined, "inputs": metadata["inputs"], "region_details": regions}

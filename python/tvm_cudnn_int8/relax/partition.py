@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from .. import _runtime
+from .._native import PROGRAM_KIND
 from .._options import executor_in_force, fusion_in_force
 from ..graph.partition import Region
 from ..graph.program import ProgramBuilder
@@ -88,7 +89,7 @@ def partition(mod: tvm.IRModule, target_kind: str | None) -> tvm.IRModule:
     """`target_kind` is what TVM will compile the rest for, if that is known."""
     attributes = dict(mod.attrs or {})
     external_modules = list(attributes.get("external_mods", ()))
-    if any(module.kind == _runtime.PROGRAM_KIND for module in external_modules):
+    if any(module.kind == PROGRAM_KIND for module in external_modules):
         return mod
     names = json.loads(attributes.get(NAMES_ATTRIBUTE, "{}"))
     program = ProgramBuilder(fusion_in_force())

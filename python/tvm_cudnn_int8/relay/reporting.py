@@ -10,6 +10,7 @@ from tvm import relay
 from tvm.target import Target
 
 from .. import _runtime_tvm19 as runtime
+from .._native import query
 from .._options import executor_in_force
 from .._report import Declined, DeclinedWarning, Report, report_from_dict
 from ..graph.op_graph import Decline
@@ -105,6 +106,6 @@ def report(built: Any) -> Report:
     """
     root = built if isinstance(built, tvm.runtime.Module) else built.module
     for program in runtime.programs_in(root):
-        if fields := runtime.query(program, "metadata").get(_FIELD):
+        if fields := query(program, "metadata").get(_FIELD):
             return report_from_dict(fields)
     raise ValueError("it was not built for a target with -libs=cudnn")

@@ -110,11 +110,8 @@ def _strided_slice(attrs: Any, call: relay.Call) -> ops.Op:
 
 
 def _resize(attrs: Any, _call: relay.Call) -> ops.Op:
-    coordinates = str(attrs.coordinate_transformation_mode)
-    rounding = str(attrs.rounding_method) or (
-        "round" if coordinates == "align_corners" else "floor"
-    )
-    return ops.Resize(str(attrs.layout), str(attrs.method), coordinates, rounding)
+    settings = attrs.layout, attrs.method, attrs.coordinate_transformation_mode
+    return ops.Resize(*map(str, (*settings, attrs.rounding_method)))
 
 
 def _upsampling(attrs: Any, _call: relay.Call) -> ops.Op:

@@ -26,6 +26,7 @@ from ..layers import (
 from ..ops.base import MAX_WINDOW
 from ..steps import Affine, Clamp, Round
 from .fuse import count_uses
+from .ranges import within
 
 
 def _stored_fill(gather: Layer, fill: float) -> float | None:
@@ -34,7 +35,7 @@ def _stored_fill(gather: Layer, fill: float) -> float | None:
         if isinstance(step, Affine) and np.ndim(step.scale) == np.ndim(step.bias) == 0:
             fill = float(fill * step.scale + step.bias)
         elif isinstance(step, Clamp | Round):
-            fill = min(max(round(fill) if isinstance(step, Round) else fill, step.low), step.high)
+            fill = within(round(fill) if isinstance(step, Round) else fill, step)
         else:
             return None
     return fill

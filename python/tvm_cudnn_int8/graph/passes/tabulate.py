@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..layers import BYTE_RANGES, Layer, LayerGraph
+from ..layers import BYTE_RANGES, FLOATS, Layer, LayerGraph
 from ..steps import (
     Affine,
     Clamp,
@@ -76,12 +76,14 @@ def _tabulated(steps: list[Step], first: int) -> list[Step]:
 
 def _may_meet_nan(layer: Layer) -> bool:
     """A table would read it as 0, where a rounding gives the lowest step."""
-    return any(tensor.dtype.startswith("float") for tensor in layer.reads())
+    return any(tensor.dtype in FLOATS for tensor in layer.reads())
 
 
 def tabulate(graph: LayerGraph) -> None:
     for layer in graph.layers:
+        if _may_meet_nan(layer):
+            continue
         first = 0
-        while first < len(layer.epilogue) and not _may_meet_nan(layer):
+        while first < len(layer.epilogue):
             layer.epilogue = _tabulated(layer.epilogue, first)
             first += 1

@@ -1,0 +1,26 @@
+"""What the C++ runtime's bindings for both TVMs have in common. Imports neither."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ._cuda_wheels import wheel_folders
+from ._options import given_options
+from .graph.serialize import FORMAT_VERSION
+
+KIND_PREFIX = "cudnn_int8_v"
+PROGRAM_KIND = f"{KIND_PREFIX}{FORMAT_VERSION}"
+LIBRARY_FOLDER = Path(__file__).parent / "lib"
+
+
+def settings(*more_wheel_folders: str) -> str:
+    """The options in force and where to find NVIDIA's libraries, as the runtime reads them."""
+    folders = wheel_folders("cudnn/lib", "cu13/lib", *more_wheel_folders)
+    return json.dumps({**given_options(), "library_folders": list(map(str, folders))})
+
+
+def query(program: Any, name: str, *arguments: Any) -> Any:
+    """Calls one of a program's functions that answer in JSON."""
+    return json.loads(program[f"cudnn_int8.{name}"](*arguments))
