@@ -68,7 +68,7 @@ def files(tmp_path_factory):
     return folder
 
 
-# The Relay page needs another TVM.
+# The Relay page needs another TVM, so tests/relay runs its example.
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if page.name != "relay.md" and any(examples(page, has_gpu=True))],

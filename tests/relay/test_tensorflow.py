@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -59,6 +60,24 @@ def test_builds_whole_for_each_card(network, model):
         lib = building.build_for(target, network[0])
     quantized_flow.assert_offloaded(lib, True, CONVOLUTIONS)
     assert not lib.get_params(), "the weights would be saved twice"
+
+
+@pytest.mark.skipif(building.HAS_CUDA, reason="the example's target would need the GPU")
+def test_the_manuals_example(monkeypatch):
+    import small_resnet
+
+    page = EXAMPLE.parents[1] / "docs" / "relay.md"
+    (code,) = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    monkeypatch.setattr(small_resnet, "SHAPE", [1, 224, 224, 3])
+    monkeypatch.setattr(tvm, "cuda", tvm.cpu)
+    monkeypatch.setenv("TVM_CUDNN_INT8_EXECUTOR", "reference")
+    image = building.random(small_resnet.SHAPE, "float32")
+    graph_def = runpy.run_path(str(EXAMPLE))["freeze"](small_resnet.build())
+    names = {"graph_def": graph_def, "image": image}
+    exec(code, names)
+    quantized_flow.assert_offloaded(names["lib"], True, CONVOLUTIONS)
+    expected = building.run_stock(names["mod"], {"input": image})
+    np.testing.assert_allclose(names["module"].get_output(0).numpy(), expected, atol=0.01)
 
 
 @pytest.mark.slow
