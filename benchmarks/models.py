@@ -80,7 +80,7 @@ class Run:
     def warm_peer(self, row: Row, batch: int) -> tuple:
         return self.start(
             f"fp16 {row.network}, batch {batch}",
-            *("peer.Peer", row, batch, self.arguments.device),
+            *("peer.Peer", row, self.folder, batch, self.arguments.device),
             TORCHINDUCTOR_CACHE_DIR=str(self.folder / "inductor"),
             TORCHINDUCTOR_COMPILE_THREADS="4" if row.network in SLOW_NETWORKS else "1",
         )

@@ -1,14 +1,36 @@
 """The peer: a network in float16 under torch.compile, frozen, channels-last, in a CUDA graph."""
 
+import fcntl
+from collections.abc import Callable
+from pathlib import Path
+
 import torch
 
 from .networks import architecture, condition
 from .rows import CALIBRATION_IMAGES, Row, sample_images
 
 
+def _inductor_in_turns(lock: Path) -> Callable:
+    """A first call picks kernels by timing them, which another process on the GPU would spoil."""
+
+    def backend(graph: torch.fx.GraphModule, inputs: list) -> Callable:
+        from torch._inductor.compile_fx import compile_fx
+
+        compiled = compile_fx(graph, inputs)
+
+        def call(*arguments: torch.Tensor) -> object:
+            with lock.open("w") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                return compiled(*arguments)
+
+        return call
+
+    return backend
+
+
 class Peer:
     @torch.no_grad()
-    def __init__(self, row: Row, batch: int, device: str):
+    def __init__(self, row: Row, folder: Path, batch: int, device: str):
         from torch._inductor import config
 
         config.freezing = True
@@ -18,7 +40,7 @@ class Peer:
         network.to(device, torch.half, memory_format=torch.channels_last)
         images = torch.from_numpy(sample_images(batch, row.size)).to(device)
 
-        @torch.compile(fullgraph=True, dynamic=False)
+        @torch.compile(fullgraph=True, dynamic=False, backend=_inductor_in_turns(folder / "lock"))
         def forward(x: torch.Tensor) -> object:
             return network(x.to(torch.half, memory_format=torch.channels_last))
 
