@@ -41,6 +41,20 @@ def test_ragged_shapes(backend, channels, filters, size, attributes):
     check(backend, net, quantized(net, y))
 
 
+@backends("cudnn", "wgmma", "mma", "split_k")
+def test_skip_is_read_only_once_a_slow_layer_has_written_it(backend):
+    """The pool keeps few multiprocessors busy, so the convolution can start beside it."""
+    net = Net(layout="NHWC")
+    x = net.features(64, 2, 2, batch=1)
+    skip = net.pool("max", net.resize(x, (256, 256)), (128, 128), (128, 128))
+    y = net.quantize(net.relu(net.add(net.exact_conv(x, 64), skip)), 2**-4)
+    model, _ = check_exact(backend, net, net.pool("max", y, (1, 1), (1, 1)))
+    assert ops_of(model)[2:6] == ["gather", "max_pool", "conv", "max_pool"]
+    for _ in range(1 if backend == "reference" else 20):
+        assert not model(*map(np.zeros_like, net.arrays)).any()
+        np.testing.assert_array_equal(model(*net.arrays), y.value)
+
+
 @every_conv_tactic
 def test_nhwc_per_tensor_with_float_output(backend):
     net = Net(layout="NHWC")

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <optional>
 
 #include "engine/device_weights.h"
@@ -28,6 +29,17 @@ cudnn::EngineChoice FromKnobs(const Knobs& knobs) {
   return choice;
 }
 
+// From Hopper on, some of cuDNN's kernels start before the one ahead of them ends, and wait for it
+// only before they load their input. Any other tensor may then be read while it is being written.
+bool NeedsFence(const Task& task, const cudnn::ConvGraph& graph, const cuda::Gpu& gpu) {
+  auto is_operand = [](const cudnn::GraphTensor& tensor) {
+    return tensor.role == cudnn::GraphTensor::Role::kRegionTensor;
+  };
+  return gpu.architecture >= 90 &&
+         (task.layer().given_weights >= 0 ||
+          std::any_of(graph.tensors.begin(), graph.tensors.end(), is_operand));
+}
+
 // The workspace holds cuDNN's own, then the copied input, then the tail's input.
 class CudnnRunner final : public Runner {
  public:
@@ -51,6 +63,9 @@ class CudnnRunner final : public Runner {
           .Define(task.layer().window);
       copy_.emplace(spec, toolchain);
     }
+    if (NeedsFence(task, graph_, toolchain.gpu())) {
+      fence_.emplace(KernelSpec::Flat("fence", 1, toolchain.gpu()), toolchain);
+    }
     if (graph_.leaves_tail) {
       Layer tail = task.layer();
       tail.epilogue = graph_.tail;
@@ -69,6 +84,7 @@ class CudnnRunner final : public Runner {
     const CUdeviceptr output = tail_ ? memory.workspace + output_offset_ : result;
     const CUdeviceptr weights = weights_.Prepare(memory, queue);
     if (copy_) LaunchKernel(*copy_, source, input, {}, memory, queue);
+    if (fence_) LaunchKernel(*fence_, 0, 0, {}, memory, queue);
     queue.Library([&](CUstream stream) {
       std::vector<void*> pointers;
       for (const cudnn::GraphTensor& tensor : graph_.tensors) {
@@ -116,7 +132,7 @@ class CudnnRunner final : public Runner {
   std::shared_ptr<const cudnn::Plan> plan_;
   DeviceWeights weights_;
   cuda::Buffer vectors_;
-  std::optional<Kernel> copy_, tail_;
+  std::optional<Kernel> copy_, fence_, tail_;
   int64_t input_offset_, output_offset_, workspace_size_;
 };
 
