@@ -56,6 +56,27 @@ def test_gate_with_a_quantize_after_each_part_joins_the_convolution(backend, gat
     assert "; integer_lookup -> " in layers_of(model)[1]["signature"]
 
 
+@backends("cudnn", "wgmma", "mma", "split_k", "direct")
+def test_gate_before_a_skip_is_a_table_too(backend):
+    net = Net()
+    x = net.features(24, zero_point=-20)
+    y = net.round_trip(net.exact_conv(x, 24, 3), 2**-4, 13)
+    y = net.round_trip(net.multiply(y, net.round_trip(net.sigmoid(y), 2**-8, -128)), 2**-5, -110)
+    model = check_all_exact(backend, net, net.quantize(net.add(y, x), 2**-4))
+    assert "integer_lookup" in layers_of(model)[2]["signature"]
+
+
+@backends("mma")
+@pytest.mark.parametrize("size", [9, 79, 111, 157, 223])
+def test_scales_by_channel_at_sizes_that_give_a_thread_more_rows(backend, size):
+    net = Net(layout="NHWC")
+    x = net.features(90, size, size, zero_point=7, batch=1)
+    scales, biases = net.random.integers(-8, 9, (2, 90)) / 4
+    y = net.round_trip(net.relu(net.add(net.multiply(x, scales), biases)), 2**-5, -128)
+    model = check_all_exact(backend, net, net.exact_conv(y, 3), net.exact_conv(x, 3))
+    assert "pointwise; affine; channel_affine" in layers_of(model)[2]["signature"]
+
+
 @backends("depthwise", "stem")
 def test_tables_of_either_sign_before_other_steps(backend):
     net = Net()

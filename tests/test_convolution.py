@@ -41,6 +41,15 @@ def test_ragged_shapes(backend, channels, filters, size, attributes):
     check(backend, net, quantized(net, y))
 
 
+@every_conv_tactic
+@pytest.mark.parametrize(("filters", "size"), [(16, 1), (24, 1), (32, 3)])
+def test_few_filters_with_a_skip_over_many_tiles(backend, filters, size):
+    net = Net()
+    sizes = (9, 11) if backend in ("reference", "split_k") else (150, 181)
+    x = net.features(filters, *sizes, zero_point=5, batch=3)
+    check_exact(backend, net, net.quantize(net.add(net.exact_conv(x, filters, size), x), 2**-4))
+
+
 @backends("cudnn", "wgmma", "mma", "split_k")
 def test_skip_is_read_only_once_a_slow_layer_has_written_it(backend):
     """The pool keeps few multiprocessors busy, so the convolution can start beside it."""

@@ -30,6 +30,18 @@ def test_pools(backend, layout, kind, size, stride, settings):
 
 @reference_and_gpu
 @pytest.mark.parametrize("kind", ["max", "average"])
+@pytest.mark.parametrize("zero_point", [-128, 0, 77])
+@pytest.mark.parametrize("size", [3, 5, 13])
+def test_pools_of_bytes_round_once(backend, kind, zero_point, size):
+    net = Net()
+    x = net.features(zero_point=zero_point, height=15, width=16)
+    y = net.pool(kind, x, (size, size), (1, 1), (size // 2,) * 4)
+    _, (actual,) = run(backend, net, y)
+    np.testing.assert_array_equal(actual, y.value.astype(np.float32))
+
+
+@reference_and_gpu
+@pytest.mark.parametrize("kind", ["max", "average"])
 def test_pools_of_floats(backend, kind):
     net = Net()
     y = net.conv_layer(net.quantized_input(2, 8, 9, 9), 10)

@@ -100,6 +100,11 @@ def steps_of(region):
     return [step for layer in region["layers"] for step in layer["epilogue"]]
 
 
+def lengthen(lookup):
+    lookup["high"] += 1
+    lookup["table"]["size"] += 1
+
+
 def second_slice(region):
     return having([t["within"] for t in region["tensors"] if t.get("within")], "channel")
 
@@ -119,6 +124,8 @@ def given_weights(region):
         (lambda r: having(r["layers"], "rows").update(phase_rows=1), "misses the input"),
         (lambda r: having(r["layers"], "rows").update(fill=128), "fill is outside"),
         (lambda r: having(steps_of(r), "table")["table"].update(size=255), "table has a wrong"),
+        (lambda r: having(steps_of(r), "table").update(low=2**30, high=2**30 + 255), "range"),
+        (lambda r: lengthen(having(steps_of(r), "table")), "table has a wrong"),
         (
             lambda r: next(s for s in steps_of(r) if s["kind"] == "save").update(kind="tanh"),
             "saved",

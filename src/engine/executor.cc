@@ -12,13 +12,14 @@ namespace {
 // Each batch size has an arena of its own.
 constexpr size_t kMostInstances = 8;
 
-int64_t WeightOverread(const Region& region) {
+// Kernels read weights in whole tiles, and tables in whole words.
+int64_t Overread(const Region& region) {
   int64_t longest = 0;
   for (const Layer& layer : region.layers) {
     longest =
         std::max(longest, layer.weights.size / region.tensors[layer.output].padded_channels());
   }
-  return kWeightOverreadRows * longest;
+  return kWeightOverreadRows * longest + 3;
 }
 
 }  // namespace
@@ -26,7 +27,7 @@ int64_t WeightOverread(const Region& region) {
 Executor::DeviceState::DeviceState(const Region& region, const cuda::Device& device,
                                    const Settings& settings)
     : toolchain(device, settings),
-      constants(cuda::Upload(region.constants, region.constants_size, WeightOverread(region))) {}
+      constants(cuda::Upload(region.constants, region.constants_size, Overread(region))) {}
 
 void Executor::Run(const Call& call) {
   if (call.batch == 0) return;

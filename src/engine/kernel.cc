@@ -7,6 +7,8 @@
 namespace ci8 {
 namespace {
 
+static_assert(kMaxTableSize <= kMaxTableBytes && kMaxLayerSteps <= kMaxKernelSteps);
+
 // A kernel that starts early fills the multiprocessors that fall free first. If more than their
 // share of persistent blocks fitted there, others would stay idle for the whole layer.
 int SharedBytesOf(const KernelSpec& spec, const cuda::Gpu& gpu) {

@@ -1,5 +1,6 @@
 #include "engine/tensor_maps.h"
 
+#include <algorithm>
 #include <vector>
 
 namespace ci8 {
@@ -60,13 +61,14 @@ TensorMap MapWindows(CUdeviceptr data, const Tensor& tensor, int batch, const Wi
   return map;
 }
 
-// Row 8j + 2t + e of each 64 in shared memory is channel 16t + 2j + e. The strides then do not
-// grow, as those in CUDA's documentation do. A driver that refused them would only cost this
+// Row 8j + 2t + e of a slab in shared memory is channel t slab / 4 + 2j + e. The strides then do
+// not grow, as those in CUDA's documentation do. A driver that refused them would only cost this
 // tactic.
 TensorMap MapWeights(CUdeviceptr data, int filters, int64_t depth, Box box) {
-  return MapTiles(data, {depth, 2, 4, 8, CeilDiv(filters, 64)},
-                  {depth, 16 * depth, 2 * depth, 64 * depth}, {box.bytes, 2, 4, 8, box.rows / 64},
-                  box);
+  const int slab = std::min(box.rows, 64);
+  return MapTiles(data, {depth, 2, 4, slab / 8, CeilDiv(filters, slab)},
+                  {depth, slab / 4 * depth, 2 * depth, slab * depth},
+                  {box.bytes, 2, 4, slab / 8, box.rows / slab}, box);
 }
 
 }  // namespace ci8

@@ -79,12 +79,7 @@ struct Finisher {
 };
 
 inline int Dot4(unsigned inputs, unsigned weights, int sum) {
-  if constexpr (kSignedInput) {
-    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(inputs), "r"(weights));
-  } else {
-    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(inputs), "r"(weights));
-  }
-  return sum;
+  return Dot4<Input::Element>(inputs, weights, sum);
 }
 
 // A matrix instruction leaves a thread with 2 of every 8 columns. With weights taken in this

@@ -108,6 +108,7 @@ extern "C" __global__ void __launch_bounds__(128)
   const char* corner =
       static_cast<const char*>(params.input) + channel +
       ((int64(image) * Input::kHeight + top) * Input::kWidth + left) * Input::kPitch;
+  ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();
   if (image >= params.batch) return;
 

@@ -52,6 +52,7 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   const int64 thread = GlobalThread();
   const int64 row = thread / kRun / kVectors * kRun + thread % kRun;
   const int channel = thread / kRun % kVectors * 4;
+  ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();
   if (row >= int64(params.batch) * Output::kPixels) return;
 

@@ -20,6 +20,7 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   const auto* weights =
       reinterpret_cast<const Input::Element*>(params.weights) + int64(channel) * kDepth;
   const Patch patch(row < rows ? row : 0, 0);
+  ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();
 
   float sums[kVector] = {};

@@ -146,6 +146,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   constexpr bool kEarlyConstants = kRowBlocks * kColumnBlocks <= 8;
   Finisher<kVector> finisher;
   if (kEarlyConstants) finisher = {params, safe_channel};
+  ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();
 #pragma unroll
   for (int step = 0; step < kStages - 1; ++step) {

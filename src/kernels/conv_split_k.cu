@@ -48,6 +48,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < 2 * kRowBlocks; ++i)
     patches[i] = Patch(min(first_row + 8 * i + quad, rows - 1), first_channel);
+  ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();
 
   uint4 inputs[kSlices][2 * kRowBlocks];

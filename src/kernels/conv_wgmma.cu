@@ -20,6 +20,9 @@ constexpr int kStages = knob::stages, kOperandStages = knob::operand_stages;
 constexpr bool kResident = knob::resident, kHalo = knob::halo;
 constexpr int kConsumerWarps = kTileRows / 16, kThreads = 32 * kConsumerWarps + 32;
 constexpr int kChannelTiles = CeilDiv(Output::kPaddedChannels, kTileChannels);
+// A tile's channels are copied and finished in slabs, of which a thread has a quarter.
+constexpr int kSlabChannels = Min(kTileChannels, 64), kSlabs = kTileChannels / kSlabChannels;
+constexpr int kVector = kSlabChannels / 4, kFours = kVector / 4;
 constexpr bool kPlainRows = kTaps == 1 && !kPadded && WindowY::kStride * WindowX::kStride == 1;
 constexpr int kImageRows = kHalo ? kHaloHeight * kHaloWidth : Output::kPixels;
 
@@ -27,7 +30,7 @@ constexpr int kStepsPerTap = CeilDiv(kTapDepth, kTileDepth);
 constexpr int kWeightSteps = kTaps * kStepsPerTap, kSteps = kHalo ? kStepsPerTap : kWeightSteps;
 constexpr int kInputBytes = kInputRows * kTileDepth, kWeightBytes = kTileChannels * kTileDepth;
 constexpr int kInputSlotBytes = CeilDiv(kInputBytes, 1024) * 1024;
-constexpr int kSlabBytes = kTileRows * 64, kOperandBytes = kTileRows * kTileChannels;
+constexpr int kSlabBytes = kTileRows * kSlabChannels, kOperandBytes = kTileRows * kTileChannels;
 constexpr int kWeightsAt = kStages * kInputSlotBytes;
 constexpr int kOperandsAt = kWeightsAt + (kResident ? kWeightSteps : kStages) * kWeightBytes;
 constexpr int kBarriersAt = kOperandsAt + kOperandStages * kOperandBytes;
@@ -59,6 +62,7 @@ struct Tile {
   int Channel() const {
     return unsigned(kResident ? blockIdx.x : index) % kChannelTiles * kTileChannels;
   }
+  int Slab() const { return Channel() / kSlabChannels; }
 };
 
 constexpr int DepthOfStep(unsigned step) {
@@ -90,13 +94,13 @@ inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps&
     pipe.resident.ArriveExpecting(kWeightSteps * kWeightBytes);
     for (int step = 0; step < kWeightSteps; ++step) {
       CopyWeights(pipe.WeightSlot(step), maps.weights, pipe.resident, DepthOfStep(step),
-                  tile.Channel());
+                  tile.Slab());
     }
   }
   for (auto ring = pipe.steps; ring.slot < ahead; ++ring.slot) {
     ring.Full().ArriveExpecting(kStepBytes);
     CopyWeights(pipe.WeightSlot(ring.slot), maps.weights, ring.Full(), DepthOfStep(ring.slot),
-                tile.Channel());
+                tile.Slab());
   }
   AwaitPreviousKernel();
 
@@ -110,7 +114,7 @@ inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps&
         pipe.steps.Full().ArriveExpecting(kStepBytes);
         if constexpr (!kResident) {
           CopyWeights(pipe.WeightSlot(pipe.steps.slot), maps.weights, pipe.steps.Full(),
-                      DepthOfStep(step), tile.Channel());
+                      DepthOfStep(step), tile.Slab());
         }
       }
       CopyInput(pipe, maps.input, tile, step);
@@ -119,9 +123,9 @@ inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps&
       pipe.operands.AwaitEmpty();
       pipe.operands.Full().ArriveExpecting(kOperandBytes);
 #pragma unroll
-      for (int slab = 0; slab < kTileChannels / 64; ++slab) {
+      for (int slab = 0; slab < kSlabs; ++slab) {
         CopyRows(pipe.base + pipe.OperandOffset() + slab * kSlabBytes, maps.operand,
-                 pipe.operands.Full(), tile.Channel() + 64 * slab, tile.Row());
+                 pipe.operands.Full(), tile.Channel() + kSlabChannels * slab, tile.Row());
       }
       pipe.operands.Advance();
     }
@@ -170,11 +174,10 @@ inline int OutputRow(unsigned row, int batch) {
   return row / kImageRows * Output::kPixels + y * Output::kWidth + x;
 }
 
-constexpr int kSlabs = kTileChannels / 64;
 // Where registers allow, the epilogue's constants are loaded ahead and kept from tile to tile.
 constexpr bool kKeepConstants = kSlabs == 1 || kThreads * knob::blocks <= 384;
 constexpr bool kCorrectsBorders = kHasZeroPoint && kPadded;
-using Finishers = Finisher<4, kHasZeroPoint && !kCorrectsBorders>[4];
+using Finishers = Finisher<4, kHasZeroPoint && !kCorrectsBorders>[kFours];
 
 inline const int* BorderCorrections(const KernelParams& params, unsigned row) {
   auto merged = [](int at, int first, int last) { return at - min(max(at, first), last) + first; };
@@ -186,24 +189,24 @@ inline const int* BorderCorrections(const KernelParams& params, unsigned row) {
 
 // Where a thread past the last channel reads instead.
 inline int Readable(int channel) {
-  return Output::kPaddedChannels % kTileChannels ? min(channel, Output::kPaddedChannels - 16)
+  return Output::kPaddedChannels % kTileChannels ? min(channel, Output::kPaddedChannels - kVector)
                                                  : channel;
 }
 
-// A thread has 16 channels of two rows in each slab of 64 channels. It finishes four at a time,
-// which keeps few constants in registers, and stores all 16 at once.
+// A thread has kVector channels of two rows in each slab. It finishes four at a time, which keeps
+// few constants in registers, and stores them all at once.
 inline void FinishSlab(const Sums& sums, int slab, Finishers& finishers, const KernelParams& params,
                        int first_row, int channel, const char* staged) {
   int rows[2];
-  Finisher<16>::Operands operands[2];
-  Pack<Output::Element, 16> results[2];
+  Finisher<kVector>::Operands operands[2];
+  Pack<Output::Element, kVector> results[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     rows[r] = OutputRow(first_row + 8 * r, params.batch);
-    operands[r].Load(params, max(rows[r], 0), Readable(channel), staged + 8 * r * 64);
+    operands[r].Load(params, max(rows[r], 0), Readable(channel), staged + 8 * r * kSlabChannels);
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < kFours; ++i) {
     if (!kKeepConstants) finishers[i] = {params, Readable(channel) + 4 * i};
     const int* eight = &sums[32 * slab + 8 * i];
 #pragma unroll
@@ -228,14 +231,14 @@ inline void FinishSlab(const Sums& sums, int slab, Finishers& finishers, const K
 inline void Consume(Pipeline pipe, const KernelParams& params, const char* shared) {
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0), lane = threadIdx.x % 32;
   const int own_row = warpgroup * 64 + threadIdx.x / 32 % 4 * 16 + lane / 4;
-  const int own_channel = lane % 4 * 16;
+  const int own_channel = lane % 4 * kVector;
   Tile tile(params);
   Finishers finishers[kSlabs];
   auto keep_constants = [&] {
 #pragma unroll
-    for (int i = 0; kKeepConstants && i < 4 * kSlabs; ++i) {
-      finishers[i / 4][i % 4] = {params,
-                                 Readable(tile.Channel() + i / 4 * 64 + own_channel) + i % 4 * 4};
+    for (int i = 0; kKeepConstants && i < kFours * kSlabs; ++i) {
+      const int channel = tile.Channel() + i / kFours * kSlabChannels + own_channel;
+      finishers[i / kFours][i % kFours] = {params, Readable(channel) + i % kFours * 4};
     }
   };
   if constexpr (kResident) keep_constants();
@@ -250,8 +253,9 @@ inline void Consume(Pipeline pipe, const KernelParams& params, const char* share
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       FinishSlab(sums, slab, finishers[slab], params, tile.Row() + own_row,
-                 tile.Channel() + 64 * slab + own_channel,
-                 shared + pipe.OperandOffset() + slab * kSlabBytes + own_row * 64 + own_channel);
+                 tile.Channel() + kSlabChannels * slab + own_channel,
+                 shared + pipe.OperandOffset() + slab * kSlabBytes + own_row * kSlabChannels +
+                     own_channel);
     }
     if constexpr (kOperandStages != 0) {
       __syncwarp();
@@ -273,6 +277,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::blocks)
     pipe.resident.Init(1);
     FenceAsyncProxy();
   }
+  Epilogue<4>::CopyTables(params);
   __syncthreads();
   if (threadIdx.x >= 32 * kConsumerWarps) {
     if (threadIdx.x == 32 * kConsumerWarps) Produce(pipe, params, maps);

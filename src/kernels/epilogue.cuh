@@ -9,7 +9,8 @@ namespace ci8 {
 // Steps applied in order to V channels of a row. The first reads params.steps[kIndex].
 template <int V, int kIndex, class... Steps>
 struct Chain {
-  static constexpr bool kEmpty = true, kStartsWithIntegers = false;
+  static constexpr bool kEmpty = true, kStartsWithIntegers = false, kHasTable = false;
+  static void CopyTables(const KernelParams&) {}
   struct Constants {
     void Load(const KernelParams&, int) {}
   };
@@ -29,6 +30,12 @@ struct Chain<V, kIndex, First, Others...> {
   using Rest = Chain<V, kIndex + 1, Others...>;
   using Value = typename First::Value;
   static constexpr bool kEmpty = false, kStartsWithIntegers = kSame<Value, int>;
+  static constexpr bool kHasTable = First::kHasTable || Rest::kHasTable;
+
+  static void CopyTables(const KernelParams& params) {
+    if constexpr (First::kHasTable) First::Copy(params.steps[kIndex], SharedTable<kIndex>());
+    Rest::CopyTables(params);
+  }
 
   struct Constants {
     typename First::template Constants<V> first;
@@ -60,7 +67,9 @@ struct Chain<V, kIndex, First, Others...> {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       values[i] = Convert<Value>(given[i]);
-      if constexpr (kSame<First, MultiplySaved>) {
+      if constexpr (First::kHasTable) {
+        values[i] = First::Of(given[i], step, SharedTable<kIndex>());
+      } else if constexpr (kSame<First, MultiplySaved>) {
         values[i] = __fmul_rn(values[i], saved[i] - step.second);
       } else if constexpr (!kSame<First, Save>) {
         values[i] = First::template Apply<V>(values[i], i, step, constants.first, operands.first);
@@ -70,6 +79,13 @@ struct Chain<V, kIndex, First, Others...> {
     return Rest::template Apply<Result>(values, params, constants.rest, operands.rest, saved);
   }
 };
+
+// Every thread of a block calls this before any applies the chains.
+template <class... Chains>
+void ShareTables(const KernelParams& params) {
+  (Chains::CopyTables(params), ...);
+  if constexpr ((Chains::kHasTable || ...)) __syncthreads();
+}
 
 // Applies steps to elements as they were stored. Bytes have a short way to floats.
 template <class Steps, class Result, class T, int V>

@@ -78,12 +78,12 @@ inline void CopyTap(unsigned shared, const TensorMap& map, Barrier done, int cha
       : "memory");
 }
 
-// The map's middle dimensions put each 64 channels in the order of ChannelOfColumn<16>.
-inline void CopyWeights(unsigned shared, const TensorMap& map, Barrier done, int k, int channel) {
+// The map's middle dimensions put each slab of channels in the order of ChannelOfColumn.
+inline void CopyWeights(unsigned shared, const TensorMap& map, Barrier done, int k, int slab) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %4, %4, %5}], [%2];" ::"r"(shared),
-      "l"(&map), "r"(done.address), "r"(k), "r"(0), "r"(channel / 64)
+      "l"(&map), "r"(done.address), "r"(k), "r"(0), "r"(slab)
       : "memory");
 }
 
@@ -100,9 +100,8 @@ unsigned long long MatrixDescriptor(unsigned shared) {
   "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3]), "+r"(sums[i + 4]), \
       "+r"(sums[i + 5]), "+r"(sums[i + 6]), "+r"(sums[i + 7])
 #define CI8_SUMS_32(i) CI8_SUMS_8(i), CI8_SUMS_8(i + 8), CI8_SUMS_8(i + 16), CI8_SUMS_8(i + 24)
-#define CI8_FIRST_32                                       \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define CI8_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define CI8_FIRST_32 CI8_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define CI8_SECOND_32                                                \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -118,7 +117,12 @@ unsigned long long MatrixDescriptor(unsigned shared) {
     CI8_WGMMA_OF("u8", __VA_ARGS__); \
   }
 
-// A warpgroup multiplies 64 rows x 32 bytes by 32 bytes x 64 or 128 channels.
+// A warpgroup multiplies 64 rows x 32 bytes by 32 bytes x 32, 64 or 128 channels.
+inline void Wgmma(int (&sums)[16], unsigned long long a, unsigned long long b, int accumulate) {
+  CI8_WGMMA("m64n32k32", "{" CI8_FIRST_16 "}, %16, %17", "%18", CI8_SUMS_8(0),
+            CI8_SUMS_8(8) : "l"(a), "l"(b), "r"(accumulate))
+}
+
 inline void Wgmma(int (&sums)[32], unsigned long long a, unsigned long long b, int accumulate) {
   CI8_WGMMA("m64n64k32", "{" CI8_FIRST_32 "}, %32, %33", "%34", CI8_SUMS_32(0) : "l"(a), "l"(b),
             "r"(accumulate))

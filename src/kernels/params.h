@@ -6,6 +6,8 @@ namespace ci8 {
 // Enough for the epilogues of all the layers that one kernel may run.
 constexpr int kMaxKernelSteps = 24;
 
+constexpr int kMaxTableBytes = 256;
+
 // What the steps of epilogue.cuh read; each says how.
 struct StepParams {
   const void* first_array;

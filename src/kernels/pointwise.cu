@@ -1,8 +1,8 @@
 // An epilogue alone, or after an op that moves or blends pixels. One thread handles kVector
-// channels of a row.
+// channels of kRows rows, which share the epilogue's constants.
 //
-// The host defines Input, Output, Epilogue<V>, kVector, kSourcePlanar, kResultPlanar, kPhaseRows,
-// kPhaseColumns, and COMPUTE as one of the functions below.
+// The host defines Input, Output, Epilogue<V>, kVector, kRows, kSourcePlanar, kResultPlanar,
+// kPhaseRows, kPhaseColumns, and COMPUTE as one of the functions below.
 namespace ci8 {
 
 using Loaded = Pack<Input::Element, kVector>;
@@ -77,11 +77,28 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   // Neighbouring threads should touch neighbouring bytes of a planar tensor.
   constexpr int kRun = Input::kStorage == kNchw || Output::kStorage == kNchw ? Output::kPixels : 1;
   const int64 thread = GlobalThread();
-  const int64 row = thread / kRun / kVectors * kRun + thread % kRun;
-  const int channel = thread / kRun % kVectors * kVector;
+  const int64 first = (thread / kRun / kVectors * kRun + thread % kRun) * kRows;
+  const int channel = thread / kRun % kVectors * kVector, rows = params.batch * Output::kPixels;
+  using Steps = Epilogue<kVector>;
+  Steps::Constants constants;
+  constants.Load(params, channel);
+  ShareTables<Steps>(params);
   AwaitPreviousKernel();
-  if (row < int64(params.batch) * Output::kPixels) {
-    ApplyAndStore<Epilogue<kVector>, Output>(COMPUTE(params, row, channel), params, row, channel);
+  if (first >= rows) return;
+
+  decltype(COMPUTE(params, 0, 0)) packs[kRows];
+  Steps::Operands operands[kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const int row = first + min(r, rows - 1 - int(first));
+    packs[r] = COMPUTE(params, row, channel);
+    operands[r].Load(params, row, channel);
+  }
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const auto result =
+        ApplyToPack<Steps, Output::Element>(packs[r], params, constants, operands[r]);
+    if (r < rows - int(first)) Output::Store(params.output, first + r, channel, result);
   }
 }
 

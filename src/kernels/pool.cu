@@ -14,10 +14,68 @@ int Counted(int start) {
 inline float Combine(float a, float b) { return kAverage ? a + b : fmaxf(a, b); }
 
 constexpr int kTeam = kSplit <= 32 ? 32 : kThreads, kItems = kTeam / kSplit;
+constexpr int kTaps = WindowY::kSize * WindowX::kSize;
+constexpr bool kBytes = sizeof(Input::Element) == 1;
 
 inline void Clear(float (&values)[kVector]) {
 #pragma unroll
   for (float& value : values) value = kAverage ? 0 : __uint_as_float(0xFF800000);
+}
+
+// Loads come in batches, from clamped places, so that no branch keeps them from overlapping. A
+// clamped place is in the window too, so only a sum has to leave it out.
+struct Batch {
+  static constexpr int kSize = Min(CeilDiv(kTaps, kSplit), 9);
+  Pack<Input::Element, kVector> packs[kSize];
+  bool inside[kSize];
+
+  void CombineInto(float (&values)[kVector], int zero_point) const {
+    if constexpr (!kBytes) {
+#pragma unroll
+      for (int b = 0; b < kSize; ++b) {
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) {
+          if (inside[b]) values[i] = Combine(values[i], packs[b].Float(i));
+        }
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        values[i] = Combine(values[i], kAverage ? Sum(i, zero_point) : Largest(i / 4).Float(i % 4));
+      }
+    }
+  }
+
+ private:
+  float Sum(int i, int zero_point) const {
+    int bits = kRounderBits, count = 0;
+#pragma unroll
+    for (int b = 0; b < kSize; ++b) {
+      bits = Dot4<Input::Element>(packs[b].word[i / 4], inside[b] << i % 4 * 8, bits);
+      count += inside[b];
+    }
+    return __int_as_float(bits) - __int_as_float(kRounderBits + count * zero_point);
+  }
+
+  // Hopper compares pairs of 16 bits, but not bytes.
+  Pack<Input::Element, 4> Largest(int word) const {
+    auto larger = [](unsigned a, unsigned b) {
+      return kSame<Input::Element, int8> ? __vmaxs2(a, b) : __vmaxu2(a, b);
+    };
+    unsigned odd = packs[0].word[word], even = odd << 8;
+#pragma unroll
+    for (int b = 1; b < kSize; ++b) {
+      odd = larger(odd, packs[b].word[word]), even = larger(even, packs[b].word[word] << 8);
+    }
+    return {{__byte_perm(even, odd, 0x7351)}};
+  }
+};
+
+// For integers this rounds as a division does, without its slow path for zeros.
+inline float Divide(float sum, float count) {
+  if constexpr (!kBytes) return sum / count;
+  const float reciprocal = __frcp_rn(count), quotient = __fmul_rn(sum, reciprocal);
+  return fmaf(fmaf(-quotient, count, sum), reciprocal, quotient);
 }
 
 inline void CombineInWarp(float (&values)[kVector]) {
@@ -56,7 +114,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     KERNEL_NAME(const __grid_constant__ KernelParams params) {
   ReleaseNextKernel();
   constexpr int kVectors = Output::kPaddedChannels / kVector;
-  constexpr int kTaps = WindowY::kSize * WindowX::kSize;
   const int64 item = GlobalThread() / kTeam * kItems + threadIdx.x % kItems;
   const int part = threadIdx.x % kTeam / kItems, rows = params.batch * Output::kPixels;
   const bool active = item / kVectors < rows;
@@ -67,37 +124,29 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   float values[kVector];
   Clear(values);
+  ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();
 
-  // Loads come in batches, from clamped places, so that no branch keeps them from overlapping.
-  constexpr int kBatch = Min(CeilDiv(kTaps, kSplit), 9);
-  for (int first = part; first < kTaps; first += kBatch * kSplit) {
-    Pack<Input::Element, kVector> packs[kBatch];
-    bool inside[kBatch];
+  for (int first = part; first < kTaps; first += Batch::kSize * kSplit) {
+    Batch batch;
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      const int tap = first + b * kSplit;
+    for (int b = 0; b < Batch::kSize; ++b) {
+      const unsigned tap = min(first + b * kSplit, kTaps - 1);
       const int y = top + tap / WindowX::kSize, x = left + tap % WindowX::kSize;
-      inside[b] = tap < kTaps && unsigned(y) < Input::kHeight && unsigned(x) < Input::kWidth;
-      packs[b] = Input::Load<kVector>(
-          params.input, image_start + (inside[b] ? y * Input::kWidth + x : 0), channel);
+      const int near_y = min(max(y, 0), Input::kHeight - 1);
+      const int near_x = min(max(x, 0), Input::kWidth - 1);
+      batch.inside[b] = tap == first + b * kSplit && y == near_y && x == near_x;
+      batch.packs[b] = Input::Load<kVector>(params.input,
+                                            image_start + near_y * Input::kWidth + near_x, channel);
     }
-#pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) {
-        if (inside[b]) values[i] = Combine(values[i], packs[b].Float(i, params.zero_point));
-      }
-    }
+    batch.CombineInto(values, params.zero_point);
   }
 
   const float divisor =
       Counted<WindowY, Input::kHeight>(top) * Counted<WindowX, Input::kWidth>(left);
   CombineInTeam(values);
 #pragma unroll
-  for (float& value : values) {
-    if (kAverage) value /= divisor;
-  }
+  for (int i = 0; kAverage && i < kVector; ++i) values[i] = Divide(values[i], divisor);
   if (active && part == 0) ApplyAndStore<Epilogue<kVector>, Output>(values, params, row, channel);
 }
 

@@ -37,6 +37,7 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
       visit(values, 4 * quad);
     }
   };
+  ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();
 
   float largest = lowest, total = 0;

@@ -133,6 +133,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
   const int channel = first_channel + threadIdx.x % 4 * kVector;
   const Filters filters(params, first_channel);
   const Finisher<kVector> finisher(params, min(channel, Output::kPaddedChannels - kVector));
+  ShareTables<Prologue<4>, Epilogue<4>>(params);
   AwaitPreviousKernel();
 
   const int tiles = params.batch * kBands * kColumnTiles;

@@ -8,6 +8,7 @@ namespace ci8 {
 template <class T>
 struct Step {
   using Value = T;
+  static constexpr bool kHasTable = false;
   template <int V>
   struct Constants {
     void Load(const StepParams&, int) {}
@@ -45,7 +46,7 @@ struct Clamp : Unary<float, Clamp<kLow, kHigh, kRound>> {
     if (kLow != kUnbounded) value = fmaxf(value, kLow == kZero ? 0.f : low);
     if (kHigh != kUnbounded) value = fminf(value, kHigh == kZero ? 0.f : high);
     // Two additions round to even at four times the throughput of rintf.
-    return kRound ? __fadd_rn(__fadd_rn(value, 12582912.f), -12582912.f) : value;
+    return kRound ? __fadd_rn(__fadd_rn(value, kRounder), -kRounder) : value;
   }
 };
 
@@ -90,23 +91,36 @@ struct IntegerClamp : Unary<int, IntegerClamp> {
   static int Of(int value, int low, int high) { return min(max(value, low), high); }
 };
 
-// first_array: the table, of at most 256 entries; first and second: the values of its ends.
+// A block's copy of the table of step kIndex.
+template <int kIndex>
+unsigned* SharedTable() {
+  __shared__ unsigned words[kMaxTableBytes / 4];
+  return words;
+}
+
+// first_array: the table; first and second: the values of its ends.
 template <class Entry>
 struct Lookup : Step<int> {
-  template <int V>
-  struct Constants {
-    // A warp asks for all of it, so that the first look-up does not wait for L2.
-    void Load(const StepParams& step, int) {
-      const int last = __float_as_int(step.second) - __float_as_int(step.first);
-      const char* part =
-          static_cast<const char*>(step.first_array) + min(int(threadIdx.x % 8 * 32), last);
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(part));
+  static constexpr bool kHasTable = true;
+
+  static void Copy(const StepParams& step, unsigned* table) {
+    const int last = __float_as_int(step.second) - __float_as_int(step.first);
+#pragma unroll 1
+    for (int i = threadIdx.x; i <= last / 4; i += blockDim.x) {
+      table[i] = static_cast<const unsigned*>(step.first_array)[i];
     }
-  };
-  template <int V, class Operand>
-  static int Apply(int value, int, const StepParams& step, const Constants<V>&, const Operand&) {
+  }
+
+  template <class Given>
+  static int Of(Given value, const StepParams& step, const unsigned* table) {
     const int low = __float_as_int(step.first), high = __float_as_int(step.second);
-    return __ldg(static_cast<const Entry*>(step.first_array) - low + min(max(value, low), high));
+    const Entry* entries = reinterpret_cast<const Entry*>(table);
+    if constexpr (kSame<Given, int>) {
+      return entries[min(max(value, low), high) - low];
+    } else {
+      const float rounded = __fadd_rn(fminf(fmaxf(value, low), high), kRounder);
+      return entries[__float_as_int(rounded) - (kRounderBits + low)];
+    }
   }
 };
 

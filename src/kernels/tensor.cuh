@@ -39,6 +39,10 @@ To Convert(From value) {
   return value;
 }
 
+// Adding this to a float below 2^22 rounds it to even, and adds the result to these bits.
+constexpr float kRounder = 12582912.f;
+constexpr int kRounderBits = 0x4B400000;
+
 inline unsigned short Float16Bits(float value) {
   unsigned short bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
@@ -71,6 +75,17 @@ inline void AwaitPreviousKernel() {
 inline unsigned SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 inline int64 GlobalThread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// Four products of bytes of type T and signed weights.
+template <class T>
+int Dot4(unsigned inputs, unsigned weights, int sum) {
+  if constexpr (kSame<T, int8>) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(inputs), "r"(weights));
+  } else {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(inputs), "r"(weights));
+  }
+  return sum;
+}
 
 // V elements in registers.
 template <class T, int V>

@@ -14,6 +14,7 @@ namespace ci8 {
 constexpr uint32_t kFormatVersion = 2;
 constexpr int kChannelAlignment = 16;
 constexpr size_t kMaxLayerSteps = 24;
+constexpr int kMaxTableSize = 256;
 // Kernels count pixels (batch x height x width) in 32 bits, with room for a ragged last tile.
 constexpr int64_t kMaxPixels = 2'000'000'000;
 

@@ -117,14 +117,14 @@ Step ReadStep(const Json& json, const Region& region) {
       step.low = json.at("low").is_null() ? -INFINITY : Finite(json.at("low"));
       step.high = json.at("high").is_null() ? INFINITY : Finite(json.at("high"));
       break;
-    case Kind::kRound:
-      step.low = Integer(json.at("low"), -kMaxWindow, kMaxWindow);
-      step.high = Integer(json.at("high"), -kMaxWindow, kMaxWindow);
-      break;
     case Kind::kIntegerLookup:
       step.table = ReadRange(json.at("table"), region.constants_size);
       step.signed_table = json.at("signed").get<bool>();
       [[fallthrough]];
+    case Kind::kRound:
+      step.low = Integer(json.at("low"), -kMaxWindow, kMaxWindow);
+      step.high = Integer(json.at("high"), -kMaxWindow, kMaxWindow);
+      break;
     case Kind::kIntegerClamp:
       step.low = Int32(json.at("low"));
       step.high = Int32(json.at("high"));

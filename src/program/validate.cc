@@ -140,8 +140,10 @@ void ValidateEpilogue(const Region& region, const Layer& layer) {
           step.scales.size == 4 * output.padded_channels() && step.biases.size == step.scales.size,
           "per-channel factors have a wrong size");
     }
-    Require(step.kind != Kind::kIntegerLookup || step.table.size == step.high - step.low + 1,
-            "a table has a wrong size");
+    if (step.kind == Kind::kIntegerLookup) {
+      Require(step.table.size == step.high - step.low + 1 && step.table.size <= kMaxTableSize,
+              "a table has a wrong size");
+    }
     if (step.tensor >= 0) ValidateOperand(step, region.tensors[step.tensor], output);
   }
 }

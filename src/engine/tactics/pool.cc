@@ -23,7 +23,7 @@ class Pool final : public KernelTactic {
               {{"vector", wide}, {"split", 256}, {"items", task.output_rows() < 16 ? 1 : 2}}};
     }
     return {{{"vector", wide}, {"split", 8}},
-            {{"vector", wide}, {"split", 2}},
+            {{"vector", wide}, {"split", task.output().pixels() > 1 ? 1 : 2}},
             {{"vector", 4}, {"split", 4}}};
   }
 

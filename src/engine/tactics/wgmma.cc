@@ -19,8 +19,9 @@ struct Shape {
   int rows, channels, blocks;
 };
 
-constexpr Shape kShapes[] = {{64, 64, 1},  {64, 64, 2},   {64, 64, 4},  {64, 128, 2}, {128, 64, 1},
-                             {128, 64, 2}, {128, 128, 1}, {192, 64, 1}, {192, 128, 1}};
+constexpr Shape kShapes[] = {{64, 64, 1},  {64, 64, 2},   {64, 64, 4},  {64, 128, 2},  {128, 64, 1},
+                             {128, 64, 2}, {128, 128, 1}, {192, 64, 1}, {192, 128, 1}, {64, 32, 4},
+                             {128, 32, 2}, {192, 32, 1},  {192, 32, 2}};
 
 // The first step that reads an arena tensor of bytes in the output's shape, or -1.
 int StageableStep(const Task& task) {
@@ -31,6 +32,13 @@ int StageableStep(const Task& task) {
     if (added.aligned() && SizeOf(added.dtype) == 1 && added.SameShape(task.output())) return i;
   }
   return -1;
+}
+
+// Tables come first in shared memory, and the rings start on the next kibibyte.
+int TableBytes(const Layer& layer) {
+  const auto tables = std::count_if(layer.epilogue.begin(), layer.epilogue.end(),
+                                    [](const Step& step) { return step.table.size > 0; });
+  return RoundUp(tables * kMaxTableBytes, 1024);
 }
 
 // The padding after one line of a halo image doubles as that before the next.
@@ -100,7 +108,8 @@ std::optional<Knobs> FitRings(const Task& task, const Shape& shape, bool residen
   if (halo && !CanUseHalo(task, geometry)) return std::nullopt;
   const int64_t visits = CeilDiv(geometry.tiles, gpu.multiprocessors * shape.blocks);
   const int budget =
-      std::min(gpu.shared_per_block, gpu.shared_per_multiprocessor / shape.blocks - 1024);
+      std::min(gpu.shared_per_block, gpu.shared_per_multiprocessor / shape.blocks - 1024) -
+      TableBytes(task.layer());
   const int useful = std::min<int64_t>(geometry.steps * visits, kMostStages);
   const bool stages_operand = !halo && StageableStep(task) >= 0;
 
@@ -158,7 +167,7 @@ void EncodeMaps(const Task& task, const Geometry& geometry, const Memory& memory
   if (geometry.operand_stages) {
     const int added = layer.epilogue[StageableStep(task)].tensor;
     maps.operand = MapRows(memory.tensors[added], task.region->tensors[added], task.batch,
-                           {geometry.rows, 64, false});
+                           {geometry.rows, std::min(geometry.channels, 64), false});
   }
 }
 
@@ -176,7 +185,9 @@ class Wgmma final : public KernelTactic {
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
     std::vector<std::pair<double, Knobs>> estimates;
     for (const Shape& shape : kShapes) {
-      if (shape.channels > RoundUp(task.output().padded_channels(), 64)) continue;
+      const int channels = task.output().padded_channels();
+      if (shape.channels > RoundUp(channels, 64) || (shape.channels == 32) != (channels <= 32))
+        continue;
       if (shape.channels > WidestTile(task.layer())) continue;
       auto whole = FitRings(task, shape, true, false, gpu);
       if (!whole) whole = FitRings(task, shape, false, false, gpu);

@@ -47,10 +47,15 @@ def _evaluate(step: Step, values: np.ndarray, saved: np.ndarray | None) -> np.nd
     return None
 
 
-def _as_bytes(values: np.ndarray) -> np.ndarray | None:
-    for dtype, (low, high) in BYTE_RANGES.items():
-        if np.array_equal(values, np.rint(values).clip(low, high)):
-            return values.astype(dtype)
+def _lookup(rounding: Round, values: np.ndarray) -> list[Step] | None:
+    """The steps that give `values` for the rounding's results, if a table of bytes can."""
+    if not np.array_equal(values, np.rint(values)):
+        return None
+    for shift in (0, values.min()):
+        for dtype, (low, high) in BYTE_RANGES.items():
+            if low <= values.min() - shift and values.max() - shift <= high:
+                lookup = IntegerLookup(rounding.low, rounding.high, (values - shift).astype(dtype))
+                return [lookup, Affine(bias=float(shift))] if shift else [lookup]
     return None
 
 
@@ -68,9 +73,8 @@ def _tabulated(steps: list[Step], first: int) -> list[Step]:
             saved = values if isinstance(step, Save) else None
         values = result
         is_costly |= isinstance(step, Sigmoid | Tanh | MultiplySaved)
-        if is_costly and saved is None and (table := _as_bytes(values)) is not None:
-            lookup = IntegerLookup(rounding.low, rounding.high, table)
-            shortest = [*steps[:first], lookup, *steps[index + 1 :]]
+        if is_costly and saved is None and (lookup := _lookup(rounding, values)):
+            shortest = [*steps[:first], *lookup, *steps[index + 1 :]]
     return shortest
 
 
