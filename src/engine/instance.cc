@@ -80,12 +80,14 @@ void Instance::Capture() {
 
 void Instance::Repoint() {
   for (Edge& edge : edges_) {
-    const std::vector<CUdeviceptr> addresses = AddressesOf(edge);
-    if (addresses == edge.addresses) continue;
+    const bool unchanged = std::equal(
+        edge.tensors.begin(), edge.tensors.end(), edge.addresses.begin(), edge.addresses.end(),
+        [&](int tensor, CUdeviceptr address) { return memory_.tensors[tensor] == address; });
+    if (unchanged) continue;
     edge.addresses.clear();  // unknown, if an update fails
     UpdateQueue queue(graph_.executable.get(), edge.nodes);
     LaunchStage(edge.stage, queue);
-    edge.addresses = addresses;
+    edge.addresses = AddressesOf(edge);
   }
 }
 

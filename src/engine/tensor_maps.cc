@@ -1,6 +1,5 @@
 #include "engine/tensor_maps.h"
 
-#include <algorithm>
 #include <vector>
 
 namespace ci8 {
@@ -65,7 +64,7 @@ TensorMap MapWindows(CUdeviceptr data, const Tensor& tensor, int batch, const Wi
 // not grow, as those in CUDA's documentation do. A driver that refused them would only cost this
 // tactic.
 TensorMap MapWeights(CUdeviceptr data, int filters, int64_t depth, Box box) {
-  const int slab = std::min(box.rows, 64);
+  const int slab = SlabChannels(box.rows);
   return MapTiles(data, {depth, 2, 4, slab / 8, CeilDiv(filters, slab)},
                   {depth, slab / 4 * depth, 2 * depth, slab * depth},
                   {box.bytes, 2, 4, slab / 8, box.rows / slab}, box);

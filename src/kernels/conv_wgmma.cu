@@ -20,8 +20,7 @@ constexpr int kStages = knob::stages, kOperandStages = knob::operand_stages;
 constexpr bool kResident = knob::resident, kHalo = knob::halo;
 constexpr int kConsumerWarps = kTileRows / 16, kThreads = 32 * kConsumerWarps + 32;
 constexpr int kChannelTiles = CeilDiv(Output::kPaddedChannels, kTileChannels);
-// A tile's channels are copied and finished in slabs, of which a thread has a quarter.
-constexpr int kSlabChannels = Min(kTileChannels, 64), kSlabs = kTileChannels / kSlabChannels;
+constexpr int kSlabChannels = SlabChannels(kTileChannels), kSlabs = kTileChannels / kSlabChannels;
 constexpr int kVector = kSlabChannels / 4, kFours = kVector / 4;
 constexpr bool kPlainRows = kTaps == 1 && !kPadded && WindowY::kStride * WindowX::kStride == 1;
 constexpr int kImageRows = kHalo ? kHaloHeight * kHaloWidth : Output::kPixels;

@@ -102,19 +102,15 @@ Pack<Result, V> ApplyToPack(const Pack<T, V>& pack, const KernelParams& params,
 }
 
 // Loads, applies and stores in one go, for kernels with nothing to share.
-template <class Steps, class Result, class T, int V>
-void ApplyAndStore(const Pack<T, V>& pack, const KernelParams& params, int row, int channel) {
+template <class Steps, class Result, int V>
+void ApplyAndStore(const float (&values)[V], const KernelParams& params, int row, int channel) {
+  const auto pack = Pack<float32, V>::From(values);
   typename Steps::Constants constants;
   typename Steps::Operands operands;
   constants.Load(params, channel);
   operands.Load(params, row, channel);
   Result::Store(params.output, row, channel,
                 ApplyToPack<Steps, typename Result::Element>(pack, params, constants, operands));
-}
-
-template <class Steps, class Result, int V>
-void ApplyAndStore(const float (&values)[V], const KernelParams& params, int row, int channel) {
-  ApplyAndStore<Steps, Result>(Pack<float32, V>::From(values), params, row, channel);
 }
 
 }  // namespace ci8

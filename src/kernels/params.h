@@ -36,6 +36,9 @@ struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
+// conv_wgmma.cu copies and finishes a tile's channels in slabs, of which a thread has a quarter.
+constexpr int SlabChannels(int tile_channels) { return tile_channels < 64 ? tile_channels : 64; }
+
 // A second argument, for kernels that copy through the tensor memory accelerator.
 struct TensorMaps {
   TensorMap input, weights, operand;

@@ -167,7 +167,7 @@ void EncodeMaps(const Task& task, const Geometry& geometry, const Memory& memory
   if (geometry.operand_stages) {
     const int added = layer.epilogue[StageableStep(task)].tensor;
     maps.operand = MapRows(memory.tensors[added], task.region->tensors[added], task.batch,
-                           {geometry.rows, std::min(geometry.channels, 64), false});
+                           {geometry.rows, SlabChannels(geometry.channels), false});
   }
 }
 
