@@ -31,6 +31,7 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the tests that find no GPU")
+    parser.addoption("--tuning-cache", type=Path, help="keep the tuner's choices here between runs")
 
 
 def pytest_runtest_setup(item):
@@ -41,13 +42,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, pytestconfig):
     """Tests neither read nor fill the user's cache."""
     run_folder = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         run_folder = run_folder.parent  # the workers share one
+    folder = pytestconfig.getoption("--tuning-cache") or run_folder / "cache"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TVM_CUDNN_INT8_CACHE_DIR", str(run_folder / "cache"))
+        patch.setenv("TVM_CUDNN_INT8_CACHE_DIR", str(folder.resolve()))
         yield
 
 
