@@ -18,11 +18,11 @@ from tvm.runtime.vm import VirtualMachine
 
 from . import _runtime
 from ._exchange import exchange_for
-from ._native import query
+from ._native import query, saved_report
 from ._options import given_options, options
 from ._ptx import imports_packer
 from ._replacing import replacing
-from ._report import Report, report_from_dict
+from ._report import Report
 from ._signature import Input, bind_arguments, check_named_sizes
 from ._targets import OLDEST_ARCH, parse_device
 
@@ -71,7 +71,7 @@ class Model:
             weakref.finalize(self, os.close, self._file)
         self._per_thread = threading.local()
         metadata = self._query("metadata")
-        self._report = report_from_dict(metadata["report"])
+        self._report = saved_report(metadata["report"], [self._program])
         self._inputs = [Input.from_dict(spec) for spec in metadata["inputs"]]
         self._output_names: list[str] = metadata["output_names"]
         self._device = self._choose_device(device, metadata["target_kind"])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ._cuda_wheels import wheel_folders
 from ._options import given_options
+from ._report import Report, report_from_dict, with_products
 from .graph.serialize import FORMAT_VERSION
 
 KIND_PREFIX = "cudnn_int8_v"
@@ -24,3 +26,15 @@ def settings(*more_wheel_folders: str) -> str:
 def query(program: Any, name: str, *arguments: Any) -> Any:
     """Calls one of a program's functions that answer in JSON."""
     return json.loads(program[f"cudnn_int8.{name}"](*arguments))
+
+
+def saved_report(fields: dict[str, Any], programs: Iterable[Any]) -> Report:
+    """The first release did not count products, so its programs' layers are counted instead."""
+    report = report_from_dict(fields)
+    if report.int8_products is not None:
+        return report
+    regions = [region for program in programs for region in query(program, "describe", 1)]
+    if len(regions) != report.regions:  # Relay saves equal regions once
+        return report
+    layers = [layer for region in regions for layer in region["layers"]]
+    return with_products(report, [one["input_dtype"] for one in layers if one["op"] == "conv"])

@@ -5,11 +5,10 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .._native import query
-from .._report import report_from_dict
+from .._native import query, saved_report
+from .._report import summary
 from .._signature import Input
 from . import common
-from .advice import advice_for
 from .output import megabytes, on_terminal, print_json, print_table, say
 
 
@@ -74,9 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         program = common.open_model(arguments.model, dict(arguments.input_shape), None)._program
     metadata = query(program, "metadata")
-    report = report_from_dict(metadata["report"])
+    report = saved_report(metadata["report"], [program])
     declined = [
-        {**node, "advice": advice_for(node["reason"])} for node in report.to_dict()["declined"]
+        {**fields, "advice": node.cause.advice}
+        for node, fields in zip(report.declined, report.to_dict()["declined"], strict=True)
     ]
     regions = [
         {
@@ -94,5 +94,5 @@ def run(arguments: argparse.Namespace) -> None:
         say(f"Input {spec.name}: {spec}")
     for index, region in enumerate(regions):
         _print_region(index, region)
-    say(f"\n{str(report).splitlines()[0]}")
+    say(f"\n{summary(report)}")
     _print_declined(declined)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._reasons import Cause, Reason
+
 if TYPE_CHECKING:
     from .ops.base import Op
 
@@ -27,7 +29,11 @@ def as_hwc(sizes: Sequence[int]) -> tuple[int, int, int]:
 
 
 class Decline(Exception):
-    """Says why a node is left to TVM."""
+    """Says why a node is left to TVM. By default, the engine has the op, but not in this form."""
+
+    def __init__(self, text: str, cause: Cause = Cause.FORM) -> None:
+        super().__init__(text)
+        self.reason = Reason(text, cause)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from .._reasons import Cause, Reason
 from .claim import check_node
 from .layouts import infer_layouts
 from .op_graph import Decline, Node, OpGraph, Value
 from .ops import Opaque
 
-_LONELY = "it is not connected to a convolution or dense layer"
+_LONELY = Reason("it is not connected to a convolution or dense layer", Cause.ISOLATED)
 
 
 @dataclass(eq=False)
@@ -25,22 +26,23 @@ class Region:
 class Partition:
     # An order to run everything in. It lacks the nodes that only computed what regions now hold.
     schedule: list[Node | Region]
-    declined: dict[Node, str]
+    declined: dict[Node, Reason]
 
 
 class _Partitioner:
     def __init__(self, graph: OpGraph) -> None:
         self.nodes = graph.nodes
         self.claimed: set[Node] = set()
-        self.reasons: dict[Node, str] = {}
+        self.reasons: dict[Node, Reason] = {}
         for node in self.nodes:
+            is_plumbing = isinstance(node.op, Opaque) and node.op.reason is None
+            if is_plumbing or node.output.constant is not None:
+                continue
             try:
-                if node.output.constant is None:
-                    check_node(node)
-                    self.claimed.add(node)
+                check_node(node)
+                self.claimed.add(node)
             except Decline as why:
-                if why.args[0] is not None:
-                    self.reasons[node] = str(why)
+                self.reasons[node] = why.reason
         self.views = {node for node in self.claimed if node.op.is_view(node)}
         # What no anchor could reach must not count as ours, or leaving it would cut a region.
         self.candidates = self.anchored(self.claimed, defaultdict(int))
@@ -131,7 +133,7 @@ class _Partitioner:
         left: dict[int, list[Node]] = defaultdict(list)
         regions: dict[int, dict[int | str, Region]] = defaultdict(lambda: defaultdict(Region))
         region_of: dict[Node, Region] = {}
-        declined: dict[Node, str] = {}
+        declined: dict[Node, Reason] = {}
         for node in nodes:
             if node in taken:
                 region_of[node] = regions[levels[node]][node.output.batch]

@@ -6,8 +6,9 @@ import hashlib
 import json
 import warnings
 
-from .._report import Declined, DeclinedWarning, Report
-from .layers import BYTE_RANGES
+from .._reasons import Reason
+from .._report import Declined, DeclinedWarning, Report, with_products
+from .layers import BYTE_RANGES, Conv
 from .lower import Builder
 from .op_graph import Node, OpGraph, Value
 from .ops import Dequantize
@@ -26,9 +27,10 @@ class ProgramBuilder:
     def __init__(self, fusion: bool) -> None:
         self._fusion = fusion
         self._regions: dict[str, tuple[Json, bytearray]] = {}
-        self._declined: dict[Node, str] = {}
+        self._declined: dict[Node, Reason] = {}
         self._in_float: dict[Node, str] = {}
         self._convs_offloaded = 0
+        self._operand_types: list[str] = []
 
     def partition(self, graph: OpGraph) -> Partition:
         partition = partition_graph(graph)
@@ -46,27 +48,29 @@ class ProgramBuilder:
         name = f"cudnn_int8_region{len(self._regions)}_{digest}"
         self._regions[name] = header, constants
         self._convs_offloaded += sum(node.op.is_convolution for node in region.nodes)
+        layers = builder.graph.layers
+        self._operand_types += [one.input.dtype for one in layers if isinstance(one.op, Conv)]
         return name
 
     def report(self) -> Report:
-        return Report(
+        report = Report(
             convs_total=self._convs_offloaded + sum(n.op.is_convolution for n in self._declined),
             convs_offloaded=self._convs_offloaded,
             regions=len(self._regions),
-            declined=tuple(Declined(n.name, n.kind, why) for n, why in self._declined.items()),
+            declined=tuple(Declined(n.name, n.kind, *why) for n, why in self._declined.items()),
         )
+        return with_products(report, self._operand_types)
 
     def _why_in_float(self, node: Node) -> str:
         source = origin(node.inputs[0]).producer
         if source and source in self._declined and not source.op.is_convolution:
-            return (
-                f"its input comes from {source.name}, which is declined: {self._declined[source]}"
-            )
+            reason = self._declined[source]
+            return f"its input comes from {source.name}, which is declined: {reason.text}"
         return self._in_float[node]
 
     def warn_of_slow_convolutions(self) -> None:
         slow = [
-            f"\n  {node.name} is left to TVM: {reason}"
+            f"\n  {node.name} is left to TVM: {reason.text}"
             for node, reason in self._declined.items()
             if node.op.is_convolution and any(map(_is_quantized, node.inputs))
         ]

@@ -9,6 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from .._reasons import Cause
 from ..graph import ops
 from ..graph.layers import Axis, Window
 from ..graph.op_graph import Decline, axis_order
@@ -23,12 +24,16 @@ _PAD_MODES = {"replicate": "edge", "circular": "wrap"}
 
 def _integers(exprs: Sequence[Any], what: str) -> list[int]:
     known = all(isinstance(expr, int | tvm.tirx.IntImm) for expr in exprs)
-    require(known, f"its {what} is not known at compile time")
+    require(known, f"its {what} is not known at compile time", Cause.SHAPE)
     return [int(expr) for expr in exprs]
 
 
 def _sizes(expr: relax.Expr) -> Sequence[Any]:
-    require(isinstance(expr.ty.shape, relax.ShapeExpr), "a shape is not known at compile time")
+    require(
+        isinstance(expr.ty.shape, relax.ShapeExpr),
+        "a shape is not known at compile time",
+        Cause.SHAPE,
+    )
     return list(expr.ty.shape.values)
 
 
@@ -41,13 +46,13 @@ def _window(attrs: Any, sizes: Sequence[Any]) -> tuple[Window, Axis | None]:
 
 
 def _layout(attrs: Any, layout: str) -> str:
-    require(attrs.out_layout == layout, "it changes the layout")
+    require(attrs.out_layout == layout, "it changes the layout", Cause.LAYOUT)
     return str(layout)
 
 
 def _axes(axes: Sequence[Any], call: relax.Call) -> tuple[int, ...]:
     rank = call.args[0].ty.ndim
-    require(rank > 0, "its input's rank is not known")
+    require(rank > 0, "its input's rank is not known", Cause.SHAPE)
     return tuple(int(axis) % rank for axis in axes)
 
 
@@ -96,7 +101,11 @@ def _pad(call: relax.Call) -> Translation:
 
 def _strided_slice(call: relax.Call) -> Translation:
     data, *settings = call.args
-    require(all(isinstance(s, relax.Tuple) for s in settings), "its range is computed at run time")
+    require(
+        all(isinstance(s, relax.Tuple) for s in settings),
+        "its range is computed at run time",
+        Cause.NOT_CONSTANT,
+    )
     axes, *bounds = (_integers(setting.fields, "range") for setting in settings)
     return ops.Slice(dict(zip(_axes(axes, call), map(slice, *bounds), strict=True))), [data]
 
@@ -119,7 +128,7 @@ def _split_part(call: relax.Call, index: int) -> Translation:
 
 def _batch_norm_part(call: relax.Call, index: int) -> Translation:
     attrs = call.attrs
-    require(index == 0 and not attrs.training, "it is for training")
+    require(index == 0 and not attrs.training, "it is for training", Cause.TRAINING)
     require(attrs.center and attrs.scale, "it lacks gamma or beta")
     return ops.BatchNorm(int(attrs.axis), float(attrs.epsilon)), call.args
 
@@ -128,7 +137,7 @@ def _number(expr: relax.Expr) -> float:
     if isinstance(expr, tvm.tirx.IntImm | tvm.tirx.FloatImm):
         return float(expr.value)
     is_scalar = isinstance(expr, tvm.ir.GenericConst) and expr.value.shape in ((), (1,))
-    require(is_scalar, "its bound is not one constant number")
+    require(is_scalar, "its bound is not one constant number", Cause.NOT_CONSTANT)
     return float(expr.value.numpy().item())
 
 
@@ -214,13 +223,13 @@ def translate(
         plumbing = ops.Opaque(None, is_barrier=isinstance(binding, relax.MatchCast))
         return "", plumbing, relax.analysis.free_vars(expr)
     try:
-        require(is_part or kind in _TRANSLATORS, "the engine has no such op")
+        require(is_part or kind in _TRANSLATORS, "the engine has no such op", Cause.OP)
         op, used = (
             _PART_TRANSLATORS[kind](call, expr.index) if is_part else _TRANSLATORS[kind](call)
         )
         computed = any(isinstance(argument, relax.Var) for argument in call.args[len(used) :])
-        require(not computed, "one of its settings is computed at run time")
+        require(not computed, "one of its settings is computed at run time", Cause.NOT_CONSTANT)
     except Decline as why:
-        opaque = ops.Opaque(str(why), is_convolution=kind.startswith("conv"))
+        opaque = ops.Opaque(why.reason, is_convolution=kind.startswith("conv"))
         return kind, opaque, relax.analysis.free_vars(expr)
     return kind, op, _tensors(used, definitions)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
+from .._reasons import Cause, Reason
 from ..graph import ops
 from ..graph.op_graph import Constant, Decline, Node, OpGraph, Value
 from ..graph.ops.base import require
@@ -75,19 +76,24 @@ class GraphReader:
         return add_node(recipe, self.value_of(expr))
 
 
-def _recipe_of(expr: relay.Expr, refusal: str | None) -> Recipe:
+def _recipe_of(expr: relay.Expr, refusal: Reason | None) -> Recipe:
     try:
         if not op_name(expr):
             return Recipe(ops.Opaque(None), operands_of(expr))
-        require(refusal is None, str(refusal))
+        if refusal:
+            raise Decline(*refusal)
         types = [one.checked_type for one in (expr, *operands_of(expr))]
-        require(not any(map(relay.ty.is_dynamic, types)), "a size is not known at compile time")
+        require(
+            not any(map(relay.ty.is_dynamic, types)),
+            "a size is not known at compile time",
+            Cause.SHAPE,
+        )
         return translate(expr)
     except Decline as why:
-        return Recipe(ops.Opaque(str(why), is_convolution(expr)), operands_of(expr))
+        return Recipe(ops.Opaque(why.reason, is_convolution(expr)), operands_of(expr))
 
 
-def read_body(body: relay.Expr, refusals: Mapping[relay.Expr, str]) -> OpGraph:
+def read_body(body: relay.Expr, refusals: Mapping[relay.Expr, Reason]) -> OpGraph:
     """`refusals` gives the reason for each expression that must be left to TVM."""
     recipes: dict[relay.Expr, Recipe] = {}
 

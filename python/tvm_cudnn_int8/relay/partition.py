@@ -9,6 +9,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from .._reasons import Cause, Reason
 from ..graph.claim import check_node
 from ..graph.op_graph import Decline
 from ..graph.partition import Partition, Region
@@ -16,6 +17,8 @@ from ..graph.program import ProgramBuilder
 from .expr_graph import read_body
 from .expressions import operands_of, producers_first, substitute, with_operands
 from .linking import COMPILER, PROGRAM_ATTRIBUTE, compile_region
+
+_CUT = Reason("only a part of it could be taken", Cause.FORM)
 
 
 def open_functions(mod: tvm.IRModule) -> Iterator[tuple[relay.GlobalVar, relay.Function]]:
@@ -26,20 +29,20 @@ def open_functions(mod: tvm.IRModule) -> Iterator[tuple[relay.GlobalVar, relay.F
             yield var, function
 
 
-def reasons_of(partition: Partition) -> dict[relay.Expr, str]:
+def reasons_of(partition: Partition) -> dict[relay.Expr, Reason]:
     """Of an expression's parts, the one that cannot be lowered says why the others are left too."""
     reasons = {node.source: why for node, why in partition.declined.items()}
     for node in reversed(partition.declined):
         try:
             check_node(node)
         except Decline as why:
-            reasons[node.source] = str(why)
+            reasons[node.source] = why.reason
     return reasons
 
 
 def plan(function: relay.Function) -> Partition:
     """An expression that became several nodes is taken whole, or not at all."""
-    refusals: dict[relay.Expr, str] = {}
+    refusals: dict[relay.Expr, Reason] = {}
     while True:
         partition = ProgramBuilder(fusion=True).partition(read_body(function.body, refusals))
         regions = [item for item in partition.schedule if isinstance(item, Region)]
@@ -48,7 +51,7 @@ def plan(function: relay.Function) -> Partition:
         if not cut:
             return partition
         reasons = reasons_of(partition)
-        refusals |= {expr: reasons.get(expr, "only a part of it could be taken") for expr in cut}
+        refusals |= {expr: reasons.get(expr, _CUT) for expr in cut}
 
 
 def _outline(region: Region, mod: tvm.IRModule) -> relay.GlobalVar:

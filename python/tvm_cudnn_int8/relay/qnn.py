@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
+from .._reasons import Cause
 from ..graph import ops
 from ..graph.ops.base import require
 from . import convolutions
@@ -20,7 +21,11 @@ _ONE = np.array(1.0)
 
 def _scale(expr: relay.Expr) -> np.ndarray:
     scale = constant_of(expr, "scale").astype(np.float64)
-    require((np.isfinite(scale) & (scale > 0)).all(), "its scale is not a positive number")
+    require(
+        (np.isfinite(scale) & (scale > 0)).all(),
+        "its scale is not a positive number",
+        Cause.QUANTIZATION,
+    )
     return scale
 
 
@@ -122,7 +127,11 @@ def _concatenate(call: relay.Call) -> Recipe:
 
 def through_floats(call: relay.Call, apply: Callable[[Recipe], Recipe]) -> Recipe:
     data, scale, zero_point, result_scale, result_zero_point = call.args
-    require(_scale(scale).size == _scale(result_scale).size == 1, "its scale is not one number")
+    require(
+        _scale(scale).size == _scale(result_scale).size == 1,
+        "its scale is not one number",
+        Cause.QUANTIZATION,
+    )
     real = apply(_dequantized(data, _scale(scale), zero_point))
     real.shape = shape_of(call)
     return _quantized(real, result_scale, result_zero_point)

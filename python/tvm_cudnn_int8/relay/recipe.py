@@ -10,6 +10,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from .._reasons import Cause
 from ..graph import ops
 from ..graph.layers import Axis, Window
 from ..graph.ops.base import require
@@ -49,7 +50,7 @@ def shape_of(expr: relay.Expr) -> tuple[int | str, ...]:
 
 
 def constant_of(expr: relay.Expr, what: str) -> np.ndarray:
-    require(isinstance(expr, relay.Constant), f"its {what} is not a constant")
+    require(isinstance(expr, relay.Constant), f"its {what} is not a constant", Cause.NOT_CONSTANT)
     return np.asarray(expr.data.numpy())
 
 
@@ -64,7 +65,11 @@ def axis_of(axis: Any, expr: relay.Expr) -> int:
 
 
 def window_of(attrs: Any, sizes: Sequence[Any]) -> Window:
-    require(not any(isinstance(size, str) for size in sizes), "its window is not constant")
+    require(
+        not any(isinstance(size, str) for size in sizes),
+        "its window is not constant",
+        Cause.NOT_CONSTANT,
+    )
     # One number pads all four sides, and two pad both ends of each axis.
     pads = [int(pad) for pad in attrs.padding] * (4 // len(attrs.padding))
     y, x = (
@@ -75,6 +80,6 @@ def window_of(attrs: Any, sizes: Sequence[Any]) -> Window:
 
 
 def layout_of(attrs: Any, layout: str) -> str:
-    require(attrs.out_layout in ("", layout), "it changes the layout")
-    require(layout in ("NCHW", "NHWC"), f"its layout is {layout}, not NCHW or NHWC")
+    require(attrs.out_layout in ("", layout), "it changes the layout", Cause.LAYOUT)
+    require(layout in ("NCHW", "NHWC"), f"its layout is {layout}, not NCHW or NHWC", Cause.LAYOUT)
     return str(layout)

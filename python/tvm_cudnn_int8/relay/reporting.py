@@ -10,19 +10,23 @@ from tvm import relay
 from tvm.target import Target
 
 from .. import _runtime_tvm19 as runtime
-from .._native import query
+from .._native import query, saved_report
 from .._options import executor_in_force
+from .._reasons import Cause, Reason
 from .._report import Declined, DeclinedWarning, Report, report_from_dict
 from ..graph.op_graph import Decline
+from ..graph.program import ProgramBuilder
 from ..graph.serialize import serialize_program
 from .expr_graph import is_convolution, kind_of, name_of
 from .expressions import with_operands
-from .linking import COMPILER
+from .linking import COMPILER, PROGRAM_ATTRIBUTE
 from .partition import open_functions, plan, reasons_of
 from .single_op import OPS, QNN_OPS, single_op
 from .translate import op_name
 
 _FIELD = "relay_report"
+_UNREACHED = Reason("no region reaches it", Cause.ISOLATED)
+_UNFUSED = Reason("fusion is off", Cause.FUSION_OFF)
 
 
 def _calls_in(function: relay.Function) -> list[relay.Call]:
@@ -44,14 +48,19 @@ def _as_legalized(call: relay.Call, target: Target) -> relay.Call:
     return next(plain for plain in calls if op_name(plain) in OPS)
 
 
-def _strategy_refusal(call: relay.Call, target: Target) -> str | None:
+def _report_on_op(call: relay.Call, target: Target) -> Report:
+    """Of the region that the strategy makes of it. Raises Decline if there is none."""
     if op_name(call) in QNN_OPS:
         call = _as_legalized(call, target)
-    try:
-        single_op(call.op.name, call.attrs, [a.checked_type for a in call.args], call.checked_type)
-    except Decline as why:
-        return str(why)
-    return None
+    types = [argument.checked_type for argument in call.args]
+    program = ProgramBuilder(fusion=True)
+    program.add_region(single_op(call.op.name, call.attrs, types, call.checked_type).region)
+    return program.report()
+
+
+def _report_on_region(region: relay.Function) -> Report:
+    program = runtime.program_module(region.attrs[PROGRAM_ATTRIBUTE].numpy().tobytes())
+    return report_from_dict(query(program, "metadata")["report"])
 
 
 def _region_behind(call: relay.Call, mod: tvm.IRModule) -> relay.Function | None:
@@ -61,25 +70,27 @@ def _region_behind(call: relay.Call, mod: tvm.IRModule) -> relay.Function | None
 
 def survey(mod: tvm.IRModule, target: Target, fused: bool) -> Report:
     """Of a typed module, after any partitioning. Warns of slow quantized convolutions."""
-    offloaded: list[relay.Call] = []
     declined: dict[relay.Call, Declined] = {}
-    regions = 0
+    regions: list[Report] = []
+    taken = 0
     for _, function in open_functions(mod):
         reasons = reasons_of(plan(function)) if fused else {}
-        otherwise = "no region reaches it" if fused else "fusion is off"
+        otherwise = _UNREACHED if fused else _UNFUSED
         for index, call in enumerate(_calls_in(function)):
             name = op_name(call)
-            reason: str | None = reasons.get(call, otherwise)
+            reason = reasons.get(call, otherwise)
             if name in (*OPS, *QNN_OPS):
-                reason = _strategy_refusal(call, target)
+                try:
+                    regions.append(_report_on_op(call, target))
+                    taken += is_convolution(call)
+                    continue
+                except Decline as why:
+                    reason = why.reason
             if region := _region_behind(call, mod):
-                regions += 1
-                offloaded += _calls_in(region)
-            elif reason is None:
-                regions += 1
-                offloaded.append(call)
+                regions.append(_report_on_region(region))
+                taken += sum(map(is_convolution, _calls_in(region)))
             elif name and not name.startswith("annotation."):
-                declined[call] = Declined(name_of(call, index), kind_of(call), reason)
+                declined[call] = Declined(name_of(call, index), kind_of(call), *reason)
     left = [call for call in declined if is_convolution(call)]
     slow = [
         f"\n  {declined[call].name}: {declined[call].reason}"
@@ -89,8 +100,14 @@ def survey(mod: tvm.IRModule, target: Target, fused: bool) -> Report:
     if slow:
         message = f"{len(slow)} quantized convolutions are left to TVM, and will be slow:"
         warnings.warn(message + "".join(slow[:5]), DeclinedWarning, stacklevel=2)
-    taken = sum(map(is_convolution, offloaded))
-    return Report(taken + len(left), taken, regions, tuple(declined.values()))
+    return Report(
+        convs_total=taken + len(left),
+        convs_offloaded=taken,
+        regions=len(regions),
+        declined=tuple(declined.values()),
+        int8_products=sum(one.int8_products or 0 for one in regions),
+        float_products=sum(one.float_products or 0 for one in regions),
+    )
 
 
 def as_program(summary: Report) -> bytes:
@@ -105,7 +122,9 @@ def report(built: Any) -> Report:
         built: what `relay.build` or `relay.vm.compile` returned, or an exported library, loaded.
     """
     root = built if isinstance(built, tvm.runtime.Module) else built.module
-    for program in runtime.programs_in(root):
+    # Each host module imports the same programs.
+    programs = {program.handle.value: program for program in runtime.programs_in(root)}.values()
+    for program in programs:
         if fields := query(program, "metadata").get(_FIELD):
-            return report_from_dict(fields)
+            return saved_report(fields, programs)
     raise ValueError("it was not built for a target with -libs=cudnn")

@@ -9,6 +9,7 @@ from typing import Any
 import tvm
 from tvm import relay
 
+from .._reasons import Cause
 from ..graph import ops
 from ..graph.op_graph import Decline
 from ..graph.ops.base import require
@@ -34,7 +35,11 @@ class SingleOp:
 def _shapes(name: str, attrs: Any, inputs: Sequence[Any], result: Any) -> list[Sequence[Any]]:
     shapes: list[Sequence[Any]] = [sizes_of(one.shape) for one in inputs]
     known = [*shapes[0][1:], *(size for shape in shapes[1:] for size in shape)]
-    require(ANY_SIZE not in known, "a size other than the batch is not known at compile time")
+    require(
+        ANY_SIZE not in known,
+        "a size other than the batch is not known at compile time",
+        Cause.SHAPE,
+    )
     if name == "nn.conv2d" and len(shapes[1]) == 4 and "OI" in attrs.kernel_layout:
         channels = sizes_of(result.shape)[(attrs.out_layout or attrs.data_layout).index("C")]
         if shapes[1][attrs.kernel_layout.index("O")] != channels:
@@ -61,7 +66,7 @@ def single_op(name: str, attrs: Any, inputs: Sequence[Any], result: Any) -> Sing
     require(len(reader.graph.nodes) == 1, "its weights would have to be rearranged first")
     partition = ProgramBuilder(fusion=True).partition(reader.graph)
     for reason in partition.declined.values():
-        raise Decline(reason)
+        raise Decline(*reason)
     (region,) = partition.schedule
     assert isinstance(region, Region)
     indices = [list(function.params).index(value.source) for value in region.inputs]

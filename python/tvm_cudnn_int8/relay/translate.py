@@ -10,6 +10,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from .._reasons import Cause
 from ..graph import ops
 from ..graph.ops.base import require
 from . import convolutions, qnn
@@ -189,5 +190,5 @@ def translate(expr: relay.Expr) -> Recipe:
     """Raises Decline, with the reason, if there is no translation."""
     if isinstance(expr, relay.TupleGetItem):
         return _part_of_split(expr)
-    require(op_name(expr) in _TRANSLATORS, "the engine has no such op")
+    require(op_name(expr) in _TRANSLATORS, "the engine has no such op", Cause.OP)
     return _TRANSLATORS[op_name(expr)](expr)

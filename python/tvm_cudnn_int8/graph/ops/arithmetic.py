@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..._reasons import Cause
 from ..layers import BYTE_RANGES, FLOATS, Tensor
 from ..op_graph import Constant, Node, Value, as_hwc, axis_order
 from ..steps import (
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 def _constant_tensor(array: np.ndarray, value: Value) -> Tensor:
     """For a constant that varies across the image."""
     array = with_rank_of(array, value)
-    require(len(array) == 1, "its constant varies along the batch axis")
+    require(len(array) == 1, "its constant varies along the batch axis", Cause.BATCH_AXIS)
     array = array.transpose(0, *axis_order(value.rank, value.layout))[0]
     if max(array.shape[:-2], default=1) > 1:  # the axes of the height broadcast only together
         array = np.broadcast_to(array, value.sizes()[:-2] + array.shape[-2:])
@@ -57,7 +58,7 @@ class _Binary(Elementwise):
         raise NotImplementedError
 
     def check_tensors(self, node: Node) -> None:
-        require(False, "its second operand is not a constant")
+        require(False, "its second operand is not a constant", Cause.NOT_CONSTANT)
 
     def with_tensor(self, node: Node, other: Stored, is_first: bool) -> list[Step]:
         raise NotImplementedError
@@ -176,13 +177,13 @@ class Divide(_Binary):
 
     def with_constant(self, node: Node, constant: np.ndarray, is_first: bool) -> list[Step]:
         require_float(node.output)
-        require(not is_first, "its second operand is not a constant")
+        require(not is_first, "its second operand is not a constant", Cause.NOT_CONSTANT)
         require((np.abs(constant) > 1e-38).all(), "it divides by zero")
         return Multiply().with_constant(node, 1 / constant, False)
 
 
 def _bits(node: Node, constant: np.ndarray, is_first: bool) -> np.ndarray | float:
-    require(not is_first, "its second operand is not a constant")
+    require(not is_first, "its second operand is not a constant", Cause.NOT_CONSTANT)
     bits = per_channel(constant, node.output)
     width = 8 if node.output.dtype in BYTE_RANGES else 32
     require(np.min(bits) >= 0 and np.max(bits) < width, "it shifts by more than its type holds")
@@ -219,7 +220,7 @@ class BatchNorm(Op):
         shape = [1] * node.output.rank
         shape[self.axis] = -1
         constants: list[Constant] = [v.constant for v in node.inputs[1:] if v.constant]
-        require(len(constants) == 4, "its statistics are not constants")
+        require(len(constants) == 4, "its statistics are not constants", Cause.NOT_CONSTANT)
         gamma, beta, mean, variance = (constant.real().reshape(shape) for constant in constants)
         with np.errstate(all="ignore"):
             scale = gamma / np.sqrt(variance + self.epsilon)

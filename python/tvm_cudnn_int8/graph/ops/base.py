@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..._reasons import Cause, Reason
 from ..layers import CHANNEL_ALIGNMENT, FLOATS, Window
 from ..op_graph import NCHW, NHWC, Constant, Decline, Node, Value, axis_order
 
@@ -62,13 +63,14 @@ class Op:
 class Opaque(Op):
     """An op that we have no translation for. Without a reason it is plumbing, and not reported."""
 
-    reason: str | None
+    reason: Reason | None
     is_convolution: bool = False
     # It defines something that later nodes may use without naming it as an input.
     is_barrier: bool = False
 
     def check(self, node: Node) -> None:
-        raise Decline(self.reason)
+        assert self.reason  # plumbing is never checked
+        raise Decline(*self.reason)
 
 
 def origin(value: Value) -> Value:
@@ -78,17 +80,17 @@ def origin(value: Value) -> Value:
     return value
 
 
-def require(holds: object, reason: str) -> None:
+def require(holds: object, text: str, cause: Cause = Cause.FORM) -> None:
     if not holds:
-        raise Decline(reason)
+        raise Decline(text, cause)
 
 
 def require_float32(value: Value) -> None:
-    require(value.dtype == "float32", f"it works on {value.dtype}, not float32")
+    require(value.dtype == "float32", f"it works on {value.dtype}, not float32", Cause.DTYPE)
 
 
 def require_float(value: Value) -> None:
-    require(value.dtype in FLOATS, f"it works on {value.dtype}, not floats")
+    require(value.dtype in FLOATS, f"it works on {value.dtype}, not floats", Cause.DTYPE)
 
 
 def require_size(height: int, width: int, channels: int) -> None:
@@ -96,12 +98,15 @@ def require_size(height: int, width: int, channels: int) -> None:
         max(height, width, channels) <= _MAX_EXTENT
         and height * width * (channels + -channels % CHANNEL_ALIGNMENT) <= _MAX_PADDED_ELEMENTS,
         "one image of it has 2^31 elements or more, or over 2^24 along an axis",
+        Cause.LIMIT,
     )
 
 
 def require_rearrangeable(value: Value) -> None:
     """On the way to another order of its axes, a whole image may lie along one."""
-    require(math.prod(value.image_shape) <= _MAX_EXTENT, "it rearranges over 2^24 elements")
+    require(
+        math.prod(value.image_shape) <= _MAX_EXTENT, "it rearranges over 2^24 elements", Cause.LIMIT
+    )
 
 
 def plain_layout(layout: str) -> str:
@@ -110,13 +115,15 @@ def plain_layout(layout: str) -> str:
 
 
 def require_layout(layout: str) -> None:
-    require(layout in _LAYOUTS, f"its layout is {layout}, not NCHW or NHWC")
+    require(layout in _LAYOUTS, f"its layout is {layout}, not NCHW or NHWC", Cause.LAYOUT)
 
 
 def require_window(window: Window, layout: str) -> None:
     require_layout(layout)
     numbers = [*dataclasses.astuple(window.y), *dataclasses.astuple(window.x)]
-    require(min(numbers) >= 0 and max(numbers) <= MAX_WINDOW, "its window is out of range")
+    require(
+        min(numbers) >= 0 and max(numbers) <= MAX_WINDOW, "its window is out of range", Cause.LIMIT
+    )
 
 
 def channel_axis(value: Value, layout: str | None = None) -> int:

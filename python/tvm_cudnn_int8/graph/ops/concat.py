@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..._reasons import Cause
 from ..layers import BYTE_RANGES, Join, Pointwise
 from ..op_graph import NHWC, Constant, Node
 from ..rearrange import reshape
@@ -54,7 +55,7 @@ class Concat(Op):
 
     def check(self, node: Node) -> None:
         require(len(node.activations()) == len(node.inputs), "one of its parts is a constant")
-        require(self.axis % node.output.rank, "it is along the batch axis")
+        require(self.axis % node.output.rank, "it is along the batch axis", Cause.BATCH_AXIS)
         if layout_with_channels(self.axis, node.output) is None:
             require_rearrangeable(node.output)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..._reasons import Cause
 from ..layers import (
     BYTE_RANGES,
     FLOATS,
@@ -41,12 +42,13 @@ def _require_exact_sums(weights: np.ndarray | int, dtype: str, zero_point: int) 
         require(
             count_shares(weights) <= _MAX_SHARES,
             "its weights, less their zero point, are too large",
+            Cause.QUANTIZATION,
         )
         mass = np.abs(weights.astype(np.int16)).sum(axis=(1, 2, 3), dtype=np.int64).max()
     low, high = BYTE_RANGES[dtype]
-    require(low <= zero_point <= high, "its zero point is outside its type")
+    require(low <= zero_point <= high, "its zero point is outside its type", Cause.QUANTIZATION)
     largest_input = max(zero_point - low, high - zero_point)
-    require(mass * largest_input < 2**31, "its sums could overflow int32")
+    require(mass * largest_input < 2**31, "its sums could overflow int32", Cause.OVERFLOW)
 
 
 def _dequantizer(value: Value) -> tuple[Node, np.ndarray, np.ndarray] | None:
@@ -113,12 +115,17 @@ class Conv2d(Op):
             sorted(self.kernel_layout) in map(sorted, ("OI", "OIW", "OIHW", "OIDHW"))
             and weights.rank == len(self.kernel_layout),
             f"its weights are not {self.kernel_layout} with a known layout",
+            Cause.LAYOUT,
         )
         assert weights.shape
-        require(all(isinstance(n, int) for n in weights.shape), "its weights' shape is not known")
+        require(
+            all(isinstance(n, int) for n in weights.shape),
+            "its weights' shape is not known",
+            Cause.SHAPE,
+        )
         if data.dtype in FLOATS:
             agree = weights.dtype == data.dtype and node.output.dtype in FLOATS
-            require(agree, "its input, weights and result differ in type")
+            require(agree, "its input, weights and result differ in type", Cause.DTYPE)
         else:
             self._check_integers(node)
         if not weights.constant:
@@ -197,18 +204,23 @@ class Conv2d(Op):
 
     def _check_integers(self, node: Node) -> None:
         data, weights = node.inputs
-        require(node.output.dtype in INTEGER_RANGES, "its sums are not integers")
+        require(node.output.dtype in INTEGER_RANGES, "its sums are not integers", Cause.DTYPE)
         dtype, zero_point = widened_bytes(data) or (data.dtype, 0)
-        require(dtype in BYTE_RANGES, "its input is not 8-bit")
+        require(dtype in BYTE_RANGES, "its input is not 8-bit", Cause.QUANTIZATION)
         zero_point += self.zero_point
         if weights.constant:
-            require(weights.constant.values.dtype.kind in "iu", "its weights are not integers")
+            require(
+                weights.constant.values.dtype.kind in "iu",
+                "its weights are not integers",
+                Cause.DTYPE,
+            )
             _require_exact_sums(self._integers(node), dtype, zero_point)
             return
         require(weights.dtype == "int8", "its weights are neither constants nor int8")
         require(
             zero_point == 0 and not np.any(self.weight_zero_point),
             "it has a zero point and its weights are not constants",
+            Cause.QUANTIZATION,
         )
         _require_exact_sums(self._filter_size(node), dtype, zero_point)
 
@@ -218,7 +230,11 @@ class Conv2d(Op):
         taps = (slice(None) if stride else slice(1) for stride in scales.strides[2:])
         scales = scales[(slice(None), slice(None), *taps)]
         first = scales[:, :, :1, :1, :1, :1]
-        require((scales == first).all(), "its weights' scales are not by output channel")
+        require(
+            (scales == first).all(),
+            "its weights' scales are not by output channel",
+            Cause.QUANTIZATION,
+        )
         return first.reshape(-1)
 
     def _given_integers(self, node: Node) -> tuple[Value, np.ndarray] | None:
@@ -228,7 +244,7 @@ class Conv2d(Op):
             return None
         integers = weights[0].inputs[0]
         try:
-            require(integers.dtype == "int8", "they are not int8")
+            require(integers.dtype == "int8", "they are not int8", Cause.QUANTIZATION)
             _require_exact_sums(self._filter_size(node), data[0].inputs[0].dtype, 0)
             return integers, self._by_filter(node, weights[1])
         except Decline:
@@ -240,11 +256,13 @@ class Conv2d(Op):
         if constant is None:
             if given := self._given_integers(node):
                 return given[1]
-            raise Decline("its weights are not constants with a valid scale")
+            raise Decline("its weights are not constants with a valid scale", Cause.QUANTIZATION)
         if constant.scale is None:
-            raise Decline("its weights are not quantized")
+            raise Decline("its weights are not quantized", Cause.QUANTIZATION)
         require(
-            data.tensor.dtype in BYTE_RANGES, "its input is not 8-bit with one scale and zero point"
+            data.tensor.dtype in BYTE_RANGES,
+            "its input is not 8-bit with one scale and zero point",
+            Cause.QUANTIZATION,
         )
         _require_exact_sums(self._integers(node), data.tensor.dtype, data.zero_point)
         return self._by_filter(node, constant.scale)

@@ -3,6 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..._reasons import Cause
 from ..layers import AveragePool, Axis, MaxPool, Window
 from ..op_graph import NCHW, NHWC, Node, axis_order
 from ..steps import Affine
@@ -57,7 +58,7 @@ class MaxPool2d(_Pool2d):
     keeps_quantization = True
 
     def check(self, node: Node) -> None:
-        require(node.output.dtype != "int32", "it works on int32")
+        require(node.output.dtype != "int32", "it works on int32", Cause.DTYPE)
         super().check(node)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
@@ -109,7 +110,7 @@ class Max(_GlobalPool):
     keeps_quantization = True
 
     def check(self, node: Node) -> None:
-        require(node.output.dtype != "int32", "it works on int32")
+        require(node.output.dtype != "int32", "it works on int32", Cause.DTYPE)
         super().check(node)
 
     def lower(self, node: Node, builder: Builder) -> Stored:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..._reasons import Cause
 from ..layers import BYTE_RANGES
 from ..op_graph import Constant, Decline, Node
 from ..steps import Affine, Round, Step
@@ -26,18 +27,26 @@ class _Scaled(Op):
         """The scale and the zero point, shaped to broadcast against the data."""
         data, scale, zero_point = node.inputs
         if scale.constant is None or zero_point.constant is None:
-            raise Decline("its scale or zero point is not a constant")
+            raise Decline("its scale or zero point is not a constant", Cause.QUANTIZATION)
         shaped = []
         for array in (scale.constant.real(), zero_point.constant.real()):
-            require(array.ndim <= 1 or array.size == 1, "it is quantized in blocks")
+            require(
+                array.ndim <= 1 or array.size == 1, "it is quantized in blocks", Cause.QUANTIZATION
+            )
             shape = [1] * data.rank
             if array.size != 1:
                 shape[self.axis] = array.size
             shaped.append(array.reshape(shape))
         require(
-            (np.isfinite(shaped[0]) & (shaped[0] > 0)).all(), "its scale is not a positive number"
+            (np.isfinite(shaped[0]) & (shaped[0] > 0)).all(),
+            "its scale is not a positive number",
+            Cause.QUANTIZATION,
         )
-        require((shaped[1] == np.rint(shaped[1])).all(), "its zero point is not an integer")
+        require(
+            (shaped[1] == np.rint(shaped[1])).all(),
+            "its zero point is not an integer",
+            Cause.QUANTIZATION,
+        )
         return shaped[0], shaped[1]
 
     def channel_parameters(self, node: Node) -> tuple[np.ndarray | float, np.ndarray | float]:
@@ -71,14 +80,20 @@ class Quantize(_Scaled):
 
     def check_types(self, node: Node) -> None:
         require_float32(node.inputs[0])
-        require(node.output.dtype in BYTE_RANGES, f"it quantizes to {node.output.dtype}")
+        require(
+            node.output.dtype in BYTE_RANGES,
+            f"it quantizes to {node.output.dtype}",
+            Cause.QUANTIZATION,
+        )
 
     def check(self, node: Node) -> None:
         self.check_types(node)
         _, zero_point = self.channel_parameters(node)
-        require(np.ndim(zero_point) == 0, "its zero point differs between channels")
+        require(
+            np.ndim(zero_point) == 0, "its zero point differs between channels", Cause.QUANTIZATION
+        )
         low, high = BYTE_RANGES[node.output.dtype]
-        require(low <= zero_point <= high, "its zero point is outside its type")
+        require(low <= zero_point <= high, "its zero point is outside its type", Cause.QUANTIZATION)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
         scale, stated = self.channel_parameters(node)
@@ -108,7 +123,7 @@ class Dequantize(_Scaled):
 
     def check_types(self, node: Node) -> None:
         dtype = node.inputs[0].dtype
-        require(dtype in (*BYTE_RANGES, "int32"), f"it dequantizes {dtype}")
+        require(dtype in (*BYTE_RANGES, "int32"), f"it dequantizes {dtype}", Cause.QUANTIZATION)
         require_float32(node.output)
 
     def check(self, node: Node) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..._reasons import Cause
 from ..layers import BYTE_RANGES, FLOATS, Gather, Interpolate, Split
 from ..op_graph import NCHW, NHWC, Constant, Decline, Node, axis_order
 from ..steps import Affine
@@ -57,7 +58,11 @@ class _Sampling(Op):
 
     def check(self, node: Node) -> None:
         for axis, count in enumerate(node.output.image_shape, 1):
-            require(len(self._sources(node, axis)) == count, "its output has an unexpected shape")
+            require(
+                len(self._sources(node, axis)) == count,
+                "its output has an unexpected shape",
+                Cause.SHAPE,
+            )
         self._layout(node)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
@@ -90,7 +95,11 @@ class Slice(_Sampling):
 
     def check(self, node: Node) -> None:
         batch = self.ranges.get(0, slice(None))
-        require(not batch.start and batch.step in (None, 1), "it changes the batch axis")
+        require(
+            not batch.start and batch.step in (None, 1),
+            "it changes the batch axis",
+            Cause.BATCH_AXIS,
+        )
         super().check(node)
 
 
@@ -123,7 +132,7 @@ class Pad(_Sampling):
         dtype = node.output.dtype
         most = float(np.finfo(dtype).max) if dtype in FLOATS else 2**24
         low, high = BYTE_RANGES.get(dtype, (-most, most))
-        require(low <= self.value <= high, "its fill is out of range")
+        require(low <= self.value <= high, "its fill is out of range", Cause.LIMIT)
         super().check(node)
 
 

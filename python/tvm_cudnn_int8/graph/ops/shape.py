@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..._reasons import Cause
 from ..op_graph import NCHW, NHWC, Constant, Node, axis_order
 from ..rearrange import permute, reshape
 from .base import Op, require, require_rearrangeable
@@ -61,7 +62,7 @@ class Transpose(Op):
         return node.inputs[0].constant.transpose(list(self.axes))
 
     def check(self, node: Node) -> None:
-        require(self.axes[0] == 0, "it moves the batch axis")
+        require(self.axes[0] == 0, "it moves the batch axis", Cause.BATCH_AXIS)
         if not self._free_changes():
             require_rearrangeable(node.output)
 

@@ -3,6 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..._reasons import Cause
 from .. import layers
 from ..op_graph import Node, axis_order
 from ..rearrange import permute
@@ -20,7 +21,7 @@ class Softmax(Op):
 
     def check(self, node: Node) -> None:
         require_float(node.output)
-        require(self.axis % node.output.rank, "it is over the batch axis")
+        require(self.axis % node.output.rank, "it is over the batch axis", Cause.BATCH_AXIS)
         if layout_with_channels(self.axis, node.output) is None:
             require_rearrangeable(node.output)
 
