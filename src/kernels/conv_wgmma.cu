@@ -257,8 +257,7 @@ inline void Consume(Pipeline pipe, const KernelParams& params, const char* share
                      own_channel);
     }
     if constexpr (kOperandStages != 0) {
-      __syncwarp();
-      pipe.operands.Release();
+      pipe.operands.ReleaseAfterLoads();
       pipe.operands.Advance();
     }
   }

@@ -29,6 +29,9 @@ struct Barrier {
   }
 };
 
+// Orders this thread's ordinary accesses to shared memory before those of TMA and wgmma.
+inline void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // One side's place in a ring of buffers. The producer fills a slot once it is empty; each
 // consuming warp releases it once.
 template <int kSlots>
@@ -41,8 +44,15 @@ struct Ring {
   Barrier Empty() const { return {barriers + 16 * slot + 8}; }
   void AwaitFull() const { Full().Wait(lap); }
   void AwaitEmpty() const { Empty().Wait(lap ^ 1); }
+  // For a slot that only wgmma has read, and has finished with.
   void Release() const {
     if (threadIdx.x % 32 == 0) Empty().Arrive();
+  }
+  // For a slot read by ordinary loads, which TMA's next write could otherwise overtake.
+  void ReleaseAfterLoads() const {
+    FenceAsyncProxy();
+    __syncwarp();
+    Release();
   }
   void Advance() {
     if (++slot == kSlots) slot = 0, lap ^= 1;
@@ -54,9 +64,6 @@ struct Ring {
     }
   }
 };
-
-// Orders ordinary writes to shared memory before the asynchronous units' use of it.
-inline void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 inline void Prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
