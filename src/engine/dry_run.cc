@@ -42,6 +42,25 @@ Json DescribeCudnn(const Task& task) {
   }
 }
 
+Json DescribeLayer(const Task& task) {
+  Json fused = Json::array();
+  for (const Step& step : task.layer().epilogue) fused.push_back(ShortName(step));
+  auto shape = [](const Tensor& tensor) {
+    return Json{tensor.height, tensor.width, tensor.channels};
+  };
+  return {{"name", task.layer().name},
+          {"op", Layer::kOpNames[static_cast<int>(task.layer().op)]},
+          {"fused", fused},
+          {"input", Describe(task.input())},
+          {"output", Describe(task.output())},
+          {"input_dtype", NameOf(task.input().dtype)},
+          {"output_dtype", NameOf(task.output().dtype)},
+          {"input_shape", shape(task.input())},
+          {"output_shape", shape(task.output())},
+          {"signature", task.Signature()},
+          {"cudnn", DescribeCudnn(task)}};
+}
+
 }  // namespace
 
 std::string DescribeProgram(const Program& program, int batch) {
@@ -50,9 +69,7 @@ std::string DescribeProgram(const Program& program, int batch) {
     Json layers = Json::array();
     for (int i = 0; i < static_cast<int>(region.layers.size()); ++i) {
       const Task task{&region, {i, 1}, batch};
-      layers.push_back({{"name", task.layer().name},
-                        {"signature", task.Signature()},
-                        {"cudnn", DescribeCudnn(task)}});
+      layers.push_back(DescribeLayer(task));
     }
     regions.push_back({{"name", region.name},
                        {"arena_bytes", PlanArena(region, batch).size},

@@ -6,7 +6,6 @@
 #include "support/error.h"
 
 namespace ci8 {
-namespace {
 
 std::string Describe(const Tensor& tensor) {
   std::string place;
@@ -16,6 +15,14 @@ std::string Describe(const Tensor& tensor) {
   return Concat(NameOf(tensor.dtype), "[", tensor.height, ",", tensor.width, ",", tensor.channels,
                 place, "]");
 }
+
+const char* ShortName(const Step& step) {
+  return step.kind == Step::Kind::kAddTensor ? "add" : step.name();
+}
+
+namespace {
+
+using ci8::Describe;
 
 std::string Describe(const Window& window) {
   const auto& [y, x] = window;
@@ -27,8 +34,8 @@ std::string Describe(const Window& window) {
 std::string Describe(const Region& region, const Step& step) {
   auto bound = [](float at) { return std::isinf(at) ? "none" : at == 0 ? "0" : "given"; };
   if (step.tensor >= 0) {
-    return Concat(step.kind == Step::Kind::kAddTensor ? "add" : step.name(), " ",
-                  Describe(region.tensors[step.tensor]), step.zero_point ? " shifted" : "");
+    return Concat(ShortName(step), " ", Describe(region.tensors[step.tensor]),
+                  step.zero_point ? " shifted" : "");
   }
   if (step.kind == Step::Kind::kClamp)
     return Concat("clamp ", bound(step.low), ",", bound(step.high));

@@ -34,6 +34,10 @@ struct Task {
   double Operations() const;
 };
 
+// A tensor and a step, as signatures name them.
+std::string Describe(const Tensor& tensor);
+const char* ShortName(const Step& step);
+
 // Whether a layer's output is the next layer's input and has no other use.
 bool FeedsOnlyNext(const Region& region, int layer);
 
