@@ -5,6 +5,7 @@ Without a GPU, TVM exports their CUDA source, and compiles it on load through it
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import struct
@@ -33,16 +34,32 @@ def _sized(data: bytes) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
-def _with_ptx(modules: bytes, source: str, arch: str) -> bytes:
-    """A CUDA module is saved as its kind, then its format, functions and code, after their size."""
+@functools.lru_cache(maxsize=8)  # a model is compiled, and then saved
+def _ptx_of(source: str, arch: str) -> bytes:
     from tvm.support import nvcc
 
+    ptx = bytes(nvcc.compile_cuda(source, "ptx", arch))
+    return re.sub(rb"\.version 9\.\d+", _PTX_VERSION, ptx, count=1)
+
+
+def _sources_in(root: tvm_ffi.Module) -> list[str]:
+    return [one.inspect_source("cuda") for one in modules_in(root) if one.kind == "cuda"]
+
+
+def compile_kernels(root: tvm_ffi.Module, arch: str) -> None:
+    """Raises now what NVRTC would raise when the module is loaded or saved."""
+    if not tvm.cuda(0).exist:  # or else TVM has compiled them
+        for source in _sources_in(root):
+            _ptx_of(source, str(arch))
+
+
+def _with_ptx(modules: bytes, source: str, arch: str) -> bytes:
+    """A CUDA module is saved as its kind, then its format, functions and code, after their size."""
     cuda, code = _sized(b"cuda"), _sized(source.encode())
     for match in re.finditer(re.escape(cuda) + b"(.{8})" + re.escape(cuda), modules, re.DOTALL):
         end = match.end(1) + struct.unpack("<Q", match[1])[0]
         if modules.endswith(code, 0, end):
-            ptx = bytes(nvcc.compile_cuda(source, "ptx", arch))
-            ptx = re.sub(rb"\.version 9\.\d+", _PTX_VERSION, ptx, count=1)
+            ptx = _ptx_of(source, arch)
             module = _sized(b"ptx") + modules[match.end() : end - len(code)] + _sized(ptx)
             return modules[: match.start(1)] + _sized(module) + modules[end:]
     return modules  # it holds a binary already
@@ -50,7 +67,7 @@ def _with_ptx(modules: bytes, source: str, arch: str) -> bytes:
 
 def imports_packer(root: tvm_ffi.Module, arch: str) -> Callable[..., str] | None:
     """For `export_library`'s `fpack_imports`. None if TVM has no kernels here."""
-    sources = [one.inspect_source("cuda") for one in modules_in(root) if one.kind == "cuda"]
+    sources = _sources_in(root)
 
     def pack(module: tvm_ffi.Module, _is_system: bool, _prefix: str, folder: str) -> str:
         packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module)
