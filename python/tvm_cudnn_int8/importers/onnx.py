@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import json
+import threading
 from typing import Any
 
 import onnx
 import onnx.inliner
 import tvm
 from tvm import relax
-from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
+from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
 
 from .._onnx_file import standard_opset
 from ..relax.partition import NAMES_ATTRIBUTE
 from .converters import CONVERTERS
+from .function_bodies import expand_function_bodies
+from .onnx_ops.operands import as_tensor, constant
 from .qoperator import expand_qoperators
+from .refusals import Refusal, WatchedAttributes, cause_of, refusal
 from .simplify import simplify
+from .tensor_types import check_inputs, rename_tensorrt_ops, widen_narrow_types
+
+_ONE_IMPORT_AT_A_TIME = threading.Lock()  # TVM keeps the current builder in a global
+_TVM_OPS = {*_get_convert_map(), "If"}
+# These can work on sizes as TVM holds them, which keeps the shapes of their results known.
+_TAKE_SIZES = {
+    *("Add", "Cast", "CastLike", "Concat", "ConstantOfShape", "Div", "Equal", "Expand", "Gather"),
+    *("Identity", "MaxUnpool", "Mul", "Neg", "Range", "Reshape", "Resize", "Shape", "Slice"),
+    *("Split", "Squeeze", "Sub", "TopK", "Trilu", "Unsqueeze", "Where"),
+}
+
+
+def _has_converter(node: onnx.NodeProto) -> bool:
+    """In another domain, the same name may mean another op."""
+    if node.op_type == "Attention":  # TVM's is onnxruntime's
+        return node.domain == "com.microsoft"
+    is_known = node.op_type in CONVERTERS or node.op_type in _TVM_OPS
+    return is_known and node.domain in ("", "ai.onnx", "com.microsoft")
 
 
 class _Importer(ONNXGraphImporter):
@@ -25,27 +45,104 @@ class _Importer(ONNXGraphImporter):
         super().__init__({}, "float32", sanitize=False)
         self._dtype: dict[str, str] = {}  # take each input's type from the model
         self.node_of_result: dict[str, str] = {}
+        self.has_begun = False
 
     def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
-        others = {node.op_type for node in graph.node} - CONVERTERS.keys()
-        nodes = [onnx.NodeProto(op_type=op) for op in others]
-        super()._check_for_unsupported_ops(onnx.GraphProto(node=nodes))
+        if missing := [node for node in graph.node if not _has_converter(node)]:
+            others = sorted({node.op_type for node in missing} - {missing[0].op_type})
+            also = f", nor is {', '.join(others)}" if others else ""
+            raise refusal(missing[0], f"the op is not supported{also}")
 
-    def _convert_operator(self, op_name: str, inputs: Any, attrs: Any, opset: int) -> relax.Expr:
-        name = attrs["tvm_custom"]["name"]
+    def _construct_nodes(self, graph: onnx.GraphProto) -> None:
+        self.has_begun = True
+        read = {name for node in graph.node for name in node.input}
+        read |= {output.name for output in graph.output}
+        for node in graph.node:
+            if unknown := [name for name in node.input if name and name not in self._nodes]:
+                raise refusal(node, f"nothing before it gives its input {unknown[0]!r}")
+            inputs = [self._nodes[name] if name else None for name in node.input]
+            try:
+                results = self._convert_node(node, inputs)
+            except Refusal:
+                raise
+            except Exception as error:
+                raise refusal(node, cause_of(error, inputs)) from error
+            if lacking := read.intersection(filter(None, node.output[len(results) :])):
+                raise refusal(node, f"its output {min(lacking)!r} is not supported")
+            self._nodes.update(zip(node.output, results, strict=False))
+        for output in graph.output:
+            if output.name not in self._nodes:
+                raise ValueError(f"no node gives the model's output {output.name!r}")
+            self._nodes[output.name] = as_tensor(self._nodes[output.name])
+
+    def _convert_node(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
+        if node.op_type == "If":
+            return self._convert_if(node, inputs[0])
+        if node.op_type not in _TAKE_SIZES:
+            return self._convert_op(node, list(map(as_tensor, inputs)))
         try:
-            convert = CONVERTERS.get(op_name)
-            ours = convert([inputs[index] for index in range(5)], attrs) if convert else None
-            if ours is None:
-                result = super()._convert_operator(op_name, inputs, attrs, opset)
-            else:
-                result = self.bb.normalize(ours)
-        except Exception as error:
-            raise ValueError(f"TVM cannot import node {name!r} ({op_name}): {error}") from error
-        if isinstance(result, relax.Call) and isinstance(result.ty, relax.TensorType):
+            return self._convert_op(node, inputs)
+        except Exception:
+            tensors = list(map(as_tensor, inputs))
+            if all(a is b for a, b in zip(tensors, inputs, strict=True)):
+                raise
+        return self._convert_op(node, tensors)
+
+    def _convert_op(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
+        op, operands = node.op_type, [*inputs, *[None] * (5 - len(inputs))]
+        # TVM cannot parse an empty list, which means what leaving it out does.
+        given = [a for a in node.attribute if onnx.helper.get_attribute_value(a) != []]
+        facts = {"name": node.name, "num_outputs": len(node.output), "opset": self.opset}
+        attrs = WatchedAttributes(self._parse_attr(given) | {"tvm_custom": facts})
+        result = CONVERTERS[op](operands, attrs) if op in CONVERTERS else None
+        if result is None:
+            while operands and operands[-1] is None:
+                operands.pop()
+            result = self._convert_operator(op, onnx_input(operands), attrs, self.opset)
+            attrs.require_all_read(op, self.opset)
+            if isinstance(getattr(result, "ty", None), relax.TupleType) and not _is_sequence(op):
+                result = result if isinstance(result, relax.Tuple) else self.bb.emit(result)
+                count = 1 if op == "Attention" else len(result.ty.fields)  # the rest are dummies
+                result = [result[index] for index in range(count)]
+        results = result if isinstance(result, list) else [result]
+        return [self._bind(one, node.name) for one in results[: len(node.output)]]
+
+    def _bind(self, result: Any, name: str) -> Any:
+        if not isinstance(result, relax.Expr) or tvm.ir.is_prim_expr(result):
+            return result
+        result = self.bb.normalize(result)
+        is_computed = isinstance(result, relax.Call | relax.TupleGetItem)
+        if is_computed and isinstance(result.ty, relax.TensorType):
             result = self.bb.emit(result)
-            self.node_of_result[result.name] = name
+        if isinstance(result, relax.Var) and result.name not in self._inputs:
+            self.node_of_result.setdefault(result.name, name)
         return result
+
+    def _convert_if(self, node: onnx.NodeProto, condition: Any) -> list[Any]:
+        branches = {attribute.name: attribute.g for attribute in node.attribute}
+        if (known := constant(condition)) is not None:
+            return self._convert_branch(branches["then_branch" if known.item() else "else_branch"])
+        condition = self.bb.emit(relax.op.reshape(as_tensor(condition), []))
+        then, otherwise = (self._convert_branch(branches[f"{x}_branch"]) for x in ("then", "else"))
+        pairs = zip(then, otherwise, strict=True)
+        if not all(isinstance(result, relax.Expr) for result in (*then, *otherwise)):
+            raise ValueError("a branch gives an empty optional, which is not supported")
+        return [self.bb.emit(relax.If(condition, *pair)) for pair in pairs]
+
+    def _convert_branch(self, graph: onnx.GraphProto) -> list[Any]:
+        outer = dict(self._nodes)
+        widen_narrow_types(graph)
+        self._check_for_unsupported_ops(graph)
+        self._parse_graph_initializers(graph)
+        self._construct_nodes(graph)
+        results = [self._nodes[output.name] for output in graph.output]
+        self._nodes: dict[str, Any] = outer
+        return results
+
+
+def _is_sequence(op: str) -> bool:
+    """Whether a tuple from it is one value."""
+    return op == "Identity" or "Sequence" in op or "Optional" in op
 
 
 def _node_names(main: relax.Function, node_of_result: dict[str, str]) -> dict[str, str]:
@@ -66,17 +163,22 @@ def _node_names(main: relax.Function, node_of_result: dict[str, str]) -> dict[st
 def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    expand_qoperators(model.graph)
+    check_inputs(model.graph)
+    rename_tensorrt_ops(model.graph)
+    expand_qoperators(model.graph, standard_opset(model))
+    expand_function_bodies(model, _has_converter)
     simplify(model)
+    widen_narrow_types(model.graph)
     for node in model.graph.node:
         node.name = node.name or node.output[0]
     importer = _Importer()
-    try:
-        # On failure the importer prints whole tensors.
-        with contextlib.redirect_stdout(io.StringIO()):
+    with _ONE_IMPORT_AT_A_TIME:
+        try:
             mod = importer.from_onnx(model.graph, standard_opset(model))
-    except tvm.error.OpNotImplemented as error:
-        raise ValueError(str(error)) from None
+        except ValueError:
+            if importer.has_begun:
+                importer.bb._end_block()  # or TVM complains of it on standard error
+            raise
     names = {
         "nodes": _node_names(mod["main"], importer.node_of_result),
         "outputs": [output.name for output in model.graph.output],

@@ -1,0 +1,94 @@
+"""Replaces an op that has no converter with the simpler ops that the standard defines it by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import onnx
+
+from .._onnx_file import replace_nodes, standard_opset
+from .refusals import cause_of, refusal
+
+Schema = Any  # onnx's OpSchema, whose stubs lack the functions
+
+
+def _schema_with_body(node: onnx.NodeProto, opset: int) -> Schema | None:
+    try:
+        schema: Schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
+    except onnx.defs.SchemaError:
+        return None
+    return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def _body(
+    schema: Schema,
+    node: onnx.NodeProto,
+    opset: int,
+    types: Mapping[str, onnx.TypeProto],
+) -> onnx.FunctionProto:
+    if schema.has_function:
+        version = max(v for v in schema.function_opset_versions if v <= opset)
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    version = max(v for v in schema.context_dependent_function_opset_versions if v <= opset)
+    known = [types.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
+    build = schema.get_context_dependent_function_with_opset_version
+    body = onnx.FunctionProto.FromString(build(version, node.SerializeToString(), known))
+    if not body.node:
+        raise ValueError("the standard has no definition for it in this form")
+    return body
+
+
+def _inlined(
+    node: onnx.NodeProto, body: onnx.FunctionProto, schema: Schema
+) -> Iterator[onnx.NodeProto]:
+    """Each bears the node's name, which is the one that users know."""
+    name, prefix = node.name or node.output[0], next(filter(None, node.output))
+    outer = dict.fromkeys(["", *body.input], "") | dict(zip(body.input, node.input, strict=False))
+    outer |= {own: given for own, given in zip(body.output, node.output, strict=False) if given}
+    attributes = {key: a.default_value for key, a in schema.attributes.items()}
+    attributes |= {attribute.name: attribute for attribute in node.attribute}
+    for inner in body.node:
+        inputs, outputs = (
+            [outer.get(own, f"{prefix}::{own}") for own in names]
+            for names in (inner.input, inner.output)
+        )
+        copy = onnx.helper.make_node(inner.op_type, inputs, outputs, name)
+        for attribute in inner.attribute:
+            if attribute.HasField("g"):
+                raise ValueError("its definition has control flow")
+            value = attributes[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
+            if value.type:
+                copy.attribute.append(value)
+                copy.attribute[-1].name = attribute.name
+        yield copy
+
+
+def _types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    make = onnx.helper.make_tensor_type_proto
+    types = {tensor.name: make(tensor.data_type, tensor.dims) for tensor in graph.initializer}
+    return types | {
+        value.name: value.type for value in (*graph.input, *graph.value_info, *graph.output)
+    }
+
+
+def expand_function_bodies(
+    model: onnx.ModelProto, has_converter: Callable[[onnx.NodeProto], bool]
+) -> None:
+    opset = standard_opset(model)
+
+    def schema_of(node: onnx.NodeProto) -> Schema | None:
+        return None if has_converter(node) else _schema_with_body(node, opset)
+
+    while any(map(schema_of, model.graph.node)):
+        types, nodes = _types(model), []
+        for node in model.graph.node:
+            if (schema := schema_of(node)) is None:
+                nodes.append(node)
+                continue
+            try:
+                nodes += _inlined(node, _body(schema, node, opset, types), schema)
+            except (ValueError, RuntimeError) as error:
+                raise refusal(node, cause_of(error)) from error
+        replace_nodes(model.graph, nodes)

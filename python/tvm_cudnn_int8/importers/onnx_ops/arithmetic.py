@@ -1,0 +1,203 @@
+"""Elementwise ops."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import relax, tirx
+
+from .operands import (
+    Attributes,
+    Converter,
+    Inputs,
+    are_known,
+    cast,
+    constant,
+    dtype_of,
+    elementwise,
+    in_float32,
+    is_float,
+    like,
+    opset_of,
+    output_count,
+    setting,
+    sizes_of,
+    typed,
+)
+
+op = relax.op
+
+
+def c_function(name: str, *operands: relax.Expr) -> relax.Expr:
+    """From the C library, which CUDA has too. TVM's own forms lose small values."""
+    dtype = dtype_of(typed(operands[0]))
+    symbol = name + "f" * (dtype == "float32")
+    return elementwise(name, lambda *x: tirx.call_pure_extern(dtype, symbol, *x), *operands)
+
+
+def _broadcast(*operands: relax.Expr) -> list[relax.Expr]:
+    shape = sizes_of(functools.reduce(op.add, operands))
+    return [op.broadcast_to(operand, shape) for operand in operands]
+
+
+def _align_legacy_broadcast(inputs: Inputs, attrs: Attributes) -> None:
+    """Before opset 7, `axis` says where the second operand's axes begin."""
+    if "axis" in attrs:
+        rank, shape = inputs[0].ty.ndim, sizes_of(inputs[1])
+        ones = [1] * (rank - attrs["axis"] % rank - len(shape))
+        inputs[1] = typed(op.reshape(inputs[1], [*shape, *ones]))
+
+
+def _prelu(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """Before opset 7, a vector of slopes is by channel."""
+    data, slope = inputs[:2]
+    if opset_of(attrs) < 7 and slope.ty.ndim == 1 and sizes_of(slope) == sizes_of(data)[1:2]:
+        return op.nn.prelu(data, slope, 1)
+    return None
+
+
+def _power(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """The operands may differ in type, and TVM takes only floats."""
+    _align_legacy_broadcast(inputs, attrs)
+    base, exponent = inputs[:2]
+    if is_float(base):
+        if dtype_of(exponent) == dtype_of(base):
+            return None
+        return op.power(base, cast(exponent, dtype_of(base)))
+    if is_float(exponent):
+        return cast(op.power(cast(base, "float64"), cast(exponent, "float64")), dtype_of(base))
+    # By squaring, which is exact. A larger exponent overflows, unless the base is -1, 0 or 1.
+    exponent = cast(exponent, dtype_of(base))
+    one = result = like(base, 1)
+    square, is_unit = base, op.equal(op.abs(base), one)
+    for bit in range(6):
+        is_set = op.not_equal(op.bitwise_and(exponent, like(base, 1 << bit)), like(base, 0))
+        result = typed(op.where(is_set, op.multiply(result, square), result))
+        square = typed(op.multiply(square, square))
+    fits = op.equal(op.right_shift(exponent, like(base, 6)), like(base, 0))
+    return op.where(op.logical_or(fits, is_unit), result, like(base, 0))
+
+
+def _modulo(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    if not is_float(inputs[0]):
+        return None
+
+    @in_float32
+    def remainder(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+        rest, divisor = c_function("fmod", *_broadcast(*inputs[:2])), inputs[1]
+        if attrs.get("fmod"):
+            return rest
+        zero = like(divisor, 0)
+        signs_differ = op.not_equal(op.less(rest, zero), op.less(divisor, zero))
+        wraps = op.logical_and(signs_differ, op.not_equal(rest, zero))
+        return op.where(wraps, op.add(rest, divisor), rest)
+
+    return remainder(inputs, attrs)
+
+
+def _bit_shift(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """A shift by the type's width or more, or by less than 0, leaves only the sign."""
+    data, count = inputs[:2]
+    bits, known = np.iinfo(dtype_of(data)).bits, constant(count)
+    if known is not None and ((known >= 0) & (known < bits)).all():
+        return None
+    last = like(count, bits - 1)
+    fits = op.logical_and(op.greater_equal(count, like(count, 0)), op.less_equal(count, last))
+    is_right = attrs["direction"] == b"RIGHT"
+    shifted = (op.right_shift if is_right else op.left_shift)(data, op.where(fits, count, last))
+    if is_right and not dtype_of(data).startswith("u"):
+        return shifted
+    return op.where(fits, shifted, like(data, 0))
+
+
+def _is_infinite(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data = inputs[0] if dtype_of(inputs[0]) == "float64" else cast(inputs[0], "float32")
+    above, below = (
+        op.logical_and(op.equal(data, like(data, value)), relax.const(bool(attrs.get(name, 1))))
+        for name, value in (("detect_positive", math.inf), ("detect_negative", -math.inf))
+    )
+    return op.logical_or(above, below)
+
+
+def _elu(data: relax.Expr, alpha: float, argument: relax.Expr) -> relax.Expr:
+    below = op.multiply(c_function("expm1", argument), like(data, alpha))
+    return op.where(op.less(data, like(data, 0)), below, data)
+
+
+def _selu(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    is_first = opset_of(attrs) < 6
+    alpha = attrs.get("alpha", 1.6732 if is_first else 1.6732632423543772)
+    gamma = attrs.get("gamma", 1.0507 if is_first else 1.0507009873554805)
+    return op.multiply(_elu(inputs[0], alpha, inputs[0]), like(inputs[0], gamma))
+
+
+def _celu(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data, alpha = inputs[0], attrs.get("alpha", 1.0)
+    return _elu(data, alpha, op.divide(data, like(data, alpha)))
+
+
+def _mish(inputs: Inputs, _: Attributes) -> relax.Expr:
+    return op.multiply(inputs[0], op.tanh(c_function("log1p", op.exp(inputs[0]))))
+
+
+def _thresholded_relu(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data = inputs[0]
+    return op.where(op.greater(data, like(data, attrs.get("alpha", 1.0))), data, like(data, 0))
+
+
+def _in_pairs(pairwise: Callable[..., relax.Expr], inputs: Inputs, _: Attributes) -> Any:
+    """TVM stacks the operands, and reduces the stack."""
+    if are_known(*inputs):
+        return None
+    return functools.reduce(pairwise, sorted((x for x in inputs if x is not None), key=are_known))
+
+
+def _mean(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    total, count = _in_pairs(op.add, inputs, attrs), sum(x is not None for x in inputs)
+    return None if total is None else op.divide(total, like(inputs[0], count))
+
+
+def _name_cast_type(_: Inputs, attrs: Attributes) -> None:
+    """Opset 1 spells the type out."""
+    if isinstance(attrs["to"], bytes):
+        attrs["to"] = onnx.TensorProto.DataType.Value(attrs["to"].decode())
+
+
+def _dropout(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
+    data, ratio, training = inputs[:3]
+    is_training = training is not None and setting(training, "training mode").any()
+    if is_training and (ratio is None or setting(ratio, "ratio").any()):
+        raise ValueError("it is in training mode: export the model for inference")
+    if output_count(attrs) == 1:
+        return [data]
+    return [data, op.ones(sizes_of(data), "bool" if opset_of(attrs) >= 10 else dtype_of(data))]
+
+
+_BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Sub", "Xor")
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(_BROADCASTING, _align_legacy_broadcast),
+    "BitShift": _bit_shift,
+    "Cast": _name_cast_type,
+    "Celu": in_float32(_celu),
+    "Dropout": _dropout,
+    "Elu": in_float32(lambda inputs, attrs: _elu(inputs[0], attrs.get("alpha", 1.0), inputs[0])),
+    "Expm1": in_float32(lambda inputs, _: c_function("expm1", inputs[0])),
+    "IsInf": _is_infinite,
+    "Log1p": in_float32(lambda inputs, _: c_function("log1p", inputs[0])),
+    "Max": functools.partial(_in_pairs, op.maximum),
+    "Mean": _mean,
+    "Min": functools.partial(_in_pairs, op.minimum),
+    "Mish": in_float32(_mish),
+    "Mod": _modulo,
+    "PRelu": _prelu,
+    "Pow": _power,
+    "Selu": in_float32(_selu),
+    "Sum": functools.partial(_in_pairs, op.add),
+    "ThresholdedRelu": _thresholded_relu,
+}

@@ -1,0 +1,320 @@
+"""Ops that move, pick or make elements, also where a call decides the shape of the result."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import relax, te, tirx
+
+from .operands import (
+    Attributes,
+    Converter,
+    Inputs,
+    are_known,
+    as_tensor,
+    cast,
+    compute,
+    constant,
+    dtype_of,
+    is_float,
+    literal,
+    opset_of,
+    output_count,
+    run_time_sizes,
+    setting,
+    sizes_of,
+    typed,
+)
+
+op = relax.op
+
+
+def _is_computed(expr: relax.Expr) -> bool:
+    return isinstance(expr.ty, relax.TensorType) and not are_known(expr)
+
+
+def _int64(size: Any) -> Any:
+    return tirx.const(size, "int64") if isinstance(size, int) else size
+
+
+def _reshape(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    if inputs[1] is None:  # before opset 5
+        inputs[1] = literal(attrs["shape"], "int64")
+    if not _is_computed(inputs[1]):
+        return None
+    data, target = as_tensor(inputs[0]), inputs[1]
+    keeps_zero, (rank,) = attrs.get("allowzero"), sizes_of(target)
+
+    def resolved(target: te.Tensor, before: list[Any], index: Any) -> Any:
+        sizes = [target[axis] for axis in range(rank)]
+        for axis, size in enumerate([] if keeps_zero else before[:rank]):
+            sizes[axis] = tirx.Select(sizes[axis] == 0, _int64(size), sizes[axis])
+        # With a -1 among them, the product is that of the others, negated.
+        rest = _int64(math.prod(before)) // tirx.max(-math.prod(sizes), _int64(1))
+        size = _int64(0)
+        for axis in range(rank):
+            size = tirx.Select(index == axis, sizes[axis], size)
+        return tirx.Select(size < 0, rest, size)
+
+    if not isinstance(rank, int):
+        raise ValueError("the rank of its result is not known")
+    sizes = compute("reshape_sizes", [rank], resolved, target, sizes_of(data))
+    return op.reshape(data, run_time_sizes(sizes))
+
+
+def _expand(inputs: Inputs, _: Attributes) -> relax.Expr:
+    data = as_tensor(inputs[0])
+    before, target = sizes_of(data), run_time_sizes(inputs[1])
+    shape: list[Any] = []
+    is_plain = True
+    for size, wanted in itertools.zip_longest(before[::-1], target[::-1], fillvalue=1):
+        if isinstance(size, int) and size == 1:
+            size = 1 if isinstance(wanted, int) and wanted == -1 else wanted
+        elif isinstance(size, int):
+            if isinstance(wanted, int) and wanted not in (size, 1, -1):
+                raise ValueError(f"it cannot broadcast {before} to {target}")
+        elif not (wanted in (1, -1) if isinstance(wanted, int) else size.same_as(wanted)):
+            # Only the call tells which of the two is 1.
+            size, is_plain = tirx.Select(size == 1, _int64(wanted), size), False
+        shape.insert(0, size)
+    if is_plain:
+        return op.broadcast_to(data, shape)
+
+    def element(x: te.Tensor, *index: Any) -> Any:
+        own = index[len(index) - len(before) :]
+        return x[tuple(tirx.min(i, size - 1) for i, size in zip(own, x.shape, strict=True))]
+
+    named = run_time_sizes(as_tensor(typed(relax.ShapeExpr(shape))))
+    fixed = [a if isinstance(a, int) else b for a, b in zip(shape, named, strict=True)]
+    return compute("expand", fixed, element, data)
+
+
+def _constant_of_shape(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    if not _is_computed(inputs[0]):
+        return None
+    value = onnx.numpy_helper.to_array(attrs["value"]) if "value" in attrs else np.float32(0)
+    return op.full(run_time_sizes(inputs[0]), literal(np.reshape(value, ())))
+
+
+def _constant(_: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """Those outside a branch have become initializers by now."""
+    for kind, dtype in (("int", "int64"), ("float", "float32")):
+        for name in {f"value_{kind}", f"value_{kind}s"} & attrs.keys():
+            return literal(attrs[name], dtype)
+    return None
+
+
+def _eye_like(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    dtype = dtype_of(inputs[0])
+    if "dtype" in attrs:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(attrs["dtype"]).name
+    offset = attrs.get("k", 0)
+    return compute("eye", sizes_of(inputs[0]), lambda i, j: (j - i == offset).astype(dtype))
+
+
+def _one_hot(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    indices, values = cast(inputs[0], "int64"), inputs[2]
+    (depth,) = run_time_sizes(inputs[1] if are_known(inputs[1]) else op.reshape(inputs[1], [1]))
+    shape, axis = sizes_of(indices), attrs.get("axis", -1) % (indices.ty.ndim + 1)
+    wraps = opset_of(attrs) >= 11
+
+    def element(indices: te.Tensor, values: te.Tensor, depth: Any, *index: Any) -> Any:
+        hot = indices[index[:axis] + index[axis + 1 :]]
+        is_hot = tirx.any(hot == index[axis], hot + depth * int(wraps) == index[axis])
+        return tirx.if_then_else(is_hot, values[1], values[0])
+
+    shape.insert(axis, depth)
+    return compute("one_hot", shape, element, indices, values, depth)
+
+
+def _part(data: relax.Expr, axis: int, start: Any, size: Any) -> relax.Expr:
+    """A range along an axis, which may be empty or known only at run time."""
+
+    def element(x: te.Tensor, start: Any, *index: Any) -> Any:
+        return x[(*index[:axis], index[axis] + start, *index[axis + 1 :])]
+
+    shape = sizes_of(data)
+    shape[axis] = size
+    return compute("part", shape, element, typed(data), start)
+
+
+def _parts(data: relax.Expr, axis: int, sizes: list[Any]) -> list[relax.Expr]:
+    starts = [0, *itertools.accumulate(sizes[:-1])]
+    if len(sizes) == 1:
+        return [data]
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        return [_part(data, axis, *bounds) for bounds in zip(starts, sizes, strict=True)]
+    builder = relax.BlockBuilder.current()
+    parts = builder.emit(op.split(data, starts[1:], axis))
+    return [builder.emit(relax.TupleGetItem(parts, index)) for index in range(len(sizes))]
+
+
+def _split(inputs: Inputs, attrs: Attributes) -> list[relax.Expr] | None:
+    data, given = inputs[:2]
+    axis = attrs.get("axis", 0) % data.ty.ndim
+    if given is None and "split" not in attrs:
+        attrs.pop("num_outputs", None)  # TVM counts them
+        return [data] if output_count(attrs) == 1 else None
+    return _parts(data, axis, list(attrs["split"]) if given is None else run_time_sizes(given))
+
+
+def _split_to_sequence(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    data, given = inputs[:2]
+    if given is None:
+        return None
+    attrs.pop("keepdims", None)  # which counts only without sizes
+    axis, sizes = attrs.get("axis", 0) % data.ty.ndim, setting(given, "sizes").tolist()
+    if isinstance(sizes, int):
+        total = sizes_of(data)[axis]
+        if not isinstance(total, int):
+            raise ValueError("the number of its parts is not known")
+        sizes = [min(sizes, total - start) for start in range(0, total, sizes)]
+    return relax.Tuple(_parts(data, axis, sizes))
+
+
+def _top_k(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
+    data, axis = inputs[0], attrs.get("axis", -1) % inputs[0].ty.ndim
+    (count,) = [attrs["k"]] if inputs[1] is None else run_time_sizes(inputs[1])
+    keys = data  # in a type that TVM sorts
+    if dtype_of(data) == "uint64":
+        keys = op.bitwise_xor(cast(data, "int64"), literal(-(2**63), "int64"))
+    elif dtype_of(data) not in ("float32", "float64", "int32", "int64"):
+        keys = cast(data, "float32" if is_float(data) else "int64")
+    largest, builder = bool(attrs.get("largest", 1)), relax.BlockBuilder.current()
+    if isinstance(count, int) and count > 0:
+        both = builder.emit(op.topk(keys, count, axis, "both", largest, "int64"))
+        values, indices = (builder.emit(relax.TupleGetItem(both, index)) for index in (0, 1))
+        if keys is data:
+            return [values, indices]
+    else:
+        indices = _part(op.argsort(keys, axis, largest, "int64"), axis, 0, count)
+    return [op.gather_elements(data, indices, axis), indices]
+
+
+def _gather(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """TVM's would read outside the tensor for an index that is out of range."""
+    if not isinstance(inputs[0].ty, relax.TensorType):
+        return None
+    data, indices, axis = inputs[0], as_tensor(inputs[1]), attrs.get("axis", 0)
+    known, size = constant(indices), sizes_of(data)[axis]
+    if known is not None and isinstance(size, int) and ((known < -size) | (known >= size)).any():
+        raise ValueError(f"an index is outside its axis of {size}")
+    return None if are_known(data, indices) else op.take(data, indices, axis, "wrap")
+
+
+def _compress(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data, builder = inputs[0], relax.BlockBuilder.current()
+    if (known := constant(inputs[1])) is not None:
+        indices = literal(np.flatnonzero(known))
+    else:
+        found = relax.TensorType([1, tirx.Var(builder.get_unique_name("size"), "int64")], "int64")
+        indices = op.reshape(builder.match_cast(op.nonzero(inputs[1]), found), [-1])
+    data = data if "axis" in attrs else op.reshape(data, [-1])
+    return op.take(data, indices, attrs.get("axis", 0), "wrap")
+
+
+def _widen_indices(inputs: Inputs, _: Attributes) -> None:
+    inputs[1] = cast(inputs[1], "int64")
+
+
+def _scatter(inputs: Inputs, attrs: Attributes, by_elements: bool) -> relax.Expr:
+    data, indices, updates = inputs[0], cast(inputs[1], "int64"), inputs[2]
+    axis, shape = attrs.get("axis", 0) % data.ty.ndim, sizes_of(data)
+
+    def wrapped(indices: te.Tensor, sizes: list[Any], *index: Any) -> Any:
+        size = _int64(sizes[axis])
+        for position, other in enumerate([] if by_elements else sizes):
+            size = tirx.Select(index[-1] == position, _int64(other), size)
+        return tirx.Select(indices[index] < 0, indices[index] + size, indices[index])
+
+    known = constant(indices)
+    if known is None or (known < 0).any():
+        indices = compute("wrap_indices", sizes_of(indices), wrapped, indices, shape)
+
+    def scatter(data: relax.Expr, updates: relax.Expr, reduction: str) -> relax.Expr:
+        if by_elements:
+            return op.scatter_elements(data, indices, updates, axis, reduction)
+        return op.scatter_nd(data, indices, updates, reduction)
+
+    reduction = attrs.get("reduction", b"none").decode()
+    if reduction != "mean":
+        return scatter(data, updates, "update" if reduction == "none" else reduction)
+    wide = "float64" if is_float(data) else "int64"
+    sums = scatter(cast(data, wide), cast(updates, wide), "add")
+    counts = scatter(op.ones(shape, wide), op.ones(sizes_of(updates), wide), "add")
+    return cast((op.divide if is_float(data) else op.floor_divide)(sums, counts), dtype_of(data))
+
+
+def _space_to_depth(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    (batch, channels, height, width), block = sizes_of(inputs[0]), attrs["blocksize"]
+    rows, columns = height // block, width // block
+    blocks = op.reshape(inputs[0], [batch, channels, rows, block, columns, block])
+    order = [0, 1, 3, 5, 2, 4] if attrs.get("mode") == b"CRD" else [0, 3, 5, 1, 2, 4]
+    return op.reshape(op.permute_dims(blocks, order), [batch, channels * block**2, rows, columns])
+
+
+def _reverse_sequence(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    batch, time = attrs.get("batch_axis", 1), attrs.get("time_axis", 0)
+
+    def element(x: te.Tensor, lengths: te.Tensor, *index: Any) -> Any:
+        length, source = tirx.min(lengths[index[batch]], x.shape[time]), list(index)
+        step = index[time].astype("int64")
+        source[time] = tirx.Select(step < length, length - 1 - step, step)
+        return x[tuple(source)]
+
+    return compute("reverse_sequence", sizes_of(inputs[0]), element, *inputs[:2])
+
+
+def _unique(inputs: Inputs, attrs: Attributes) -> None:
+    if "axis" not in attrs:  # or TVM's inverse has the input's shape
+        inputs[0] = typed(op.reshape(inputs[0], [-1]))
+
+
+def _default_concat_axis(_: Inputs, attrs: Attributes) -> None:
+    if opset_of(attrs) < 4:
+        attrs.setdefault("axis", 1)
+
+
+def _tile_along_an_axis(inputs: Inputs, attrs: Attributes) -> None:
+    if opset_of(attrs) < 6:
+        repeats = np.ones(inputs[0].ty.ndim, np.int64)
+        repeats[int(setting(inputs[2], "axis").item())] = setting(inputs[1], "count").item()
+        inputs[1:3] = literal(repeats), None
+
+
+def _require_constant_size(inputs: Inputs, _: Attributes) -> None:
+    inputs[1] = literal(setting(inputs[1], "size"))
+
+
+def _make_position_scalar(inputs: Inputs, _: Attributes) -> None:
+    inputs[1] = literal(setting(inputs[1], "position").reshape(()))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "AffineGrid": _require_constant_size,
+    "Compress": _compress,
+    "Concat": _default_concat_axis,
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "EyeLike": _eye_like,
+    "Gather": _gather,
+    "GatherND": _widen_indices,
+    "OneHot": _one_hot,
+    "Reshape": _reshape,
+    "ReverseSequence": _reverse_sequence,
+    "Scatter": lambda inputs, attrs: _scatter(inputs, attrs, by_elements=True),
+    "ScatterElements": lambda inputs, attrs: _scatter(inputs, attrs, by_elements=True),
+    "ScatterND": lambda inputs, attrs: _scatter(inputs, attrs, by_elements=False),
+    "SequenceAt": _make_position_scalar,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "SplitToSequence": _split_to_sequence,
+    "Tile": _tile_along_an_axis,
+    "TopK": _top_k,
+    "Unique": _unique,
+}

@@ -1,0 +1,191 @@
+"""Reductions and matrix products."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax, tirx
+
+from .arithmetic import c_function
+from .operands import (
+    Attributes,
+    Converter,
+    Inputs,
+    cast,
+    compute,
+    dtype_of,
+    in_float32,
+    is_float,
+    like,
+    opset_of,
+    setting,
+    sizes_of,
+    typed,
+)
+
+op = relax.op
+# Takes the data, the axes, and whether to keep them.
+Reduction = Callable[[relax.Expr, list[int], bool], relax.Expr]
+
+
+def _unless_empty(result: relax.Expr, sizes: Sequence[Any], empty: float) -> relax.Expr:
+    """TVM never writes the result of a reduction over no elements."""
+    if all(isinstance(size, int) and size > 0 for size in sizes):
+        return result
+    result = typed(result)
+    value = tirx.const(empty, dtype_of(result))
+
+    def element(result: Any, count: Any, *index: Any) -> Any:
+        return tirx.if_then_else(count > 0, result[index], value)
+
+    if any(isinstance(size, int) and size == 0 for size in sizes):
+        return op.full(sizes_of(result), like(result, empty))
+    return compute("unless_empty", sizes_of(result), element, result, math.prod(sizes))
+
+
+def _guarded(reduce: Reduction, empty: Callable[[str], float]) -> Reduction:
+    def guarded(data: relax.Expr, axes: list[int], keep: bool) -> relax.Expr:
+        data = typed(data)
+        sizes = sizes_of(data) if isinstance(data.ty.shape, relax.ShapeExpr) else None
+        result = reduce(data, axes, keep) if axes else data
+        reduced = [sizes[axis] for axis in axes] if sizes else []
+        return _unless_empty(result, reduced, empty(dtype_of(data)))
+
+    return guarded
+
+
+_sum = _guarded(op.sum, lambda _: 0)
+_product = _guarded(op.prod, lambda _: 1)
+_max = _guarded(op.max, lambda dtype: -math.inf if "float" in dtype else np.iinfo(dtype).min)
+_min = _guarded(op.min, lambda dtype: math.inf if "float" in dtype else np.iinfo(dtype).max)
+
+
+def _mean(data: relax.Expr, axes: list[int], keep: bool) -> relax.Expr:
+    return op.mean(data, axes, keep) if axes else data
+
+
+def _sum_of_squares(data: relax.Expr, axes: list[int], keep: bool) -> relax.Expr:
+    return _sum(op.multiply(data, data), axes, keep)
+
+
+def _log_sum_exp(data: relax.Expr, axes: list[int], keep: bool) -> relax.Expr:
+    peak = typed(_max(data, axes, True))
+    peak = typed(op.where(op.isfinite(peak), peak, like(data, 0)))
+    result = op.add(op.log(_sum(op.exp(op.subtract(data, peak)), axes, True)), peak)
+    return result if keep or not axes else op.squeeze(result, axes)
+
+
+def _of_floats(reduce: Reduction) -> Reduction:
+    def widened(data: relax.Expr, axes: list[int], keep: bool) -> relax.Expr:
+        result = reduce(data if is_float(data) else cast(data, "float64"), axes, keep)
+        return cast(result, dtype_of(data))
+
+    return widened
+
+
+def _extreme(reduce: Reduction) -> Reduction:
+    def also_of_booleans(data: relax.Expr, axes: list[int], keep: bool) -> relax.Expr:
+        if dtype_of(data) != "bool":
+            return reduce(data, axes, keep)
+        return cast(reduce(cast(data, "uint8"), axes, keep), "bool")
+
+    return also_of_booleans
+
+
+def _reduced_axes(inputs: Inputs, attrs: Attributes) -> list[int]:
+    rank = inputs[0].ty.ndim
+    if rank < 0:
+        raise ValueError("the rank of its input is not known")
+    given = attrs.get("axes", ()) if inputs[1] is None else setting(inputs[1], "axes").ravel()
+    if any(not -rank <= axis < rank for axis in given):
+        raise ValueError(f"its axes are {list(map(int, given))}, and its input has rank {rank}")
+    everything = [] if attrs.get("noop_with_empty_axes") else list(range(rank))
+    return [int(axis) % rank for axis in given] or everything
+
+
+def _reduce(reduce: Reduction, inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    return reduce(inputs[0], _reduced_axes(inputs, attrs), bool(attrs.get("keepdims", 1)))
+
+
+def _reduce_mean(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    convert = functools.partial(_reduce, _mean)
+    # The engine takes the mean of an image, and sums in float32 by itself.
+    is_pooling = inputs[0].ty.ndim == 4 and sorted(_reduced_axes(inputs, attrs)) in ([1, 2], [2, 3])
+    return (convert if is_pooling else in_float32(convert))(inputs, attrs)
+
+
+def _log_softmax(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    """The largest term stays out of the sum, or a confident class would come out as 0."""
+    data, rank = inputs[0], inputs[0].ty.ndim
+    is_legacy = opset_of(attrs) < 13
+    first = attrs.get("axis", 1 if is_legacy else -1) % rank
+    axes = list(range(first, rank if is_legacy else first + 1))
+    shifted = typed(op.subtract(data, op.max(data, axes, True)))
+    is_peak = typed(op.equal(shifted, like(data, 0)))
+    others = op.sum(op.where(is_peak, like(data, 0), op.exp(shifted)), axes, True)
+    ties = op.subtract(op.sum(cast(is_peak, dtype_of(data)), axes, True), like(data, 1))
+    return op.subtract(shifted, c_function("log1p", op.add(others, ties)))
+
+
+def _matmul(left: relax.Expr, right: relax.Expr) -> relax.Expr:
+    left = typed(left)
+    depth = sizes_of(left)[-1:] if isinstance(left.ty.shape, relax.ShapeExpr) else []
+    # The engine takes only a matrix on the right, and TVM would sum in 16 bits.
+    is_narrow = dtype_of(left) in ("float16", "bfloat16") and typed(right).ty.ndim != 2
+    product = op.matmul(left, right, "float32" if is_narrow else None)
+    return _unless_empty(cast(product, dtype_of(left)), depth, 0)
+
+
+def _gemm(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    def transposed(matrix: relax.Expr, flag: str) -> relax.Expr:
+        if not attrs.get(flag):
+            return matrix
+        *batch, rows, columns = range(matrix.ty.ndim)
+        return op.permute_dims(matrix, [*batch, columns, rows])
+
+    def times(tensor: relax.Expr, name: str) -> relax.Expr:
+        factor = attrs.get(name, 1)
+        return tensor if factor == 1 else op.multiply(tensor, like(inputs[0], factor))
+
+    left, right, bias = inputs[:3]
+    product = times(_matmul(transposed(left, "transA"), transposed(right, "transB")), "alpha")
+    if bias is None or attrs.get("beta") == 0:
+        return product
+    return op.add(product, times(bias, "beta"))
+
+
+def _cumulative_product(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data, axis = inputs[0], int(setting(inputs[1], "axis").item()) % inputs[0].ty.ndim
+    turn = (lambda x: op.flip(x, axis)) if attrs.get("reverse") else (lambda x: x)
+    return turn(op.cumprod(turn(data), axis, exclusive=bool(attrs.get("exclusive"))))
+
+
+def _require_constant_axis(inputs: Inputs, _: Attributes) -> None:
+    setting(inputs[1], "axis")
+
+
+_SUMS: dict[str, Reduction] = {
+    "ReduceL1": lambda data, axes, keep: _sum(op.abs(data), axes, keep),
+    "ReduceL2": _of_floats(lambda *arguments: op.sqrt(_sum_of_squares(*arguments))),
+    "ReduceLogSum": _of_floats(lambda *arguments: op.log(_sum(*arguments))),
+    "ReduceLogSumExp": _of_floats(_log_sum_exp),
+    "ReduceProd": _product,
+    "ReduceSum": _sum,
+    "ReduceSumSquare": _sum_of_squares,
+}
+
+CONVERTERS: dict[str, Converter] = {
+    **{name: in_float32(functools.partial(_reduce, reduce)) for name, reduce in _SUMS.items()},
+    "CumProd": _cumulative_product,
+    "CumSum": _require_constant_axis,
+    "Gemm": _gemm,
+    "LogSoftmax": in_float32(_log_softmax),
+    "MatMul": lambda inputs, _: _matmul(*inputs[:2]),
+    "ReduceMax": functools.partial(_reduce, _extreme(_max)),
+    "ReduceMean": _reduce_mean,
+    "ReduceMin": functools.partial(_reduce, _extreme(_min)),
+}

@@ -1,0 +1,235 @@
+"""Ops that slide a window: the padding of convolutions, and pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax, te, tirx
+
+from .operands import (
+    Attributes,
+    Converter,
+    Inputs,
+    cast,
+    compute,
+    dtype_of,
+    in_float32,
+    like,
+    output_count,
+    run_time_sizes,
+    setting,
+    sizes_of,
+    spatial_sizes,
+    typed,
+)
+
+op = relax.op
+
+
+def _spans(window: Sequence[int] | np.ndarray, attrs: Attributes) -> np.ndarray:
+    return (np.array(window) - 1) * attrs.get("dilations", 1) + 1
+
+
+def _share_out_padding(totals: np.ndarray, attrs: Attributes) -> None:
+    before = (totals + (attrs.pop("auto_pad", None) != b"SAME_UPPER")) // 2
+    attrs["pads"] = (*before.tolist(), *(totals - before).tolist())
+
+
+def spell_out_same_padding(inputs: Inputs, attrs: Attributes) -> None:
+    if attrs.get("auto_pad") not in (b"SAME_UPPER", b"SAME_LOWER"):
+        return
+    sizes, strides = spatial_sizes(inputs[0]), np.array(attrs.get("strides", 1))
+    window = attrs.get("kernel_shape") or spatial_sizes(inputs[1])
+    if window is not None and (sizes is not None or (strides == 1).all()):
+        unreached = 0 if sizes is None else (sizes - 1) % strides
+        _share_out_padding(np.maximum(0, _spans(window, attrs) - 1 - unreached), attrs)
+
+
+def _spell_out_output_shape(inputs: Inputs, attrs: Attributes) -> None:
+    if "output_shape" not in attrs:
+        return
+    sizes, window = spatial_sizes(inputs[0]), spatial_sizes(inputs[1])
+    if sizes is None or window is None:
+        raise ValueError("output_shape needs an input of known height and width")
+    extra = np.array(attrs.get("output_padding", 0))
+    full = (sizes - 1) * attrs.get("strides", 1) + _spans(window, attrs) + extra
+    totals = full - attrs.pop("output_shape")[-len(sizes) :]
+    attrs["output_padding"] = (extra + np.maximum(0, -totals)).tolist()
+    _share_out_padding(np.maximum(0, totals), attrs)
+
+
+class _Window:
+    def __init__(self, attrs: Attributes) -> None:
+        self.sizes = list(attrs["kernel_shape"])
+        rank = len(self.sizes)
+        self.strides = list(attrs.get("strides", [1] * rank))
+        self.dilations = list(attrs.get("dilations", [1] * rank))
+        self.pads = list(attrs.get("pads", [0] * 2 * rank))
+        self.before, self.after = self.pads[:rank], self.pads[rank:]
+        self.rounds_up = bool(attrs.get("ceil_mode"))
+
+    @classmethod
+    def of_pool(cls, inputs: Inputs, attrs: Attributes) -> _Window:
+        spell_out_same_padding(inputs, attrs)
+        if b"SAME" in attrs.get("auto_pad", b""):
+            raise ValueError("its auto_pad needs an input of known height and width")
+        return cls(attrs)
+
+    def pool(self, kind: str, data: relax.Expr, counts_padding: bool = False) -> relax.Expr:
+        if len(self.sizes) > 3:
+            raise ValueError("it pools more than three axes")
+        settings = self.sizes, self.strides, self.pads, self.dilations, self.rounds_up
+        return typed(
+            getattr(op.nn, f"{kind}_pool{len(self.sizes)}d")(data, *settings, counts_padding)
+        )
+
+    def reduce(self, reducer: Any, term: Callable[[list[Any]], Any], pixel: Sequence[Any]) -> Any:
+        """Over the window of an output pixel. `term` gets positions, which may be outside."""
+        steps = [te.reduce_axis((0, size)) for size in self.sizes]
+        axes = zip(pixel, self.strides, steps, self.dilations, self.before, strict=True)
+        return reducer(term([i * stride + k * gap - pad for i, stride, k, gap, pad in axes]), steps)
+
+    def sum(self, data: relax.Expr) -> relax.Expr:
+        def element(x: te.Tensor, image: Any, channel: Any, *pixel: Any) -> Any:
+            def term(at: list[Any]) -> Any:
+                value = x[(image, channel, *at)]
+                return tirx.if_then_else(_is_inside(at, x), value, tirx.const(0, x.dtype))
+
+            return self.reduce(te.sum, term, pixel)
+
+        return compute("window_sum", sizes_of(self.pool("avg", data)), element, typed(data))
+
+
+def _is_inside(at: Sequence[Any], image: te.Tensor) -> Any:
+    sizes = list(image.shape)[2:]
+    return tirx.all(*(tirx.all(i >= 0, i < size) for i, size in zip(at, sizes, strict=True)))
+
+
+def _flat_index(index: Sequence[Any], sizes: Sequence[Any]) -> Any:
+    flat = tirx.const(0, "int64")
+    for i, size in zip(index, sizes, strict=True):
+        flat = flat * size + i
+    return flat
+
+
+def _max_pool(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
+    data, window = inputs[0], _Window.of_pool(inputs, attrs)
+    maxima = window.pool("max", data)
+    if output_count(attrs) == 1:
+        return [maxima]
+    maxima = relax.BlockBuilder.current().emit(maxima)
+
+    def first_match(x: te.Tensor, peaks: te.Tensor, image: Any, channel: Any, *pixel: Any) -> Any:
+        def term(at: list[Any]) -> Any:
+            last = math.prod(x.shape) - 1  # so that a window of NaNs still points into the tensor
+            is_lower = x[(image, channel, *at)] < peaks[(image, channel, *pixel)]
+            flat = tirx.Select(is_lower, last, _flat_index((image, channel, *at), x.shape))
+            return tirx.if_then_else(_is_inside(at, x), flat, last)
+
+        return window.reduce(te.min, term, pixel)
+
+    def by_columns(indices: te.Tensor, sizes: list[Any], *index: Any) -> Any:
+        rest, backwards = indices[index], []
+        for size in reversed(sizes):
+            backwards.append(rest % size)
+            rest //= size
+        return _flat_index([rest, *backwards], [1, *reversed(sizes)])
+
+    shape = sizes_of(maxima)
+    indices = compute("max_pool_indices", shape, first_match, data, maxima)
+    if attrs.get("storage_order"):
+        indices = compute("by_columns", shape, by_columns, indices, sizes_of(data)[2:])
+    return [maxima, indices]
+
+
+def _max_unpool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data, indices, given = inputs[:3]
+    if given is None:
+        window, (batch, channels, *sizes) = _Window(attrs), sizes_of(data)
+        axes = zip(sizes, window.strides, window.sizes, window.before, window.after, strict=True)
+        shape = [batch, channels, *((n - 1) * step + k - a - b for n, step, k, a, b in axes)]
+    else:
+        shape = run_time_sizes(given)
+    zeros = op.zeros([math.prod(shape)], dtype_of(data))
+    flat = op.scatter_elements(zeros, op.reshape(indices, [-1]), op.reshape(data, [-1]))
+    return op.reshape(flat, shape)
+
+
+def _average_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data, window = inputs[0], _Window.of_pool(inputs, attrs)
+    counts_padding = bool(attrs.get("count_include_pad"))
+    if max(window.dilations) == 1:
+        return window.pool("avg", data, counts_padding)
+
+    # TVM miscounts the pixels under a dilated window.
+    def count(sizes: list[Any], *pixel: Any) -> Any:
+        def term(at: list[Any]) -> Any:
+            axes = zip(at, sizes, window.before, window.after, strict=True)
+            counted = (
+                tirx.all(i >= -before * counts_padding, i < size + after * counts_padding)
+                for i, size, before, after in axes
+            )
+            return tirx.all(*counted).astype("int32")
+
+        return window.reduce(te.sum, term, pixel)
+
+    sums = window.sum(data)
+    counts = compute("window_count", sizes_of(sums)[2:], count, sizes_of(data)[2:])
+    return op.divide(sums, cast(counts, dtype_of(data)))
+
+
+def _lp_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data, power = inputs[0], attrs.get("p", 2)
+    sums = _Window.of_pool(inputs, attrs).sum(op.power(op.abs(data), like(data, power)))
+    return op.power(sums, like(data, 1 / power))
+
+
+def _global_lp_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data, power = inputs[0], attrs.get("p", 2)
+    sums = op.sum(op.power(op.abs(data), like(data, power)), list(range(2, data.ty.ndim)), True)
+    return op.power(sums, like(data, 1 / power))
+
+
+def _columns_to_image(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    """Each pixel sums the windows that cover it."""
+    data, sizes = inputs[0], setting(inputs[1], "image shape").tolist()
+    window = _Window({**attrs, "kernel_shape": setting(inputs[2], "block shape").tolist()})
+    padded = np.array(sizes) + window.before + window.after
+    counts = ((padded - _spans(window.sizes, attrs)) // window.strides + 1).tolist()
+
+    def element(columns: te.Tensor, image: Any, channel: Any, *pixel: Any) -> Any:
+        steps, places, covers = [te.reduce_axis((0, size)) for size in window.sizes], [], []
+        for axis, (step, stride) in enumerate(zip(steps, window.strides, strict=True)):
+            start = pixel[axis] + window.before[axis] - step * window.dilations[axis]
+            places.append(start // stride)
+            covers += [start >= 0, start % stride == 0, start // stride < counts[axis]]
+        row = _flat_index([channel, *steps], [1, *window.sizes])
+        value = columns[image, row, _flat_index(places, counts)]
+        zero = tirx.const(0, columns.dtype)
+        return te.sum(tirx.if_then_else(tirx.all(*covers), value, zero), steps)
+
+    batch, rows, _ = sizes_of(data)
+    return compute("col2im", [batch, rows // math.prod(window.sizes), *sizes], element, data)
+
+
+def _scale_regions_first(inputs: Inputs, attrs: Attributes) -> None:
+    """TVM would move them by half a pixel of the image, and not of the feature map."""
+    if attrs.get("mode") == b"max":
+        raise ValueError("its mode is max, and only avg is supported")
+    inputs[1] = typed(op.multiply(inputs[1], like(inputs[1], attrs.pop("spatial_scale", 1.0))))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "AveragePool": _average_pool,
+    "Col2Im": _columns_to_image,
+    "Conv": spell_out_same_padding,
+    "ConvTranspose": _spell_out_output_shape,
+    "GlobalLpPool": in_float32(_global_lp_pool),
+    "LpPool": in_float32(_lp_pool),
+    "MaxPool": _max_pool,
+    "MaxUnpool": _max_unpool,
+    "RoiAlign": _scale_regions_first,
+}
