@@ -18,14 +18,15 @@ model(x)
 
 def check_no_copy(tensor, address_of):
     '''What the compiled function reads and writes is the caller's memory.'''
-    main, seen = model._main(), []
+    idle, seen = model._caller._idle, []
+    main = idle.pop()
     def watched(argument):
         result = main(argument)
         seen.extend(tvm_ffi.from_dlpack(one).data_ptr() for one in (argument, result))
         return result
-    model._per_thread.main = watched
+    idle.append(watched)
     result = model(tensor)
-    model._per_thread.main = main
+    idle[:] = [main]
     assert type(result) is type(tensor)
     assert seen == [address_of(tensor), address_of(result)]
     return result

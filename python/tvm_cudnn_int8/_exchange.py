@@ -1,31 +1,37 @@
-"""Passes other libraries' tensors to a model and back through DLPack, in order on one stream."""
+"""What a call needs to know of each library whose tensors it takes through DLPack."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-import tvm
 import tvm_ffi
 
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's number for the null stream
 
 
-class Exchange:
-    """For TVM's and PyTorch's tensors, whose stream tvm-ffi follows by itself."""
+class Library:
+    """For any DLPack producer. Its own streams are unknown, so a call waits for its work."""
+
+    follows_stream = False
 
     def __init__(self, kind: type) -> None:
         self._kind = kind
         self._package: Any = sys.modules.get(kind.__module__.partition(".")[0])
 
-    def dense(self, tensor: Any) -> Any:
+    def dense(self, tensor: Any, alignment: int) -> Any:
         return tensor.contiguous() if hasattr(tensor, "contiguous") else tensor
 
-    def call(self, function: Callable[..., Any], tensors: Sequence[Any], device: Any) -> Any:
-        return function(*tensors)
+    def stream(self, tensor: Any, device: Any) -> int:
+        return tvm_ffi.get_raw_stream(device)
+
+    def argument(self, tensor: Any, stream: int) -> Any:
+        """Ready for work on the stream."""
+        return tvm_ffi.from_dlpack(tensor.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM))
+
+    def loans(self, tensor: Any) -> TorchLoans | None:
+        return None
 
     def result(self, tensor: Any) -> Any:
         """Of the same kind as the caller's tensors."""
@@ -34,51 +40,66 @@ class Exchange:
         return self._package.from_dlpack(tensor)
 
 
-class _Numpy(Exchange):
-    def result(self, tensor: Any) -> Any:
-        return (
-            tensor.numpy() if isinstance(tensor, tvm.runtime.Tensor) else np.asarray(tensor.cpu())
-        )
+class _WithCurrentStream(Library):
+    """All that the library does next is behind our work on its current stream."""
+
+    follows_stream = True
+
+    def argument(self, tensor: Any, stream: int) -> Any:
+        return tensor
 
 
-class _OnStream(Exchange):
-    """For libraries that tvm-ffi does not know."""
+class TorchLoans:
+    """One call's memory, taken from PyTorch's allocator.
+
+    Results are then PyTorch's own tensors, so `record_stream` and a graph's pool hold for them.
+    """
+
+    def __init__(self, like: Any) -> None:
+        self._device = like.device
+        self._torch: Any = sys.modules["torch"]
+        self._buffers: dict[int, Any] = {}
+
+    def lend(self, size: int, *returned: int) -> int:
+        for address in returned:
+            del self._buffers[address]
+        buffer = self._torch.empty(size // 8 + 1, dtype=self._torch.int64, device=self._device)
+        self._buffers[buffer.data_ptr()] = buffer
+        return buffer.data_ptr()
+
+    def own(self, result: Any) -> Any:
+        buffer = self._buffers.get(result.data_ptr())
+        if buffer is None:  # an input, or one of the model's constants
+            return result.clone()
+        return buffer.view(result.dtype).as_strided(result.shape, result.stride())
+
+
+class _Torch(_WithCurrentStream):
+    def dense(self, tensor: Any, alignment: int) -> Any:
+        tensor = tensor.contiguous()
+        return tensor.clone() if tensor.data_ptr() % alignment else tensor
 
     def stream(self, tensor: Any, device: Any) -> int:
-        return tvm_ffi.get_raw_stream(device)
+        return self._package.cuda.current_stream(device.index).cuda_stream
 
-    def finish(self, device: Any, stream: int) -> None:
-        """The library does not know of our work, and could reuse an input's memory under it."""
-        device.sync(stream)
-
-    def call(self, function: Callable[..., Any], tensors: Sequence[Any], device: Any) -> Any:
-        if device == tvm.cpu():
-            return function(*tensors)
-        stream = self.stream(tensors[0], device)
-        ordered = [
-            tensor
-            if isinstance(tensor, tvm_ffi.Tensor)
-            else tvm_ffi.from_dlpack(tensor.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM))
-            for tensor in tensors
-        ]
-        with tvm_ffi.use_raw_stream(device, stream):
-            results = function(*ordered)
-        self.finish(device, stream)
-        return results
+    def loans(self, tensor: Any) -> TorchLoans:
+        return TorchLoans(tensor)
 
 
-class _Cupy(_OnStream):
-    def dense(self, tensor: Any) -> Any:
-        return self._package.ascontiguousarray(tensor)
+class _Cupy(_WithCurrentStream):
+    def dense(self, tensor: Any, alignment: int) -> Any:
+        usable = tensor.flags.c_contiguous and not tensor.data.ptr % alignment
+        return tensor if usable else tensor.copy()
 
     def stream(self, tensor: Any, device: Any) -> int:
         return self._package.cuda.get_current_stream(device.index).ptr
 
-    def finish(self, device: Any, stream: int) -> None:
-        pass  # all that CuPy does next is behind our work on the stream
+    def argument(self, tensor: Any, stream: int) -> Any:
+        # Left alone, CuPy would order the default stream after its own, and so end a capture.
+        return tvm_ffi.from_dlpack(tensor.__dlpack__(stream=-1))
 
 
-class _Jax(_OnStream):
+class _Jax(Library):
     def stream(self, tensor: Any, device: Any) -> int:
         """JAX has no current stream. This is the one that it keeps for other libraries."""
         (owner,) = tensor.devices()
@@ -92,21 +113,20 @@ _BY_PACKAGE = {
     "cupy": _Cupy,
     "jax": _Jax,
     "jaxlib": _Jax,
-    "numpy": _Numpy,
-    "torch": Exchange,
-    "tvm": Exchange,
-    "tvm_ffi": Exchange,
+    "torch": _Torch,
+    "tvm": _WithCurrentStream,
+    "tvm_ffi": _WithCurrentStream,
 }
 
 
-def exchange_for(data: Any) -> Exchange:
-    kind: Any = type(data)
-    return _exchange_for_kind(kind)
+def library_of(tensor: Any) -> Library:
+    kind: Any = type(tensor)
+    return _library_of_kind(kind)
 
 
 @functools.cache
-def _exchange_for_kind(kind: type) -> Exchange:
+def _library_of_kind(kind: type) -> Library:
     for base in kind.__mro__:
         if known := _BY_PACKAGE.get(base.__module__.partition(".")[0]):
             return known(base)
-    return _OnStream(kind) if hasattr(kind, "__dlpack__") else _Numpy(kind)
+    return Library(kind)

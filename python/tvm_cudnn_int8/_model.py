@@ -6,7 +6,6 @@ import functools
 import os
 import shutil
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,10 +13,10 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm.runtime.vm import VirtualMachine
 
 from . import _runtime
-from ._exchange import exchange_for
+from ._calls import GpuCaller, HostCaller, map_results, memory_errors
+from ._exchange import library_of
 from ._native import query, saved_report
 from ._options import given_options, options
 from ._ptx import imports_packer
@@ -26,6 +25,7 @@ from ._report import Report
 from ._signature import Input, bind_arguments, check_named_sizes
 from ._targets import OLDEST_ARCH, parse_device
 
+_TVM_ALIGNMENT = 64  # what TVM's kernels assume of a tensor's address
 NEEDS_GPU = (
     "this library has ops that TVM compiled for CUDA, so it needs a GPU. "
     'For the CPU, compile the model with device="cpu" (--device cpu)'
@@ -69,7 +69,6 @@ class Model:
         self._file = None if file is None else os.open(file, os.O_RDONLY)
         if self._file is not None:
             weakref.finalize(self, os.close, self._file)
-        self._per_thread = threading.local()
         metadata = self._query("metadata")
         self._report = saved_report(metadata["report"], [self._program])
         self._inputs = [Input.from_dict(spec) for spec in metadata["inputs"]]
@@ -81,23 +80,19 @@ class Model:
         return self._report
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        main = self._main()
+        caller = self._caller
         given = bind_arguments(self._inputs, positional, named)
         single = bool(given) and all(map(Input.lacks_batch_axis, self._inputs, given))
         if single:
             given = [data[None] for data in given]
-        arguments = list(map(self._to_device, self._inputs, given))
-        if len(arguments) > 1:
-            check_named_sizes(self._inputs, arguments)
-        exchange = exchange_for(given[0] if given else np.empty(0))
-        convert = exchange.result
-
-        def convert_all(result: Any) -> Any:
-            if not hasattr(result, "__dlpack__"):
-                return tuple(map(convert_all, result))
-            return convert(result)[0] if single and result.shape[:1] == (1,) else convert(result)
-
-        return convert_all(exchange.call(main, arguments, self._device))
+        with memory_errors():
+            tensors = list(map(self._checked, self._inputs, given))
+            if len(tensors) > 1:
+                check_named_sizes(self._inputs, tensors)
+            results = caller(tensors)
+        if single:
+            return map_results(lambda one: one[0] if one.shape[:1] == (1,) else one, results)
+        return results
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a library that carries our runtime. If that fails, an older file stays whole."""
@@ -137,15 +132,15 @@ class Model:
             )
         return tvm.runtime.Executable(self._module).jit()
 
-    def _main(self) -> Callable[..., Any]:
-        # A VM has one call stack. The weights and the tuned engine are shared.
-        if not hasattr(self._per_thread, "main"):
-            self._per_thread.main = VirtualMachine(self._runnable, self._device)["main"]
-        return self._per_thread.main
+    @functools.cached_property
+    def _caller(self) -> HostCaller:
+        if self._device == tvm.cpu():
+            return HostCaller(self._runnable)
+        return GpuCaller(self._runnable, self._program, self._device)
 
-    def _to_device(self, spec: Input, data: Any) -> Any:
+    def _checked(self, spec: Input, data: Any) -> Any:
         if isinstance(data, np.ndarray) or not hasattr(data, "__dlpack__"):
-            return tvm.runtime.tensor(spec.from_host(data), self._device)
+            return spec.from_host(data)
         spec.check(str(data.dtype).rpartition(".")[2], tuple(data.shape))
         kind, index = data.__dlpack_device__()
         if (kind, index or 0) != (self._device.dlpack_device_type(), self._device.index):
@@ -153,4 +148,4 @@ class Model:
                 f"input {spec.name!r} is on {getattr(data, 'device', 'another device')}, "
                 f"and the model is on {self._device}: move it there, or pass a numpy array"
             )
-        return exchange_for(data).dense(data)
+        return library_of(data).dense(data, _TVM_ALIGNMENT if self._report.declined else 1)

@@ -1,4 +1,4 @@
-"""Times a model's calls through TVM's VM, on inputs that are already on its device."""
+"""Times a model's calls, on inputs that are already on its device."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ def describe_device(model: Model) -> str:
 
 def time_model(model: Model, batch: int | None, profile: bool = False) -> dict[str, Any]:
     """Throughput is of calls that follow each other without a wait; latency waits for each."""
-    main, device, random = model._main(), model._device, np.random.default_rng(0)
+    device, random = model._device, np.random.default_rng(0)
     inputs = [tvm.runtime.tensor(_random_input(s, batch, random), device) for s in model._inputs]
 
     def seconds_per_call(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
-            main(*inputs)
+            model(*inputs)
         device.sync()
         return (time.perf_counter() - start) / calls
 

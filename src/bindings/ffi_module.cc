@@ -5,24 +5,14 @@
 #include <tvm/ffi/extra/module.h>
 #include <tvm/ffi/function.h>
 
+#include "bindings/ffi_errors.h"
+#include "bindings/ffi_streams.h"
 #include "bindings/loaded_program.h"
-#include "support/error.h"
 
 namespace ci8 {
 namespace {
 
 namespace ffi = tvm::ffi;
-
-template <class Body>
-auto Translated(Body body) {
-  try {
-    return body();
-  } catch (const UsageError& error) {
-    throw ffi::Error("ValueError", error.what(), "");
-  } catch (const OutOfMemory& error) {
-    throw ffi::Error("MemoryError", error.what(), "");
-  }
-}
 
 // The options in force where the program is compiled or loaded.
 Settings CurrentSettings() {
@@ -34,8 +24,6 @@ Settings CurrentSettings() {
   };
   return settings;
 }
-
-CUstream StreamOf(int device) { return static_cast<CUstream>(TVMFFIEnvGetStream(kDLCUDA, device)); }
 
 template <class T, class As = T>
 std::vector<As> CastAll(ffi::PackedArgs arguments) {
@@ -59,7 +47,7 @@ class ProgramModule final : public ffi::ModuleObj {
     if (const auto region = program_.FindRegion(name)) {
       return ffi::Function::FromPacked([self, region](ffi::PackedArgs arguments, ffi::Any*) {
         const auto tensors = CastAll<DLTensor*, const DLTensor*>(arguments);
-        Translated([&] { self->program_.Run(*region, tensors, StreamOf); });
+        Translated([&] { self->Run(*region, tensors); });
       });
     }
     if (const auto query = program_.FindQuery(name)) {
@@ -67,11 +55,21 @@ class ProgramModule final : public ffi::ModuleObj {
         *result = Translated([&] { return LoadedProgram::Ask(*query, CastAll<int>(arguments)); });
       });
     }
-    return std::nullopt;
+    return FindStreamFunction(name, memory_);
   }
 
  private:
+  void Run(size_t region, const std::vector<const DLTensor*>& tensors) {
+    try {
+      program_.Run(region, tensors, CurrentStream);
+    } catch (const OutOfMemory&) {
+      if (!memory_->FreeIdle()) throw;
+      program_.Run(region, tensors, CurrentStream);
+    }
+  }
+
   LoadedProgram program_;
+  const std::shared_ptr<cuda::StreamMemory> memory_ = std::make_shared<cuda::StreamMemory>();
 };
 
 ffi::Module LoadProgram(ffi::Bytes bytes) {
@@ -85,6 +83,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
     const std::string loader = "ffi.Module.load_from_bytes." + KindOf(version);
     if (ffi::Function::GetGlobal(loader)) continue;
     ffi::Function::SetGlobal(loader, ffi::Function::FromTyped(LoadProgram));
+    ServeKernelWorkspaces();
     KeepThisLibraryLoaded();
   }
 }

@@ -25,13 +25,9 @@ Instance::Instance(const Region& region, int batch, Toolchain& toolchain, CUdevi
     spans.push_back(stage.task.span);
     workspace_size = std::max(workspace_size, stage.runner->workspace_size());
   }
-  const ArenaPlan plan = PlanArena(region, spans, batch);
-  arena_size_ = plan.size + workspace_size;
+  plan_ = PlanArena(region, spans, batch);
+  arena_size_ = plan_.size + workspace_size;
   arena_ = cuda::Allocate(arena_size_);
-  for (size_t i = 0; i < region.tensors.size(); ++i) {
-    if (region.tensors[i].in_arena()) memory_.tensors[i] = arena_.get() + plan.offsets[i];
-  }
-  memory_.workspace = arena_.get() + plan.size;
 }
 
 Instance::~Instance() {
@@ -41,7 +37,11 @@ Instance::~Instance() {
   cuda::Driver().cuThreadExchangeStreamCaptureMode(&mode);
 }
 
-void Instance::Bind(const std::vector<CUdeviceptr>& arguments) {
+void Instance::Bind(const std::vector<CUdeviceptr>& arguments, CUdeviceptr arena) {
+  for (size_t i = 0; i < region_.tensors.size(); ++i) {
+    if (region_.tensors[i].in_arena()) memory_.tensors[i] = arena + plan_.offsets[i];
+  }
+  memory_.workspace = arena + plan_.size;
   auto argument = arguments.begin();
   for (const Port& port : region_.inputs) memory_.tensors[port.tensor] = *argument++;
   for (const Port& port : region_.outputs) memory_.tensors[port.tensor] = *argument++;
@@ -92,11 +92,14 @@ void Instance::Repoint() {
 }
 
 void Instance::Run(const std::vector<CUdeviceptr>& arguments, CUstream stream, bool capturing) {
-  Bind(arguments);
   if (capturing) {
     captured_by_caller_ = true;
+    const auto arena = captured_arenas_.Take(arena_size_, toolchain_.device().ordinal(), stream);
+    Bind(arguments, arena->address);
     return LaunchAll(stream);
   }
+  if (captured_by_caller_) captured_arenas_.FreeIdle();
+  Bind(arguments, arena_.get());
   CI8_CUDA(cuStreamWaitEvent, stream, finished_.get(), 0);
   try {
     if (graph_.executable.get()) {

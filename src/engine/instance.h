@@ -3,7 +3,9 @@
 #include <string>
 #include <vector>
 
+#include "cuda/stream_memory.h"
 #include "engine/tuner.h"
+#include "program/arena.h"
 
 namespace ci8 {
 
@@ -16,7 +18,7 @@ class Instance {
   ~Instance();
 
   int batch() const { return batch_; }
-  // A graph of the caller's holds our arena's addresses.
+  // A graph of the caller's holds our kernels and weights.
   bool captured_by_caller() const { return captured_by_caller_; }
 
   // `arguments` are the inputs, then the outputs.
@@ -34,7 +36,7 @@ class Instance {
     std::vector<CUgraphNode> nodes;
   };
 
-  void Bind(const std::vector<CUdeviceptr>& arguments);
+  void Bind(const std::vector<CUdeviceptr>& arguments, CUdeviceptr arena);
   void LaunchStage(size_t index, Queue& queue);
   void LaunchAll(CUstream stream);
   std::vector<CUdeviceptr> AddressesOf(const Edge& edge) const;
@@ -46,8 +48,11 @@ class Instance {
   Toolchain& toolchain_;
   std::vector<Stage> stages_;
   std::vector<Edge> edges_;
+  ArenaPlan plan_;
   int64_t arena_size_;
   cuda::Buffer arena_;
+  // The caller may replay its graphs at any time, so each has an arena of its own.
+  cuda::StreamMemory captured_arenas_;
   Memory memory_;
   CapturedGraph graph_;
   // Runs share the arena, so each waits for the last, whichever stream that was on.
