@@ -13,7 +13,8 @@ import numpy as np
 import onnxruntime
 
 import tvm_cudnn_int8 as ci8
-from tvm_cudnn_int8._images import Preprocessor, find_photos, open_photo
+from tvm_cudnn_int8._images import Preprocessor
+from tvm_cudnn_int8._photo_files import find_photos, open_photo
 
 BATCH = 8
 
@@ -37,7 +38,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     preprocess = Preprocessor(224, 224, 3, channels_first=True)
-    paths, _ = find_photos(arguments.folder)
+    paths, _ = find_photos([arguments.folder])
     images = np.stack([preprocess(open_photo(path)) for path in paths])
     open_model = ci8.load if arguments.int8.suffix == ".so" else ci8.compile
     logits = in_batches(open_model(arguments.int8, device=arguments.device), images)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -175,5 +176,7 @@ def test_demo_without_the_hub(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     printed = run_python(code, tmp_path, TVM_CUDNN_INT8_TACTICS="stem,mma", **offline)
     assert "seeded random weights" in printed and "53 of 53" in printed and "Latency" in printed
+    shares = [float(share) for share in re.findall(r"([\d.]+)%  class", printed)]
+    assert len(shares) == 5 and 0 < sum(shares) < 100.3
     assert ("There is no GPU" in printed) != tvm.cuda(0).exist
     assert (tmp_path / "resnet50_int8.so").stat().st_size > 25e6

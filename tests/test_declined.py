@@ -7,6 +7,7 @@ from tvm import relax
 import tvm_cudnn_int8 as ci8
 from support.net import Net
 from support.running import assert_meets_contract
+from tvm_cudnn_int8._reasons import Cause
 
 
 def integers(net, x):
@@ -30,30 +31,42 @@ def cubic_resize(net, x):
 
 
 CASES = [
-    (constant_part, "one of its parts is a constant"),
-    (outer_product, "the result's shape"),
-    (shift_by_channel, "differs between channels"),
-    (cubic_resize, "its method is cubic"),
-    (lambda net, x: net.concat([x, x], 0), "batch axis"),
-    (lambda net, x: net.softmax(x, 0), "batch axis"),
-    (lambda net, x: net.slice(x, N=(-1, -9, -1)), "batch axis"),
-    (lambda net, x: net.transpose(net.reshape(x, 2, 60), [1, 0, 2]), "batch axis"),
-    (lambda net, x: net.add(x, net.floats((2, 6, 1, 1))), "batch axis"),
-    (lambda net, x: net.add(x, net.input(net.floats((1, 6, 4, 5)))), "batch axis"),
-    (lambda net, x: net.pad(x, C=(1, 0), W=(0, 1)), "both the first axis"),
-    (lambda net, x: net.binary("divide", 1, net.add(x, 9)), "not a constant"),
-    (lambda net, x: net.multiply(integers(net, x), integers(net, x)), "two tensors of integers"),
-    (lambda net, x: net.cast(x, "float64"), "float64"),
+    (constant_part, "one of its parts is a constant", Cause.FORM),
+    (outer_product, "the result's shape", Cause.FORM),
+    (shift_by_channel, "differs between channels", Cause.FORM),
+    (cubic_resize, "its method is cubic", Cause.FORM),
+    (lambda net, x: net.concat([x, x], 0), "batch axis", Cause.BATCH_AXIS),
+    (lambda net, x: net.softmax(x, 0), "batch axis", Cause.BATCH_AXIS),
+    (lambda net, x: net.slice(x, N=(-1, -9, -1)), "batch axis", Cause.BATCH_AXIS),
+    (
+        lambda net, x: net.transpose(net.reshape(x, 2, 60), [1, 0, 2]),
+        "batch axis",
+        Cause.BATCH_AXIS,
+    ),
+    (lambda net, x: net.add(x, net.floats((2, 6, 1, 1))), "batch axis", Cause.BATCH_AXIS),
+    (
+        lambda net, x: net.add(x, net.input(net.floats((1, 6, 4, 5)))),
+        "batch axis",
+        Cause.BATCH_AXIS,
+    ),
+    (lambda net, x: net.pad(x, C=(1, 0), W=(0, 1)), "both the first axis", Cause.FORM),
+    (lambda net, x: net.binary("divide", 1, net.add(x, 9)), "not a constant", Cause.NOT_CONSTANT),
+    (
+        lambda net, x: net.multiply(integers(net, x), integers(net, x)),
+        "two tensors of integers",
+        Cause.FORM,
+    ),
+    (lambda net, x: net.cast(x, "float64"), "float64", Cause.DTYPE),
 ]
 
 
-@pytest.mark.parametrize(("build", "reason"), CASES)
-def test_declined_form(build, reason):
+@pytest.mark.parametrize(("build", "reason", "cause"), CASES)
+def test_declined_form(build, reason, cause):
     net = Net()
     y = build(net, net.features(6, 4, 5))
     model = ci8.compile(net.module(y), device="cpu")
     (declined,) = model.report.declined
-    assert reason in declined.reason
+    assert reason in declined.reason and declined.cause is cause
     assert model.report.convs_offloaded == model.report.regions == 1
     assert_meets_contract(model(*net.arrays), y.value, roundings=0)
 

@@ -8,6 +8,7 @@ import tvm
 
 from support.commands import command_runner
 from support.processes import run_python
+from tvm_cudnn_int8._doctor import Finding
 
 # A driver for CUDA 12.2, with one card.
 OLD_DRIVER = """
@@ -41,6 +42,16 @@ def test_says_what_was_found_and_where(doctor, tmp_path):
     assert found["Cache"]["path"] == str(tmp_path)
     assert all(bool(one["problem"]) == bool(one["fix"]) for one in found.values())
     assert ("No problems" in doctor("doctor")) == tvm.cuda(0).exist
+
+
+def test_only_strict_fails_on_a_problem(doctor, tmp_path, monkeypatch):
+    (tmp_path / "v1").mkdir()
+    (tmp_path / "v1").chmod(0o777)
+    doctor("doctor")
+    doctor("doctor --strict", status=1)
+    doctor("doctor --strict --json", status=1)
+    monkeypatch.setattr("tvm_cudnn_int8.cli.doctor.examine", lambda: [Finding("TVM", "0.27")])
+    doctor("doctor --strict")
 
 
 @pytest.mark.gpu

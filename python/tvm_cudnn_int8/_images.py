@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from ._memory import require_memory
+from ._photo_files import open_photo
 from ._signature import Input
-from ._terminal import track
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -20,45 +20,6 @@ WHOLE_PHOTO_MODES = ("stretch", "letterbox")
 _CROP_FRACTION = 224 / 256
 _LETTERBOX_GREY = (114, 114, 114)
 _BICUBIC = Image.Resampling.BICUBIC
-
-
-def open_photo(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I"):  # converting 16 bits would clip them
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("RGBA" if upright.mode == "P" else upright.mode).convert("RGB")
-    except (FileNotFoundError, PermissionError):
-        raise
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path} cannot be read as an image: {error}") from None
-
-
-def _files_under(folder: Path) -> Iterator[Path]:
-    """Follows links to folders, and enters each folder once."""
-    entered = set()
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        subfolders.sort()
-        if os.path.realpath(parent) in entered:
-            subfolders.clear()
-            continue
-        entered.add(os.path.realpath(parent))
-        yield from (Path(parent, name) for name in sorted(names))
-
-
-def _is_photo(path: Path) -> bool:
-    try:
-        return path.is_file() and open_photo(path) is not None
-    except (ValueError, PermissionError):
-        return False
-
-
-def find_photos(folder: Path) -> tuple[list[Path], int]:
-    """The photos in a folder and its subfolders, and the number of other files."""
-    files = list(_files_under(folder))
-    photos = [path for path in track(files, "Finding photos") if _is_photo(path)]
-    return photos, len(files) - len(photos)
 
 
 @dataclass(frozen=True)
@@ -87,6 +48,9 @@ class Preprocessor:
                 f"resize is 'stretch', 'letterbox' or a short side of at least {side}, "
                 f"not {self.resize!r}"
             )
+        # Normalizing holds two copies of float64.
+        size = self.height * self.width * self.channels
+        require_memory(16 * size, f"a photo of {self.width} by {self.height}")
 
     @classmethod
     def for_inputs(cls, inputs: Sequence[Input], **settings: Any) -> Preprocessor:
@@ -120,8 +84,11 @@ class Preprocessor:
         left, top = (photo.width - width) / 2, (photo.height - height) / 2
         return photo.resize(size, _BICUBIC, (left, top, left + width, top + height))
 
+    def open(self, source: Path | Image.Image) -> np.ndarray:
+        return self(open_photo(source))
+
     def __call__(self, photo: Image.Image) -> np.ndarray:
-        """One image, without a batch axis."""
+        """Of an RGB photo, without a batch axis."""
         photo, mean, std = self._fit(photo), np.array(self.mean), np.array(self.std)
         if self.channels == 1:
             photo, mean, std = photo.convert("L"), mean.mean(), std.mean()

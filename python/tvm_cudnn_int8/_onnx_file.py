@@ -1,27 +1,13 @@
-"""Reads ONNX models and their parts, with plain messages for the usual accidents."""
+"""Reads and sets the parts of an ONNX model."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from ._signature import Input
-
-
-def load_onnx(path: Path) -> onnx.ModelProto:
-    try:
-        model = onnx.load(path, format="protobuf")
-    except DecodeError:
-        raise ValueError(f"{path} is not an ONNX model, or is cut short") from None
-    except onnx.checker.ValidationError as error:
-        raise ValueError(f"{path} lacks its external data: {error}") from None
-    if not model.graph.output or not model.opset_import:
-        raise ValueError(f"{path} is not an ONNX model, or is cut short")
-    return model
 
 
 def graph_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import tvm_ffi
 
+from ._elf import is_whole
 from ._native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, settings
 
 
@@ -69,10 +70,14 @@ def require_library(path: Path) -> None:
     if path.is_dir() or not is_elf(path):
         raise ValueError(f"{path} is not a compiled library")
     with _mapped(path) as data:
+        if not is_whole(data):
+            raise ValueError(f"{path} is a library that is cut short or damaged: copy it again")
         if data.find(b"__tvm_dev_mblob") >= 0:
             raise ValueError(f"{path} was built by TVM 0.19: load it there, with load_module")
 
 
 def is_elf(path: Path) -> bool:
+    if path.is_fifo():  # opening it would wait for a writer
+        return False
     with path.open("rb") as file:
         return file.read(4) == b"\x7fELF"

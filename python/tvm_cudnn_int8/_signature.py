@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from ._memory import require_memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Input:
         array = np.asarray(data)
         if array.dtype.kind == "f" and self.dtype.startswith("float"):
             array = array.astype(self.dtype, copy=False)
+        elif not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder())
         self.check(str(array.dtype), array.shape)
         return np.require(array, requirements=["C", "ALIGNED"])
 
@@ -64,6 +69,14 @@ class Input:
             and getattr(data, "ndim", 0) > 0
             and self._accepts((1, *data.shape))
         )
+
+
+def require_batch_memory(inputs: Sequence[Input], batch: int) -> None:
+    """Before a batch is made on the host."""
+    for spec in inputs:
+        sizes = [batch, *(size for size in (spec.shape or ())[1:] if isinstance(size, int))]
+        width = np.dtype(spec.dtype).itemsize
+        require_memory(math.prod(sizes) * width, f"input {spec.name!r} at batch {batch}")
 
 
 def check_named_sizes(inputs: Sequence[Input], tensors: Sequence[Any]) -> None:

@@ -11,17 +11,34 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._plugin import tvm_has_relay
+from .common import with_three_channels
 from .output import printable
 
 _COMMANDS = ("demo", "quantize", "compare", "compile", "run", "inspect", "bench", "cache", "doctor")
 _NEED_RELAX = ("demo", "compile", "run", "inspect", "bench")
+_EXPECTED = ValueError, OSError, RuntimeError, MemoryError, ImportError
+_LONGEST_ERROR = 1000
 
 
 def _show_warning(message: Warning | str, *_details: Any, **_more: Any) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr)
 
 
-def _run(argv: Sequence[str] | None) -> None:
+def _one_line(error: Exception) -> str:
+    text = " ".join(filter(None, map(str.strip, str(error).splitlines())))
+    if len(text) > _LONGEST_ERROR:  # TVM and the linker put the cause at either end
+        text = f"{text[: _LONGEST_ERROR // 2]} ... {text[-_LONGEST_ERROR // 2 :]}"
+    if isinstance(error, MemoryError) and not text:
+        return "there is not enough memory"
+    if text and isinstance(error, _EXPECTED):
+        return text
+    return (
+        f"unexpected {type(error).__name__}: {text}. If no file is damaged, this is a bug: "
+        "PYTHONDEVMODE=1 shows where"
+    )
+
+
+def _run(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="tvm-cudnn-int8", description="Run quantized CNNs on NVIDIA GPUs with Apache TVM."
     )
@@ -31,23 +48,24 @@ def _run(argv: Sequence[str] | None) -> None:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.configure(command)
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(with_three_channels(argv))
     if arguments.command in _NEED_RELAX and tvm_has_relay():
         raise ValueError(f"{arguments.command} needs apache-tvm. With TVM 0.19, use relay.build")
-    arguments.run(arguments)
+    return arguments.run(arguments) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            _run(argv)
+            return _run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, RuntimeError, MemoryError, ImportError) as error:
-        print(f"error: {printable(error)}", file=sys.stderr)
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        print(f"error: {printable(_one_line(error))}", file=sys.stderr)
         return 1
-    return 0

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tvm_cudnn_int8 as ci8
 
 from .._replacing import check_destination
+from .._signature import require_batch_memory
 from .._terminal import announce
 from . import common
 from .output import megabytes, on_terminal, print_json, print_table, say, write_page
@@ -95,9 +96,10 @@ def run(arguments: argparse.Namespace) -> None:
     from .._timing import describe_device, time_model
 
     if arguments.html:
-        check_destination(arguments.html)
+        check_destination(arguments.html, arguments.model)
     results = []
     for batch, model in zip(arguments.batch, _models(arguments), strict=True):
+        require_batch_memory(model._inputs, batch or 1)
         announce(f"Timing batch {batch}..." if batch else "Timing...")
         results.append(time_model(model, batch, arguments.profile))
         results[-1]["device"] = describe_device(model)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -81,9 +82,30 @@ def add_photo_options(parser: argparse.ArgumentParser) -> None:
             type=float,
             nargs=3,
             metavar=("R", "G", "B"),
-            help="normalizes pixels that run from 0 to 1 (default: ImageNet's)",
+            help="normalizes pixels that run from 0 to 1; one number stands for all three "
+            "(default: ImageNet's)",
         )
     photos.add_argument("--bgr", action="store_true", help="put blue first, after normalizing")
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def with_three_channels(argv: Sequence[str]) -> list[str]:
+    """Repeats a lone mean or deviation. A flag of any length would swallow a model's name."""
+    words: list[str] = []
+    for word in argv:
+        words += word.split("=", 1) if word.startswith(("--mean=", "--std=")) else [word]
+    for index in reversed(range(len(words))):
+        numbers = list(itertools.takewhile(_is_number, words[index + 1 : index + 3]))
+        if words[index] in ("--mean", "--std") and len(numbers) == 1:
+            words[index + 1 : index + 2] = numbers * 3
+    return words
 
 
 def photo_settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -114,9 +136,11 @@ def open_model(path: Path, input_shapes: dict[str, list[int]], device: str | Non
     return ci8.load(path, device=device)
 
 
-def format_classes(logits: np.ndarray, labels: Sequence[str] | None = None) -> str:
+def format_classes(
+    scores: np.ndarray, labels: Sequence[str] | None = None, form: str = "9.3f"
+) -> str:
     """The five highest scores of one image."""
     lines = []
-    for index in np.argsort(-logits.astype(np.float64), kind="stable")[:5]:
-        lines.append(f"  {logits[index]:9.3f}  {labels[index] if labels else f'class {index}'}")
+    for index in np.argsort(-scores.astype(np.float64), kind="stable")[:5]:
+        lines.append(f"  {scores[index]:{form}}  {labels[index] if labels else f'class {index}'}")
     return "\n".join(lines)

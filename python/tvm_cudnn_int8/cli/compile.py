@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tvm_cudnn_int8 as ci8
 
+from .._replacing import check_destination
 from . import common
 from .output import say
 
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    check_destination(arguments.output, arguments.model)
     shapes = dict(arguments.input_shape)
     model = ci8.compile(
         arguments.model, arguments.target, device=arguments.device, input_shapes=shapes

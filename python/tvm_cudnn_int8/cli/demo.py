@@ -13,8 +13,11 @@ from PIL import Image, ImageOps
 
 import tvm_cudnn_int8 as ci8
 
-from .._images import Preprocessor, open_photo
+from .._images import Preprocessor
+from .._photo_files import open_photo
+from .._replacing import check_destination
 from . import common
+from .output import say
 
 _REPOSITORY = "microsoft/resnet-50"
 _CALIBRATION_PHOTOS = (
@@ -75,15 +78,21 @@ def _calibration_batches(folder: Path) -> Iterator[dict[str, np.ndarray]]:
         yield {"images": np.stack([_PREPROCESS(view) for view in views])}
 
 
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max())
+    return weights / weights.sum()
+
+
 def run(arguments: argparse.Namespace) -> None:
     import tvm
 
     from .._resnet50 import build_resnet50, checkpoint_parameters, seeded_parameters
     from .._timing import describe_device, time_model
 
+    check_destination(arguments.output)
     folder = _photo_folder()
     photo = arguments.photo or folder / "chelsea.png"
-    image = _PREPROCESS(open_photo(photo))[None]
+    image = _PREPROCESS.open(photo)[None]
 
     print(f"Getting {_REPOSITORY}...", flush=True)
     checkpoint, labels = _download() or (None, None)
@@ -100,6 +109,6 @@ def run(arguments: argparse.Namespace) -> None:
     if not tvm.cuda(0).exist:
         print("There is no GPU here, so the CPU reference runs that library.")
         model = ci8.load(arguments.output, device="cpu")
-    print(f"\n{photo.name}\n{common.format_classes(model(image)[0], labels)}\n", flush=True)
+    say(f"\n{photo.name}\n{common.format_classes(_softmax(model(image)[0]), labels, '9.1%')}\n")
     milliseconds = time_model(model, 1)["milliseconds"]
     print(f"Latency at batch 1 on {describe_device(model)}: {milliseconds:.3f} ms")

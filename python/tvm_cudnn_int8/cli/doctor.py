@@ -5,21 +5,17 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from .._doctor import examine
+from .._doctor import Finding, examine
 from . import common
 from .output import print_json, print_table, say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_json(parser)
+    parser.add_argument("--strict", action="store_true", help="exit with 1 if there is a problem")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    findings = list(examine())
-    problems = [finding for finding in findings if finding.problem]
-    if arguments.json:
-        print_json({"ok": not problems, "findings": list(map(dataclasses.asdict, findings))})
-        return
+def _print(findings: list[Finding], problems: list[Finding]) -> None:
     print_table(
         ("Part", "State", "Found", "From"),
         (
@@ -31,3 +27,13 @@ def run(arguments: argparse.Namespace) -> None:
         say(f"\n{finding.name}: {finding.problem}\n  Fix: {finding.fix}")
     if not problems:
         say("\nNo problems were found.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    findings = list(examine())
+    problems = [finding for finding in findings if finding.problem]
+    if arguments.json:
+        print_json({"ok": not problems, "findings": list(map(dataclasses.asdict, findings))})
+    else:
+        _print(findings, problems)
+    return 1 if problems and arguments.strict else 0

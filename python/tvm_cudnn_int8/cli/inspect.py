@@ -6,14 +6,17 @@ import argparse
 from typing import Any
 
 from .._native import query, saved_report
-from .._report import summary
+from .._report import Report, counted, first_few, group_declined, summary
 from .._signature import Input
 from . import common
 from .output import megabytes, on_terminal, print_json, print_table, say
 
+_LISTED_UNASKED = 30  # layers; more would push the verdict off the screen
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model_or_library(parser)
+    parser.add_argument("--layers", action="store_true", help="list every layer, however many")
     common.add_json(parser)
 
 
@@ -33,13 +36,16 @@ def _layer(layer: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _totals(regions: list[dict[str, Any]]) -> str:
+    layers = counted(sum(len(region["layers"]) for region in regions), "layer")
+    constants = megabytes(sum(region["constant_bytes"] for region in regions))
+    arena = megabytes(sum(region["arena_bytes_per_image"] for region in regions))
+    return f"{layers}, {constants} of constants, {arena} of arena an image"
+
+
 def _print_region(index: int, region: dict[str, Any]) -> None:
     layers = region["layers"]
-    say(
-        f"\nRegion {index}: {len(layers)} layers, "
-        f"{megabytes(region['constant_bytes'])} of constants, "
-        f"{megabytes(region['arena_bytes_per_image'])} of arena an image"
-    )
+    say(f"\nRegion {index}: {_totals([region])}")
     if not on_terminal():
         say("\n".join(f"  {layer['name']}\n      {layer['signature']}" for layer in layers))
         return
@@ -52,12 +58,21 @@ def _print_region(index: int, region: dict[str, Any]) -> None:
     )
 
 
-def _print_declined(declined: list[dict[str, str]]) -> None:
-    say("Left to TVM:" if declined else "Nothing is left to TVM.")
-    by_reason: dict[tuple[str, str, str], list[str]] = {}
-    for node in declined:
-        by_reason.setdefault((node["op"], node["reason"], node["advice"]), []).append(node["name"])
-    rows = [(", ".join(dict.fromkeys(names)), *key) for key, names in by_reason.items()]
+def _print_regions(regions: list[dict[str, Any]], all_layers: bool) -> None:
+    count = sum(len(region["layers"]) for region in regions)
+    if all_layers or count <= _LISTED_UNASKED:
+        for index, region in enumerate(regions):
+            _print_region(index, region)
+        return
+    say(f"\nIn all: {_totals(regions)}. --layers lists them.")
+
+
+def _print_declined(report: Report) -> None:
+    say("Left to TVM:" if report.declined else "Nothing is left to TVM.")
+    rows = [
+        (first_few(names), node.op, node.reason, node.cause.advice)
+        for node, names in group_declined(report)
+    ]
     if rows and on_terminal():
         print_table(("Nodes", "Op", "Reason", "What to do"), rows)
         return
@@ -90,9 +105,9 @@ def run(arguments: argparse.Namespace) -> None:
         details = {"declined": declined, "inputs": metadata["inputs"], "region_details": regions}
         print_json({**report.to_dict(), **details})
         return
+    say(summary(report))
+    _print_declined(report)
+    say()
     for spec in map(Input.from_dict, metadata["inputs"]):
         say(f"Input {spec.name}: {spec}")
-    for index, region in enumerate(regions):
-        _print_region(index, region)
-    say(f"\n{summary(report)}")
-    _print_declined(declined)
+    _print_regions(regions, arguments.layers)

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._arrays import holds_arrays, read_arrays, save_arrays
-from .._images import Preprocessor, find_photos, open_photo
+from .._arrays import check_holds, holds_arrays, read_arrays, save_arrays
+from .._images import Preprocessor
+from .._photo_files import Skipped, describe_skipped, find_photos, none_found
+from .._replacing import check_destination
+from .._signature import require_batch_memory
 from . import common
-from .output import say
+from .output import print_json, say
 
 if TYPE_CHECKING:
     from .._model import Model
@@ -25,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, metavar="Y.npy|Y.npz", help="where to save the result"
     )
+    common.add_json(parser)
     common.add_device(parser)
     common.add_photo_options(parser)
 
@@ -33,45 +39,106 @@ def _flatten(result: Any) -> list[np.ndarray]:
     return [x for part in result for x in _flatten(part)] if isinstance(result, tuple) else [result]
 
 
-def _photos_in(paths: list[Path]) -> list[Path]:
-    photos = [one for path in paths for one in (find_photos(path)[0] if path.is_dir() else [path])]
-    if not photos:
-        raise ValueError(f"{paths[0]} holds no photos")
-    return photos
+def _join(parts: tuple[np.ndarray, ...], batch: int, count: int) -> np.ndarray:
+    """One output of every call, with a row for each of `count` samples."""
+    if len(parts) == 1 and count == batch:
+        return parts[0]
+    if len({part.shape for part in parts}) == 1:
+        if parts[0].shape[:1] == (batch,):
+            return np.concatenate(parts)[:count]
+        if batch == 1:
+            return np.stack(parts)
+    raise ValueError(
+        f"an output of shape {list(parts[-1].shape)} at batch {batch} has no row for each sample, "
+        f"so several calls cannot be joined: give {batch} at a time"
+    )
 
 
-def _run_on_photos(model: Model, arguments: argparse.Namespace) -> list[np.ndarray]:
-    preprocess = Preprocessor.for_inputs(model._inputs, **common.photo_settings(arguments))
-    paths = arguments.input
-    batch = model._inputs[0].fixed_batch or min(len(paths), _PHOTOS_PER_CALL)
+def _run_in_batches(
+    model: Model, read: Callable[[slice], list[np.ndarray]], count: int, batch: int
+) -> list[np.ndarray]:
+    require_batch_memory(model._inputs, batch)
     results = []
-    for start in range(0, len(paths), batch):
-        images = np.stack([preprocess(open_photo(path)) for path in paths[start : start + batch]])
+    for start in range(0, count, batch):
         # A short last batch is filled up, which also spares tuning for its size.
-        results.append(_flatten(model(np.resize(images, (batch, *images.shape[1:])))))
-    return [np.concatenate(parts)[: len(paths)] for parts in zip(*results, strict=True)]
+        arrays = read(slice(start, start + batch))
+        results.append(_flatten(model(*(np.resize(x, (batch, *x.shape[1:])) for x in arrays))))
+    return [_join(parts, batch, count) for parts in zip(*results, strict=True)]
+
+
+def _run_on_photos(model: Model, paths: list[Path], settings: dict[str, Any]) -> list[np.ndarray]:
+    preprocess = Preprocessor.for_inputs(model._inputs, **settings)
+
+    def read(part: slice) -> list[np.ndarray]:
+        return [np.stack([preprocess.open(path) for path in paths[part]])]
+
+    batch = model._inputs[0].fixed_batch or min(len(paths), _PHOTOS_PER_CALL)
+    return _run_in_batches(model, read, len(paths), batch)
+
+
+def _run_on_arrays(model: Model, path: Path) -> list[np.ndarray]:
+    """A model whose batch is fixed takes any number of samples, in several calls."""
+    arrays = list(read_arrays(path, model._inputs).values())
+    # For each input: the model's batch, and the number of samples if it has the axis for them.
+    sizes = {
+        (spec.fixed_batch, len(array) if spec.shape and array.ndim == len(spec.shape) else 0)
+        for spec, array in zip(model._inputs, arrays, strict=True)
+    }
+    batch, count = sizes.pop() if len(sizes) == 1 else (None, 0)
+    if not batch or count in (0, batch):
+        return _flatten(model(*arrays))
+    return _run_in_batches(model, lambda part: [array[part] for array in arrays], count, batch)
+
+
+def _print(outputs: dict[str, np.ndarray], photos: list[Path], is_saved: bool) -> None:
+    first, *others = outputs.values()
+    if photos and not others and first.ndim == 2 and len(first) == len(photos):
+        for path, scores in zip(photos, first, strict=True):
+            say(f"{path}\n{common.format_classes(scores)}")
+        return
+    for row, path in enumerate(photos):
+        say(f"Row {row}: {path}")
+    for name, array in outputs.items():
+        say(f"{name}: {array.dtype}{list(array.shape)}")
+        if not is_saved:
+            say(np.array2string(array, threshold=64))
+
+
+def _find_photos(paths: list[Path]) -> tuple[list[Path], list[Skipped]]:
+    """None if the input is a file of arrays."""
+    if any(map(holds_arrays, paths)):
+        if len(paths) > 1:
+            raise ValueError("give one .npy or .npz file, or any number of photos")
+        return [], []
+    photos, skipped = find_photos(paths)
+    if not photos:
+        raise none_found(paths[0], "photos", skipped)
+    if skipped:
+        warnings.warn(describe_skipped(skipped, len(photos)), stacklevel=1)
+    return photos, skipped
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.output:
+        check_destination(arguments.output, arguments.model)
     model = common.open_model(arguments.model, dict(arguments.input_shape), arguments.device)
-    photos = not any(map(holds_arrays, arguments.input))
+    if arguments.output:
+        check_holds(arguments.output, len(model._output_names))
+    photos, skipped = _find_photos(arguments.input)
     if photos:
-        arguments.input = _photos_in(arguments.input)
-        results = _run_on_photos(model, arguments)
-    elif len(arguments.input) == 1:
-        results = _flatten(model(**read_arrays(arguments.input[0], model._inputs)))
+        results = _run_on_photos(model, photos, common.photo_settings(arguments))
     else:
-        raise ValueError("give one .npy or .npz file, or any number of photos")
+        results = _run_on_arrays(model, arguments.input[0])
     names = model._output_names or [f"output{index}" for index in range(len(results))]
     outputs = dict(zip(names, results, strict=True))
-
     if arguments.output:
         save_arrays(outputs, arguments.output)
-    if photos and len(results) == 1 and results[0].ndim == 2:
-        for path, logits in zip(arguments.input, results[0], strict=True):
-            say(f"{path}\n{common.format_classes(logits)}")
+    if not arguments.json:
+        _print(outputs, photos, arguments.output is not None)
         return
-    for name, array in outputs.items():
-        say(f"{name}: {array.dtype}{list(array.shape)}")
-        if not arguments.output:
-            say(np.array2string(array, threshold=64))
+    described = [
+        {"name": name, "shape": array.shape, "dtype": str(array.dtype)}
+        for name, array in outputs.items()
+    ]
+    left_out = [{"path": str(path), "reason": reason} for path, reason in skipped]
+    print_json({"outputs": described, "files": list(map(str, photos)), "skipped_files": left_out})

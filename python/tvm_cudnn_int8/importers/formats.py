@@ -5,17 +5,21 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
-import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import onnx
+from google.protobuf.message import DecodeError
 
-from .._onnx_file import load_onnx, set_input_shapes
+from .._onnx_file import set_input_shapes
+from .._replacing import scratch_folder
+from .limits import check_sizes
+from .tidy import tidy
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -36,11 +40,23 @@ _CONVERTED = {
 }
 _BY_SUFFIX = {".tflite": "tflite", ".keras": "keras", ".h5": "keras", ".pt2": "pt2"}
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+# What people take for a model, by how its file starts.
+_NOT_MODELS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not a model: run `git lfs pull`",
+    rb"(?i)\s*<(!doctype|html)": "a web page, not a model: download the raw file",
+    rb"\x1f\x8b\x08": "compressed with gzip: unpack it",
+    rb"\x7fELF": "a compiled library, and this needs the model that it came from",
+    rb".{4}ORTM": "in onnxruntime's own format: give the ONNX model that it came from",
+    rb'.{4}\0{4}\{"': "a safetensors file, which has weights but no network: export it to ONNX",
+}
 
 
 def _format_of_archive(path: Path) -> str:
-    with zipfile.ZipFile(path) as archive:
-        names = {name.rpartition("/")[2] for name in archive.namelist()}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.rpartition("/")[2] for name in archive.namelist()}
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        raise ValueError(f"{path} is an archive that is damaged or cut short") from None
     if "archive_format" in names or "serialized_exported_program.json" in names:
         return "pt2"
     if "data.pkl" in names:
@@ -56,20 +72,36 @@ def _format_of(path: Path) -> str:
         if not any((path / name).is_file() for name in _SAVED_MODEL_FILES):
             raise ValueError(f"{path} is a folder with no saved_model.pb, not a model")
         return "saved_model"
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is a pipe or a device: save the model to a file")
     with path.open("rb") as stream:
         head = stream.read(32)
-    if head.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{path} is a Git LFS pointer, not a model: run `git lfs pull`")
+    if not head:
+        raise ValueError(f"{path} is empty")
+    for start, description in _NOT_MODELS.items():
+        if re.match(start, head, re.DOTALL):
+            raise ValueError(f"{path} is {description}")
     if path.name in _SAVED_MODEL_FILES:
         return "saved_model"
     if head[4:8] == b"TFL3":
         return "tflite"
-    if head.startswith(b"PK") and zipfile.is_zipfile(path):
+    if head.startswith(b"PK\3\4"):
         return _format_of_archive(path)
     # ONNX files are sometimes named .pb too. They start with their version, which is field 1.
     if path.suffix.lower() == ".pb" and not head.startswith(b"\x08"):
         return "frozen_graph"
     return _BY_SUFFIX.get(path.suffix.lower(), "onnx")
+
+
+def _load_onnx(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output or not model.opset_import:
+        raise ValueError(f"{path} is not an ONNX model, or is cut short")
+    tidy(model, path)
+    return model
 
 
 def _convert(path: Path, form: str, shapes: Shapes) -> onnx.ModelProto:
@@ -82,8 +114,8 @@ def _convert(path: Path, form: str, shapes: Shapes) -> onnx.ModelProto:
         )
     script = Path(__file__).parent / "scripts" / f"from_{extra.name}.py"
     sizes = json.dumps({name: list(map(int, shape)) for name, shape in shapes.items()})
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "model.onnx")
+    with scratch_folder() as folder:
+        result = folder / "model.onnx"
         done = subprocess.run(
             [sys.executable, script, path.absolute(), result, form, sizes],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
@@ -91,7 +123,7 @@ def _convert(path: Path, form: str, shapes: Shapes) -> onnx.ModelProto:
             capture_output=True,
         )
         if done.returncode == 0:
-            return load_onnx(result)
+            return _load_onnx(result)
     last_lines = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
     reason = "".join(last_lines) if done.returncode > 0 else f"signal {-done.returncode}"
     raise ValueError(f"{path} cannot be read as {description}: {reason}")
@@ -103,7 +135,7 @@ def _load(path: Path, shapes: Shapes) -> onnx.ModelProto:
         from .tflite import load_tflite
 
         return load_tflite(path)
-    return load_onnx(path) if form == "onnx" else _convert(path, form, shapes)
+    return _load_onnx(path) if form == "onnx" else _convert(path, form, shapes)
 
 
 def read_model(
@@ -113,9 +145,11 @@ def read_model(
     if isinstance(source, onnx.ModelProto):
         model = onnx.ModelProto()
         model.CopyFrom(source)
+        tidy(model, None)
     elif isinstance(source, str | os.PathLike):
         model = _load(Path(source), input_shapes or {})
     else:
         raise TypeError(f"a model is a path, an ONNX model or a Relax module, not {type(source)}")
     set_input_shapes(model, input_shapes or {})
+    check_sizes(model)
     return model

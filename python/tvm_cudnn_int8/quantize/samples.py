@@ -14,8 +14,9 @@ import numpy as np
 from PIL import Image
 
 from .._arrays import read_arrays
-from .._images import Preprocessor, find_photos, open_photo
-from .._signature import Input
+from .._images import Preprocessor
+from .._photo_files import Skipped, describe_skipped, find_photos, has_photo_suffix, none_found
+from .._signature import Input, require_batch_memory
 from .._terminal import track
 
 Feeds = dict[str, np.ndarray]
@@ -26,18 +27,23 @@ class Samples:
     inputs: Sequence[Input]
     count: int
     read: Callable[[], Iterator[Feeds]]  # gives each sample, with no batch axis
-    skipped: int = 0
+    skipped_files: Sequence[Skipped] = ()
+
+    @property
+    def skipped(self) -> int:
+        return len(self.skipped_files)
 
     @property
     def batch_size(self) -> int:
         return self.inputs[0].fixed_batch or 1
 
     def describe_skipped(self) -> str:
-        return f"Skipped {self.skipped} of {self.skipped + self.count} files, which are not images."
+        return describe_skipped(self.skipped_files, self.count)
 
     def batches(self, description: str) -> Iterator[Feeds]:
         """A short last batch repeats its samples."""
         size = self.batch_size
+        require_batch_memory(self.inputs, size)
         group = []
         for index, sample in enumerate(track(self.read(), description, self.count), 1):
             group.append(sample)
@@ -50,11 +56,14 @@ class Samples:
                 group.clear()
 
 
-def _as_array(data: Any) -> np.ndarray:
+def _as_array(data: Any, inputs: Sequence[Input], photos: Mapping[str, Any]) -> np.ndarray:
+    if isinstance(data, str | os.PathLike | Image.Image):
+        source = data if isinstance(data, Image.Image) else Path(data)
+        return Preprocessor.for_inputs(inputs, **photos).open(source)
     return np.asarray(data.detach().cpu() if hasattr(data, "detach") else data)
 
 
-def _by_name(item: Any, inputs: Sequence[Input]) -> Feeds:
+def _by_name(item: Any, inputs: Sequence[Input], **photos: Any) -> Feeds:
     """One sample or a batch, as a batch."""
     names = [spec.name for spec in inputs]
     if not isinstance(item, Mapping):
@@ -62,7 +71,7 @@ def _by_name(item: Any, inputs: Sequence[Input]) -> Feeds:
         item = dict(zip(names, item if isinstance(item, tuple | list) else [item], strict=False))
     if not set(names) <= set(item):
         raise ValueError(f"the model's inputs are {names}, and a sample has {list(item)}")
-    arrays = {name: _as_array(item[name]) for name in names}
+    arrays = {name: _as_array(item[name], inputs, photos) for name in names}
     for spec in inputs:
         if arrays[spec.name].ndim == (len(spec.shape) - 1 if spec.shape else 0):
             arrays[spec.name] = arrays[spec.name][None]
@@ -93,42 +102,44 @@ def _from_iterable(items: Iterable[Any], inputs: Sequence[Input], **photos: Any)
 
     weakref.finalize(read, spool.close)
     for item in items:
-        if isinstance(item, str | os.PathLike):
-            item = open_photo(Path(item))
-        if isinstance(item, Image.Image):
-            item = Preprocessor.for_inputs(inputs, **photos)(item.convert("RGB"))
-        for sample in _split(_by_name(item, inputs)):
+        for sample in _split(_by_name(item, inputs, **photos)):
             count += 1
             for array in sample.values():
                 np.save(spool, array, allow_pickle=False)
     return Samples(inputs, count, read)
 
 
-def _from_folder(folder: Path, inputs: Sequence[Input], **photos: Any) -> Samples:
+def _from_photos(sources: Sequence[Path], inputs: Sequence[Input], **photos: Any) -> Samples:
     preprocess = Preprocessor.for_inputs(inputs, **photos)
-    paths, skipped = find_photos(folder)
+    paths, skipped = find_photos(sources)
 
     def read() -> Iterator[Feeds]:
-        return ({inputs[0].name: preprocess(open_photo(path))} for path in paths)
+        return ({inputs[0].name: preprocess.open(path)} for path in paths)
 
     return Samples(inputs, len(paths), read, skipped)
 
 
+def _are_paths(source: Any) -> bool:
+    is_list = isinstance(source, list | tuple) and len(source) > 0
+    return is_list and all(isinstance(item, str | os.PathLike) for item in source)
+
+
 def open_samples(source: Any, inputs: Sequence[Input], **photos: Any) -> Samples:
-    """`photos` are the settings of a Preprocessor."""
+    """`photos` are the settings of a Preprocessor. A list may mix photos and their folders."""
     if not inputs:
         raise ValueError("the model has no inputs")
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    if path and path.is_dir():
-        samples = _from_folder(path, inputs, **photos)
-    elif path or isinstance(source, Mapping) or hasattr(source, "shape"):
-        arrays = _by_name(read_arrays(path, inputs) if path else source, inputs)
+    if path and (path.is_dir() or has_photo_suffix(path)):
+        samples = _from_photos([path], inputs, **photos)
+    elif _are_paths(source):
+        samples = _from_photos(list(map(Path, source)), inputs, **photos)
+    elif path or isinstance(source, Mapping | Image.Image) or hasattr(source, "shape"):
+        arrays = _by_name(read_arrays(path, inputs) if path else source, inputs, **photos)
         samples = Samples(inputs, _length(arrays), lambda: _split(arrays))
     elif isinstance(source, Iterable):
         samples = _from_iterable(source, inputs, **photos)
     else:
         raise TypeError(f"samples are a path, arrays or an iterable, not {type(source)}")
     if samples.count == 0:
-        others = f", only {samples.skipped} files that are not images" if samples.skipped else ""
-        raise ValueError(f"{path or 'the calibration data'} holds no samples{others}")
+        raise none_found(path or "the calibration data", "samples", samples.skipped_files)
     return samples
