@@ -13,6 +13,7 @@ import tvm_cudnn_int8 as ci8
 from support.net import Net
 from support.processes import run_python
 from support.streams import Cupy, Jax, Numpy, Torch, Tvm, split_net
+from tvm_cudnn_int8._runtime import modules_in
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +29,8 @@ def case():
     with ci8.options(tactics=["mma"]):
         model = ci8.compile(net.module(y))
     assert model.report.regions == 2
-    assert "TVMBackendAllocWorkspace" in model._module.inspect_source("ll")
+    (host_code,) = (one for one in modules_in(model._module) if one.kind == "llvm")
+    assert "TVMBackendAllocWorkspace" in host_code.inspect_source("ll")
     model(*net.arrays)
     return model, *([np.roll(a, shift, 0) for shift in range(8)] for a in (*net.arrays, y.value))
 

@@ -37,10 +37,10 @@ class HostCaller:
 
     @contextlib.contextmanager
     def _main(self) -> Iterator[Callable[..., Any]]:
-        try:
+        main = None
+        with contextlib.suppress(IndexError):
             main = self._idle.pop()
-        except IndexError:
-            main = self._new_main()
+        main = main or self._new_main()
         try:
             yield main
         finally:
@@ -68,7 +68,8 @@ class GpuCaller(HostCaller):
     def _new_main(self) -> Callable[..., Any]:
         def load() -> Callable[..., Any]:
             # It holds only TVM's constants, which a pool would hand on while kernels read them.
-            return VirtualMachine(self._module, self._device, {self._device: "naive"})["main"]
+            allocators = {self._device: VirtualMachine.NAIVE_ALLOCATOR}
+            return VirtualMachine(self._module, self._device, allocators)["main"]
 
         # They are copied on the default stream, which this waits for.
         return self._call(self._device.index, [0], None, True, load)
