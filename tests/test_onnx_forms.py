@@ -63,6 +63,21 @@ RESIZES = {
     "of channels": (13, IMAGE, "y = Resize(x, , s)", scales(1, 2, 2, 2)),
     "of bytes": (13, "uint8[n,2,5,7] x", "y = Resize(x, , s)", scales(1, 1, 1.5, 1.5)),
     "of an open image": (13, "float[n,2,h,w] x", "y = Resize(x, , s)", scales(1, 1, 2, 2)),
+    **{
+        f"of an open image, {settings}": (
+            *(19, "float[n,2,h,w] x", f"y = Resize<{settings}>(x, , s)", scales(1, 1, 0.5, 1.7)),
+        )
+        for settings in [
+            'nearest_mode="round_prefer_ceil"',
+            'mode="linear", coordinate_transformation_mode="align_corners"',
+            'mode="cubic", coordinate_transformation_mode="pytorch_half_pixel"',
+        ]
+    },
+    "by computed scales": (
+        *(10, "float[n,2,h,w] x, float[n,2,9,4] z"),
+        "a = Shape(x) b = Shape(z) c = Cast<to=1>(a) d = Cast<to=1>(b) s = Div(d, c)"
+        "y = Resize(x, s)",
+    ),
     "to another's size": (
         *(13, "float[n,2,4,4] x, float[n,2,h,w] z"),
         't = Shape(z) y = Resize<mode="linear">(x, , , t)',
@@ -155,6 +170,8 @@ OTHERS = {
     ),
     "sum of nothing": (17, "float[none,4] x", "y = ReduceSum(x, t)", ints("t", 0)),
     "integer power": (17, "int64[n,6] x, int64[6] z", "a = Add(x, k) y = Pow(a, z)", ints("k", -2)),
+    "float16 Atan": (17, "float16[n,6] x", "y = Atan(x)"),
+    "float16 grid": (17, "float16[n,2,4,4] x, float16[n,3,3,2] z", "y = GridSample(x, z)"),
     "float16 Elu": (17, "float16[n,6] x", "y = Elu(x)"),
     "float16 mean of many": (*(17, "float16[n,9000] x", "a = Abs(x) y = ReduceMean<axes=[1]>(a)"),),
     "a branch that cannot run": (
@@ -318,6 +335,15 @@ def test_refusal_is_one_line_that_names_the_node_and_the_cause(cause, capfd):
     with pytest.raises(ValueError, match=f"^cannot import node 'here' .*{cause}.*\\Z"):
         ci8.compile(parse(*REFUSALS[cause]), device="cpu")
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_failure_after_the_import_names_its_node():
+    body = (
+        """a = Neg(x) b = Greater(a, x) [here] c = ScatterND<reduction="add">(b, i, b) y = Not(c)"""
+    )
+    model = parse(18, "float[2] x", body, "int64[2,1] i = {1, 0}")
+    with pytest.raises(ValueError, match=r"^TVM cannot compile node 'here': .+\Z"):
+        ci8.compile(model, device="cpu")
 
 
 def test_an_attribute_that_no_converter_reads_is_refused(monkeypatch):

@@ -46,6 +46,7 @@ def compile(
         input_shapes: shapes by input name, in place of those that a model file states.
     """
     from .importers import import_model
+    from .importers.culprit import compile_naming_failures
     from .relax.partition import partition
 
     target = cuda_target(target)
@@ -54,7 +55,7 @@ def compile(
     with _options_for(device):
         if executor_in_force() == "reference":
             target = tvm.target.Target("llvm")
-        executable = tvm.compile(partition(mod, target.kind.name), target)
+        executable = compile_naming_failures(partition(mod, target.kind.name), target)
     return Model(executable.mod, device, arch=arch)
 
 

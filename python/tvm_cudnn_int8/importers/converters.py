@@ -11,7 +11,16 @@ import math
 import numpy as np
 from tvm import relax
 
-from .onnx_ops import arithmetic, movement, normalization, quantization, reductions, resize, windows
+from .onnx_ops import (
+    arithmetic,
+    movement,
+    normalization,
+    quantization,
+    reductions,
+    resize,
+    sampling,
+    windows,
+)
 from .onnx_ops.operands import Attributes, Converter, Inputs, are_known, constant, literal, opset_of
 
 
@@ -101,6 +110,7 @@ CONVERTERS: dict[str, Converter] = {
     **quantization.CONVERTERS,
     **reductions.CONVERTERS,
     **resize.CONVERTERS,
+    **sampling.CONVERTERS,
     **windows.CONVERTERS,
     "Clip": _clip,
     "HardSigmoid": _hard_sigmoid,

@@ -10,13 +10,13 @@ import onnx
 import onnx.inliner
 import tvm
 from tvm import relax
-from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
+from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map
 
 from .._onnx_file import standard_opset
 from ..relax.partition import NAMES_ATTRIBUTE
 from .converters import CONVERTERS
 from .function_bodies import expand_function_bodies
-from .onnx_ops.operands import as_tensor, constant
+from .onnx_ops.operands import as_tensor, by_tvm, constant
 from .qoperator import expand_qoperators
 from .refusals import Refusal, WatchedAttributes, cause_of, refusal
 from .simplify import simplify
@@ -96,9 +96,7 @@ class _Importer(ONNXGraphImporter):
         attrs = WatchedAttributes(self._parse_attr(given) | {"tvm_custom": facts})
         result = CONVERTERS[op](operands, attrs) if op in CONVERTERS else None
         if result is None:
-            while operands and operands[-1] is None:
-                operands.pop()
-            result = self._convert_operator(op, onnx_input(operands), attrs, self.opset)
+            result = by_tvm(op)(operands, attrs)
             attrs.require_all_read(op, self.opset)
             if isinstance(getattr(result, "ty", None), relax.TupleType) and not _is_sequence(op):
                 result = result if isinstance(result, relax.Tuple) else self.bb.emit(result)

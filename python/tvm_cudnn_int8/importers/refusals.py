@@ -26,11 +26,17 @@ def refusal(node: onnx.NodeProto, cause: str) -> Refusal:
     return Refusal(f"cannot import node {name!r} ({op}): {cause}")
 
 
-def cause_of(error: Exception, inputs: Iterable[Any] = ()) -> str:
-    """A ValueError is written for users. For any other, the operands may tell them more."""
+def plain_text(error: Exception) -> str:
+    """In one short line, without the parts of TVM's messages that speak of its own source."""
     text = re.sub(r"# Metadata omitted.*|Check failed: .*?(is false|\) ):", "", str(error))
     text = re.sub(r"^In ir\.Op\(.*\), (?=the )", "", text, flags=re.DOTALL)
-    text = textwrap.shorten(text, 240, placeholder=" ...")
+    text = re.sub(r'ir\.Op\(.*?name="(.*?)".*', r"\1", text)
+    return textwrap.shorten(text, 240, placeholder=" ...")
+
+
+def cause_of(error: Exception, inputs: Iterable[Any] = ()) -> str:
+    """A ValueError is written for users. For any other, the operands may tell them more."""
+    text = plain_text(error)
     if isinstance(error, ValueError | NotImplementedError) and text:
         return text
     operands = ", ".join(str(x.ty).removeprefix("R.") for x in inputs if hasattr(x, "ty"))

@@ -23,7 +23,7 @@ _SETTINGS = (
     "mode",
     "nearest_mode",
 )
-_LONGEST_AXIS = 2**13
+LONGEST_AXIS = 2**13
 
 
 def _matrix(
@@ -84,8 +84,8 @@ def resize_by_matrices(
         needed = [axis] if by_scale or policy == b"stretch" else amounts
         if not all(isinstance(n, int | float) for i in needed for n in (shape[i], amounts[i])):
             raise ValueError("in this form the sizes of the axes that it resizes must be known")
-        if shape[axis] > _LONGEST_AXIS:
-            raise ValueError(f"in this form it resizes axes of at most {_LONGEST_AXIS} elements")
+        if shape[axis] > LONGEST_AXIS:
+            raise ValueError(f"in this form it resizes axes of at most {LONGEST_AXIS} elements")
         width, beside = 1, type(amount)(1)
         if not by_scale and policy != b"stretch":
             # The axis that sets the ratio goes beside it.

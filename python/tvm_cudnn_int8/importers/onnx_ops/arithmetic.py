@@ -16,6 +16,7 @@ from .operands import (
     Converter,
     Inputs,
     are_known,
+    by_tvm,
     cast,
     constant,
     dtype_of,
@@ -150,6 +151,17 @@ def _thresholded_relu(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     return op.where(op.greater(data, like(data, attrs.get("alpha", 1.0))), data, like(data, 0))
 
 
+def _sign(inputs: Inputs, _: Attributes) -> relax.Expr | None:
+    is_unsigned = dtype_of(inputs[0]).startswith("u")
+    return op.minimum(inputs[0], like(inputs[0], 1)) if is_unsigned else None
+
+
+def _shrink(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    if is_float(inputs[0]):
+        return None
+    return cast(by_tvm("Shrink")([cast(inputs[0], "float64")], attrs), dtype_of(inputs[0]))
+
+
 def _in_pairs(pairwise: Callable[..., relax.Expr], inputs: Inputs, _: Attributes) -> Any:
     """TVM stacks the operands, and reduces the stack."""
     if are_known(*inputs):
@@ -179,9 +191,11 @@ def _dropout(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
 
 
 _BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Sub", "Xor")
+_ONLY_WIDE = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan")
 
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(_BROADCASTING, _align_legacy_broadcast),
+    **{name: in_float32(by_tvm(name)) for name in _ONLY_WIDE},
     "BitShift": _bit_shift,
     "Cast": _name_cast_type,
     "Celu": in_float32(_celu),
@@ -198,6 +212,8 @@ CONVERTERS: dict[str, Converter] = {
     "PRelu": _prelu,
     "Pow": _power,
     "Selu": in_float32(_selu),
+    "Shrink": _shrink,
+    "Sign": _sign,
     "Sum": functools.partial(_in_pairs, op.add),
     "ThresholdedRelu": _thresholded_relu,
 }

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import relax, te, tirx
+from tvm.relax.frontend.onnx import onnx_frontend
 
 from ...relax.block_graph import describe
 
@@ -145,8 +146,21 @@ def elementwise(name: str, element: Callable[..., Any], *tensors: relax.Expr) ->
     return builder.emit_te(kernel, *map(typed, tensors), primfunc_name_hint=name)
 
 
+def by_tvm(op: str) -> Converter:
+    """TVM's own converter, for one of ours to build on."""
+
+    def convert(inputs: Inputs, attrs: Attributes) -> Any:
+        count = max((index + 1 for index, x in enumerate(inputs) if x is not None), default=0)
+        stock = onnx_frontend._get_convert_map()[op].get_converter(opset_of(attrs))
+        given = onnx_frontend.onnx_input(inputs[:count])
+        result = stock(relax.BlockBuilder.current(), given, attrs, [{}, {}])
+        return typed(result) if isinstance(result, relax.Expr) else result
+
+    return convert
+
+
 def in_float32(convert: Converter) -> Converter:
-    """For an op whose sums or powers would overflow in 16 bits."""
+    """For an op that would overflow in 16 bits, or that TVM has only for wider floats."""
 
     def widened(inputs: Inputs, attrs: Attributes) -> Any:
         dtype = dtype_of(inputs[0])

@@ -174,11 +174,12 @@ def _conv_integer(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     data, weights, zero_point, weight_zero_point = inputs[:4]
     axes = data.ty.ndim - 2
     spell_out_same_padding(inputs, attrs)
-    if not are_known(weights, weight_zero_point):
-        raise ValueError("its weights and their zero point must be constant")
     if b"SAME" in attrs.get("auto_pad", b""):
         raise ValueError("its auto_pad needs an input of known height and width")
-    weights = _widened(weights, weight_zero_point, [-1, *[1] * (axes + 1)])
+    by_filter = [-1, *[1] * (axes + 1)]
+    weights = _widened(weights, weight_zero_point, by_filter)
+    if not are_known(weight_zero_point):
+        weights = op.subtract(weights, op.reshape(cast(weight_zero_point, "int32"), by_filter))
     pads = attrs.get("pads", [0] * 2 * axes)
 
     def convolve(data: relax.Expr, pads: Sequence[int]) -> relax.Expr:
@@ -187,6 +188,8 @@ def _conv_integer(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 
     if are_known(zero_point):
         return convolve(_widened(data, zero_point, ()), pads)
+    if not are_known(weights):
+        return convolve(op.subtract(cast(data, "int32"), cast(zero_point, "int32")), pads)
     if any(pads):
         # Bytes wrap, so this leaves the image as it was, in a border of the zero point.
         widths = [0, 0, 0, 0, *np.reshape(pads, (2, -1)).T.ravel().tolist()]

@@ -118,6 +118,14 @@ def _reduce_mean(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     return (convert if is_pooling else in_float32(convert))(inputs, attrs)
 
 
+def _softmax(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    if opset_of(attrs) < 13:
+        return None
+    return in_float32(lambda inputs, _: op.nn.softmax(inputs[0], attrs.get("axis", -1)))(
+        inputs, attrs
+    )
+
+
 def _log_softmax(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     """The largest term stays out of the sum, or a confident class would come out as 0."""
     data, rank = inputs[0], inputs[0].ty.ndim
@@ -188,4 +196,5 @@ CONVERTERS: dict[str, Converter] = {
     "ReduceMax": functools.partial(_reduce, _extreme(_max)),
     "ReduceMean": _reduce_mean,
     "ReduceMin": functools.partial(_reduce, _extreme(_min)),
+    "Softmax": _softmax,
 }

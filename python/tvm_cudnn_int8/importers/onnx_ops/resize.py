@@ -7,18 +7,22 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from ..resize_matrices import resize_by_matrices
+from ..resize_matrices import LONGEST_AXIS, resize_by_matrices
 from .operands import (
     Attributes,
     Converter,
     Inputs,
+    as_tensor,
+    cast,
     constant,
     literal,
     opset_of,
     run_time_sizes,
     setting,
     sizes_of,
+    typed,
 )
+from .sampling import LEGACY, resample
 
 op = relax.op
 
@@ -65,33 +69,6 @@ def _is_given(expr: relax.Expr | None) -> bool:
     return expr is not None and (array is None or array.size > 0)
 
 
-def _resize_modern(inputs: Inputs, attrs: Attributes) -> relax.Expr:
-    data, region, scales, sizes = inputs[:4]
-    before = sizes_of(data)
-    axes = [axis % len(before) for axis in attrs.get("axes", range(len(before)))]
-    by_sizes = _is_given(sizes)
-    given = run_time_sizes(sizes) if by_sizes else setting(scales, "scales").tolist()
-    amounts, after = dict(zip(axes, given, strict=True)), list(before)
-    if by_sizes and constant(sizes) is None and not isinstance(sizes, relax.ShapeExpr):
-        return _resize_to_computed_sizes(data, amounts, attrs)
-    if (
-        by_sizes
-        and len(before) > 2
-        and (_is_same(1, amounts.get(0)) or not isinstance(before[0], int))
-    ):
-        amounts.pop(0, None)  # the batch that it was exported with
-    for axis, amount in amounts.items():
-        after[axis] = amount if by_sizes else _scaled(before[axis], amount)
-    crops = attrs.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
-    if _is_plain(attrs) and all(size is not None for size in after):
-        if all(map(_is_same, before, after)):
-            return data
-        if (image := _resize_image(data, after, attrs)) is not None:
-            return image
-    corners = setting(region, "region").reshape(2, -1).T.tolist() if crops else []
-    return resize_by_matrices(data, before, amounts, dict(zip(axes, corners, strict=False)), attrs)
-
-
 def _is_plain(attrs: Attributes) -> bool:
     return (
         not attrs.get("antialias")
@@ -100,42 +77,94 @@ def _is_plain(attrs: Attributes) -> bool:
     )
 
 
+def _require_batch_and_channels_kept(before: list[Any], after: list[Any]) -> None:
+    """Each call checks it. The layers that follow need to know their channels."""
+    builder = relax.BlockBuilder.current()
+    builder.match_cast(relax.ShapeExpr(after[:2]), relax.ShapeType(before[:2]))
+
+
 def _resize_to_computed_sizes(
     data: relax.Expr, sizes: dict[int, Any], attrs: Attributes
 ) -> relax.Expr:
-    """It is taken to be of images with the channels first, and each call checks that."""
     before = sizes_of(data)
     after = [sizes.get(axis, size) for axis, size in enumerate(before)]
     image = _resize_image(data, [*before[:2], *after[2:]], attrs) if _is_plain(attrs) else None
     if image is None:
         raise ValueError("in this form its sizes must be constant, not given at run time")
-    builder = relax.BlockBuilder.current()
-    builder.match_cast(relax.ShapeExpr(after[:2]), relax.ShapeType(before[:2]))
+    _require_batch_and_channels_kept(before, after)
     return image
 
 
-def _resize_legacy(data: relax.Expr, scales: list[float], attrs: Attributes) -> relax.Expr:
+def _resize_by_open_scales(
+    data: relax.Expr, scales: relax.Expr, axes: list[int], attrs: Attributes
+) -> relax.Expr:
+    """For scales, or sizes of the input, that only a call tells."""
+    before, known = sizes_of(data), constant(scales)
+    if not _is_plain(attrs) or (known is None and len(before) < 3):
+        raise ValueError("in this form its scales and the sizes of its input must be constant")
+    sizes = cast(as_tensor(typed(relax.ShapeExpr([before[axis] for axis in axes]))), "float32")
+    counts = run_time_sizes(cast(op.multiply(sizes, scales), "int64"))
+    after = list(before)
+    for position, axis in enumerate(axes):
+        if known is not None and known[position] == 1:
+            continue
+        after[axis] = counts[position]
+        if known is not None and isinstance(before[axis], int):
+            after[axis] = int(np.float32(before[axis]) * known[position])
+        if known is not None or axis >= 2:
+            data = resample(data, axis, after[axis], scales, position, attrs)
+    if known is None:
+        _require_batch_and_channels_kept(before, after)
+    return data
+
+
+def _resize_modern(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data, region, scales, sizes = inputs[:4]
+    before = sizes_of(data)
+    axes = [axis % len(before) for axis in attrs.get("axes", range(len(before)))]
+    by_sizes = _is_given(sizes)
+    if not by_sizes and constant(scales) is None:
+        return _resize_by_open_scales(data, scales, axes, attrs)
+    given = run_time_sizes(sizes) if by_sizes else setting(scales, "scales").tolist()
+    amounts, after = dict(zip(axes, given, strict=True)), list(before)
+    if by_sizes and constant(sizes) is None and not isinstance(sizes, relax.ShapeExpr):
+        return _resize_to_computed_sizes(data, amounts, attrs)
+    is_batch_stale = _is_same(1, amounts.get(0)) or not isinstance(before[0], int)
+    if by_sizes and len(before) > 2 and is_batch_stale:
+        amounts.pop(0, None)  # it is the batch that the model was exported with
+    for axis, amount in amounts.items():
+        after[axis] = amount if by_sizes else _scaled(before[axis], amount)
+    if _is_plain(attrs) and all(size is not None for size in after):
+        if all(map(_is_same, before, after)):
+            return data
+        if (image := _resize_image(data, after, attrs)) is not None:
+            return image
+    resized = [before[axis] for axis in amounts if not _is_same(before[axis], after[axis])]
+    has_matrices = all(isinstance(size, int) and size <= LONGEST_AXIS for size in resized)
+    if not by_sizes and not has_matrices:
+        return _resize_by_open_scales(data, scales, axes, attrs)
+    crops = attrs.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
+    corners = setting(region, "region").reshape(2, -1).T.tolist() if crops else []
+    return resize_by_matrices(data, before, amounts, dict(zip(axes, corners, strict=False)), attrs)
+
+
+def _upsample(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     """Before opset 11, pixels are measured from their corners, and shrinking rounds up."""
+    data, scales = inputs[0], attrs.get("scales") or constant(inputs[1])
+    if "height_scale" in attrs:
+        scales = [1, 1, attrs["height_scale"], attrs["width_scale"]]
     mode = attrs.get("mode", b"nearest").replace(b"bilinear", b"linear")
-    for rounding, pick in ((b"ceil", min), (b"floor", max)):
-        part = [pick(scale, 1.0) for scale in scales]
-        if set(part) != {1}:
-            settings = {"coordinate_transformation_mode": b"asymmetric", "nearest_mode": rounding}
-            inputs = [data, None, literal(part, "float32"), None]
-            data = _resize_modern(inputs, {"mode": mode, **settings})
+    settings = {"mode": mode, "coordinate_transformation_mode": b"asymmetric"}
+    if scales is None:
+        return _resize_modern([data, None, inputs[1], None], settings | {"nearest_mode": LEGACY})
+    for rounding, pick in ((b"ceil", np.minimum), (b"floor", np.maximum)):
+        part = literal(pick(scales, 1), "float32")
+        data = _resize_modern([data, None, part, None], settings | {"nearest_mode": rounding})
     return data
 
 
 def _resize(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     return _upsample(inputs, attrs) if opset_of(attrs) < 11 else _resize_modern(inputs, attrs)
-
-
-def _upsample(inputs: Inputs, attrs: Attributes) -> relax.Expr:
-    if "height_scale" in attrs:
-        scales = [1, 1, attrs["height_scale"], attrs["width_scale"]]
-    else:
-        scales = attrs.get("scales") or setting(inputs[1], "scales").tolist()
-    return _resize_legacy(inputs[0], scales, attrs)
 
 
 CONVERTERS: dict[str, Converter] = {"Resize": _resize, "Upsample": _upsample}

@@ -61,7 +61,7 @@ def _spell_out_output_shape(inputs: Inputs, attrs: Attributes) -> None:
     _share_out_padding(np.maximum(0, totals), attrs)
 
 
-class _Window:
+class Window:
     def __init__(self, attrs: Attributes) -> None:
         self.sizes = list(attrs["kernel_shape"])
         rank = len(self.sizes)
@@ -72,7 +72,7 @@ class _Window:
         self.rounds_up = bool(attrs.get("ceil_mode"))
 
     @classmethod
-    def of_pool(cls, inputs: Inputs, attrs: Attributes) -> _Window:
+    def of_pool(cls, inputs: Inputs, attrs: Attributes) -> Window:
         spell_out_same_padding(inputs, attrs)
         if b"SAME" in attrs.get("auto_pad", b""):
             raise ValueError("its auto_pad needs an input of known height and width")
@@ -96,14 +96,14 @@ class _Window:
         def element(x: te.Tensor, image: Any, channel: Any, *pixel: Any) -> Any:
             def term(at: list[Any]) -> Any:
                 value = x[(image, channel, *at)]
-                return tirx.if_then_else(_is_inside(at, x), value, tirx.const(0, x.dtype))
+                return tirx.if_then_else(is_inside(at, x), value, tirx.const(0, x.dtype))
 
             return self.reduce(te.sum, term, pixel)
 
         return compute("window_sum", sizes_of(self.pool("avg", data)), element, typed(data))
 
 
-def _is_inside(at: Sequence[Any], image: te.Tensor) -> Any:
+def is_inside(at: Sequence[Any], image: te.Tensor) -> Any:
     sizes = list(image.shape)[2:]
     return tirx.all(*(tirx.all(i >= 0, i < size) for i, size in zip(at, sizes, strict=True)))
 
@@ -116,7 +116,7 @@ def _flat_index(index: Sequence[Any], sizes: Sequence[Any]) -> Any:
 
 
 def _max_pool(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
-    data, window = inputs[0], _Window.of_pool(inputs, attrs)
+    data, window = inputs[0], Window.of_pool(inputs, attrs)
     maxima = window.pool("max", data)
     if output_count(attrs) == 1:
         return [maxima]
@@ -127,7 +127,7 @@ def _max_pool(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
             last = math.prod(x.shape) - 1  # so that a window of NaNs still points into the tensor
             is_lower = x[(image, channel, *at)] < peaks[(image, channel, *pixel)]
             flat = tirx.Select(is_lower, last, _flat_index((image, channel, *at), x.shape))
-            return tirx.if_then_else(_is_inside(at, x), flat, last)
+            return tirx.if_then_else(is_inside(at, x), flat, last)
 
         return window.reduce(te.min, term, pixel)
 
@@ -148,7 +148,7 @@ def _max_pool(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
 def _max_unpool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     data, indices, given = inputs[:3]
     if given is None:
-        window, (batch, channels, *sizes) = _Window(attrs), sizes_of(data)
+        window, (batch, channels, *sizes) = Window(attrs), sizes_of(data)
         axes = zip(sizes, window.strides, window.sizes, window.before, window.after, strict=True)
         shape = [batch, channels, *((n - 1) * step + k - a - b for n, step, k, a, b in axes)]
     else:
@@ -159,7 +159,7 @@ def _max_unpool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 
 
 def _average_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
-    data, window = inputs[0], _Window.of_pool(inputs, attrs)
+    data, window = inputs[0], Window.of_pool(inputs, attrs)
     counts_padding = bool(attrs.get("count_include_pad"))
     if max(window.dilations) == 1:
         return window.pool("avg", data, counts_padding)
@@ -183,7 +183,7 @@ def _average_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 
 def _lp_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     data, power = inputs[0], attrs.get("p", 2)
-    sums = _Window.of_pool(inputs, attrs).sum(op.power(op.abs(data), like(data, power)))
+    sums = Window.of_pool(inputs, attrs).sum(op.power(op.abs(data), like(data, power)))
     return op.power(sums, like(data, 1 / power))
 
 
@@ -196,7 +196,7 @@ def _global_lp_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 def _columns_to_image(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     """Each pixel sums the windows that cover it."""
     data, sizes = inputs[0], setting(inputs[1], "image shape").tolist()
-    window = _Window({**attrs, "kernel_shape": setting(inputs[2], "block shape").tolist()})
+    window = Window({**attrs, "kernel_shape": setting(inputs[2], "block shape").tolist()})
     padded = np.array(sizes) + window.before + window.after
     counts = ((padded - _spans(window.sizes, attrs)) // window.strides + 1).tolist()
 
@@ -215,13 +215,6 @@ def _columns_to_image(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     return compute("col2im", [batch, rows // math.prod(window.sizes), *sizes], element, data)
 
 
-def _scale_regions_first(inputs: Inputs, attrs: Attributes) -> None:
-    """TVM would move them by half a pixel of the image, and not of the feature map."""
-    if attrs.get("mode") == b"max":
-        raise ValueError("its mode is max, and only avg is supported")
-    inputs[1] = typed(op.multiply(inputs[1], like(inputs[1], attrs.pop("spatial_scale", 1.0))))
-
-
 CONVERTERS: dict[str, Converter] = {
     "AveragePool": _average_pool,
     "Col2Im": _columns_to_image,
@@ -231,5 +224,4 @@ CONVERTERS: dict[str, Converter] = {
     "LpPool": in_float32(_lp_pool),
     "MaxPool": _max_pool,
     "MaxUnpool": _max_unpool,
-    "RoiAlign": _scale_regions_first,
 }
