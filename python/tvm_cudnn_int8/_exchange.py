@@ -49,6 +49,12 @@ class _WithCurrentStream(Library):
         return tensor
 
 
+class _Tvm(_WithCurrentStream):
+    def result(self, tensor: Any) -> Any:
+        # tvm-ffi answers with PyTorch's tensors if any argument is one.
+        return tensor if isinstance(tensor, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(tensor)
+
+
 class TorchLoans:
     """One call's memory, taken from PyTorch's allocator.
 
@@ -80,7 +86,8 @@ class _Torch(_WithCurrentStream):
         return tensor.clone() if tensor.data_ptr() % alignment else tensor
 
     def stream(self, tensor: Any, device: Any) -> int:
-        return self._package.cuda.current_stream(device.index).cuda_stream
+        # As tvm-ffi and Triton ask. `current_stream` builds an object on every call.
+        return self._package._C._cuda_getCurrentRawStream(device.index)
 
     def loans(self, tensor: Any) -> TorchLoans:
         return TorchLoans(tensor)
@@ -114,8 +121,8 @@ _BY_PACKAGE = {
     "jax": _Jax,
     "jaxlib": _Jax,
     "torch": _Torch,
-    "tvm": _WithCurrentStream,
-    "tvm_ffi": _WithCurrentStream,
+    "tvm": _Tvm,
+    "tvm_ffi": _Tvm,
 }
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import types
 
 import numpy as np
 import pytest
@@ -114,7 +115,8 @@ class Cupy(Tvm):
         self.cupy = pytest.importorskip("cupy")
 
     def on(self, stream):
-        return self.cupy.cuda.ExternalStream(stream)
+        handle = types.SimpleNamespace(__cuda_stream__=lambda: (0, stream))
+        return self.cupy.cuda.Stream.from_external(handle)
 
     def put(self, array):
         return self.cupy.asarray(array)
