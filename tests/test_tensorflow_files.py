@@ -87,7 +87,7 @@ def test_a_frozen_graph_takes_a_shape_by_its_node_name(files):
 
 
 def test_an_unsupported_tflite_op_is_named(files):
-    with pytest.raises(ValueError, match="not supported: CUMSUM"):
+    with pytest.raises(ValueError, match=r"not supported: WHERE \(the size of its result"):
         ci8.compile(files / "unsupported.tflite")
 
 

@@ -146,7 +146,7 @@ def main():
     write_tflite("decoder_int8.tflite", traced(model), both, tf.float32)
 
     spec = tf.TensorSpec((None, 16, 16, 3))
-    for name, body in {"odds": odds_and_ends, "unsupported": tf.cumsum}.items():
+    for name, body in {"odds": odds_and_ends, "unsupported": lambda x: tf.where(x > -99)}.items():
         function = tf.function(body, autograph=False).get_concrete_function(spec)
         write_tflite(f"{name}.tflite", function, [IMAGES])
 

@@ -11,27 +11,16 @@ from pathlib import Path
 
 import onnx
 
-from .builder import Builder
-from .operators import OPERATORS
-from .rewrites import rejoin
-from .schema import read_graph
+from .schema import read_model
+from .walk import Refusal, convert
 
 
 def load_tflite(path: Path) -> onnx.ModelProto:
     try:
-        graph = read_graph(path.read_bytes())
-    except (struct.error, AttributeError, IndexError, TypeError, ValueError):
+        model = read_model(path.read_bytes())
+    except (struct.error, AttributeError, LookupError, OverflowError, TypeError, ValueError):
         raise ValueError(f"{path} is not a TFLite model, or is cut short") from None
-    operators = rejoin(graph)
-    unknown = sorted({operator.kind for operator in operators} - OPERATORS.keys())
-    if unknown:
-        raise ValueError(f"{path} has TFLite ops that are not supported: {', '.join(unknown)}")
-    builder = Builder(graph.inputs)
-    for operator in operators:
-        builder.node_name = operator.outputs[0].name
-        try:
-            OPERATORS[operator.kind](builder, operator)
-        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-            where = f"{operator.kind} {builder.node_name!r} in {path}"
-            raise ValueError(f"cannot import {where}: {error}") from error
-    return builder.finish(graph.outputs)
+    try:
+        return convert(model)
+    except Refusal as refusal:
+        raise ValueError(f"{path} {refusal}") from refusal.__cause__

@@ -1,13 +1,16 @@
-"""The main graph of a TFLite flatbuffer, as plain data."""
+"""The graphs of a TFLite flatbuffer, as plain data."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tflite
+
+from .buffers import read_data, vector
 
 
 def _names_in(enumeration: type) -> dict[int, str]:
@@ -16,22 +19,53 @@ def _names_in(enumeration: type) -> dict[int, str]:
 
 _TYPES = _names_in(tflite.TensorType)
 _OPTIONS = _names_in(tflite.BuiltinOptions)
+_BUILTIN_CODE_SLOT = 10
+_none = partial(np.zeros, 0)
 
 
 @dataclasses.dataclass(eq=False)
 class Tensor:
-    name: str
+    name: str  # for messages: a file's names may be missing or repeated
     dtype: str
     shape: list[int]  # at the sizes that the converter was shown
     signature: list[int]  # -1 for any size
-    scales: np.ndarray  # empty unless it is quantized
-    zero_points: np.ndarray
-    axis: int  # of the scales, if there are several
-    data: np.ndarray | None
+    scales: np.ndarray = dataclasses.field(default_factory=_none)  # empty unless it is quantized
+    zero_points: np.ndarray = dataclasses.field(default_factory=_none)
+    axis: int = 0  # of the scales, if there are several
+    data: np.ndarray | None = None
+    flaw: str = ""  # why it cannot be read
+    integers: Tensor | None = None  # the quantized constant that `data` was dequantized from
+    sizes: np.ndarray | None = None  # its values as objects, if it holds sizes and some are open
 
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    def resize(self, signature: Sequence[int]) -> None:
+        self.shape, self.signature = [abs(size) for size in signature], [*signature]
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenSize:
+    """A size that the file leaves open. One that is computed from such sizes is None."""
+
+    tensor: Tensor
+    axis: int
+
+
+def sizes_of(tensor: Tensor) -> list[Any]:
+    return [n if n >= 0 else OpenSize(tensor, axis) for axis, n in enumerate(tensor.signature)]
+
+
+def constant(name: str, array: np.ndarray) -> Tensor:
+    return Tensor(name, str(array.dtype), [*array.shape], [*array.shape], data=array)
+
+
+class NoOptions:
+    """The interpreter takes each option of an op that has none to be 0."""
+
+    def __getattr__(self, field: str) -> Callable[[], int]:
+        return lambda: 0
 
 
 @dataclasses.dataclass
@@ -39,7 +73,7 @@ class Operator:
     kind: str
     inputs: list[Any]  # tensors, with None for those left out
     outputs: list[Tensor]
-    options: Any
+    options: Any = dataclasses.field(default_factory=NoOptions)
     window: dict[str, Any] | None = None  # ONNX's attributes, in place of those of the options
 
 
@@ -50,10 +84,11 @@ class Graph:
     operators: list[Operator]
 
 
-def _vector(table: Any, field: str) -> np.ndarray:
-    if table is None or not getattr(table, f"{field}Length")():
-        return np.zeros(0, int)
-    return getattr(table, f"{field}AsNumpy")()
+@dataclasses.dataclass
+class Model:
+    graphs: list[Graph]  # the main one, and then loops' bodies and other signatures
+    input_names: list[str]
+    output_names: list[str]
 
 
 def _tables(table: Any, field: str) -> list[Any]:
@@ -61,54 +96,87 @@ def _tables(table: Any, field: str) -> list[Any]:
     return [item(index) for index in range(getattr(table, f"{field}Length")())]
 
 
-def _read_tensor(tensor: Any, model: Any, content: bytes) -> Tensor:
-    dtype, shape = _TYPES[tensor.Type()].lower(), _vector(tensor, "Shape").tolist()
-    buffer, quantization = model.Buffers(tensor.Buffer()), tensor.Quantization()
-    stored = _vector(buffer, "Data").tobytes()
-    if buffer.Offset() > 1:  # large models keep their weights behind the flatbuffer
-        stored = content[buffer.Offset() : buffer.Offset() + buffer.Size()]
-    is_plain = stored and dtype in np.sctypeDict and tensor.Sparsity() is None
-    return Tensor(
-        (tensor.Name() or b"tensor").decode(errors="replace"),
-        dtype,
-        shape,
-        _vector(tensor, "ShapeSignature").tolist() or shape,
-        _vector(quantization, "Scale") if "int" in dtype else np.zeros(0),
-        _vector(quantization, "ZeroPoint"),
-        quantization.QuantizedDimension() if quantization and len(shape) > 1 else 0,
-        np.frombuffer(stored, dtype).reshape(shape) if is_plain else None,
+def _text(stored: bytes | None) -> str:
+    return (stored or b"").decode(errors="replace")
+
+
+def _read_tensor(stored: Any, model: Any, content: bytes) -> Tensor:
+    dtype = _TYPES.get(stored.Type(), f"type {stored.Type()}").lower()
+    shape, quantization = vector(stored, "Shape").tolist(), stored.Quantization()
+    signature = vector(stored, "ShapeSignature").tolist() or shape
+    tensor = Tensor(_text(stored.Name()), dtype.replace("int4", "int8"), shape, signature)
+    if "int" in dtype and vector(quantization, "Scale").any():  # a scale of 0 stands for none
+        tensor.scales = vector(quantization, "Scale")
+        tensor.zero_points = np.resize(vector(quantization, "ZeroPoint"), tensor.scales.shape)
+        tensor.axis = quantization.QuantizedDimension() if len(shape) > 1 else 0
+    if quantization is not None and quantization.DetailsType():
+        tensor.flaw = "is quantized in blocks, or in a custom way"
+    elif tensor.dtype not in np.sctypeDict or "complex" in dtype:
+        tensor.flaw = f"is of {dtype}"
+    elif stored.IsVariable():  # a recurrent layer's state, as the interpreter resets it
+        start = tensor.zero_points[0] if tensor.scales.size else 0
+        tensor.data = np.broadcast_to(np.array(start, tensor.dtype), shape)
+    else:
+        tensor.data = read_data(stored, dtype, model.Buffers(stored.Buffer()), content)
+    return tensor
+
+
+def _kind(code: Any) -> str:
+    """A writer may fill in either of two fields. The package's accessor hides the newer one."""
+    slot = code._tab.Offset(_BUILTIN_CODE_SLOT)
+    newer = slot and np.frombuffer(code._tab.Bytes, "<i4", 1, code._tab.Pos + slot).item()
+    builtin = max(newer, code.DeprecatedBuiltinCode())
+    if builtin == tflite.BuiltinOperator.CUSTOM:
+        return f"{_text(code.CustomCode())} (custom)"
+    return tflite.BUILTIN_OPCODE2NAME.get(builtin, f"builtin {builtin}")
+
+
+def _read_operator(stored: Any, model: Any, tensors: list[Tensor]) -> Operator:
+    operator = Operator(
+        _kind(model.OperatorCodes(stored.OpcodeIndex())),
+        [tensors[index] if index >= 0 else None for index in vector(stored, "Inputs")],
+        [tensors[index] for index in vector(stored, "Outputs")],
+    )
+    table = stored.BuiltinOptions()
+    if table is not None and stored.BuiltinOptionsType() in _OPTIONS.keys() - {0}:
+        operator.options = getattr(tflite, _OPTIONS[stored.BuiltinOptionsType()])()
+        operator.options.Init(table.Bytes, table.Pos)
+    return operator
+
+
+def _read_graph(stored: Any, model: Any, content: bytes) -> Graph:
+    tensors = [_read_tensor(tensor, model, content) for tensor in _tables(stored, "Tensors")]
+    for index, tensor in enumerate(tensors):
+        tensor.name = tensor.name or f"tensor_{index}"
+    return Graph(
+        [tensors[index] for index in vector(stored, "Inputs")],
+        [tensors[index] for index in vector(stored, "Outputs")],
+        [_read_operator(operator, model, tensors) for operator in _tables(stored, "Operators")],
     )
 
 
-def _read_operator(operator: Any, model: Any, tensors: list[Tensor]) -> Operator:
-    code = model.OperatorCodes(operator.OpcodeIndex())
-    builtin = code.BuiltinCode()
-    kind = (code.CustomCode() or b"").decode() or tflite.BUILTIN_OPCODE2NAME.get(builtin, builtin)
-    table, options = operator.BuiltinOptions(), None
-    if table is not None and operator.BuiltinOptionsType() in _OPTIONS.keys() - {0}:
-        options = getattr(tflite, _OPTIONS[operator.BuiltinOptionsType()])()
-        options.Init(table.Bytes, table.Pos)
-    inputs = [tensors[index] if index >= 0 else None for index in _vector(operator, "Inputs")]
-    return Operator(str(kind), inputs, [tensors[i] for i in _vector(operator, "Outputs")], options)
+def _port_names(model: Any, side: str, tensors: list[Tensor], taken: set[str]) -> list[str]:
+    """Those that the model's author gave in its signature, or else the tensors' own."""
+    signatures = [s for s in _tables(model, "SignatureDefs") if s.SubgraphIndex() == 0]
+    entries = _tables(signatures[0], side) if signatures else []
+    names: list[str] = []
+    for index, tensor in zip(vector(model.Subgraphs(0), side), tensors, strict=True):
+        entry = next((entry for entry in entries if entry.TensorIndex() == index), None)
+        name = tensor.name
+        if entry is not None:
+            entries.remove(entry)
+            name = tensor.name = _text(entry.Name()) or name
+        while name in taken:
+            name = f"{name}_{len(names)}"
+        taken.add(name)
+        names.append(name)
+    return names
 
 
-def _name_by_signature(model: Any, tensors: list[Tensor]) -> None:
-    """A signature has the names that the model's author gave."""
-    for signature in _tables(model, "SignatureDefs"):
-        if signature.SubgraphIndex() == 0:
-            for entry in (*_tables(signature, "Outputs"), *_tables(signature, "Inputs")):
-                tensors[entry.TensorIndex()].name = entry.Name().decode()
-
-
-def read_graph(content: bytes) -> Graph:
+def read_model(content: bytes) -> Model:
     if content[4:8] != b"TFL3":
         raise ValueError("no TFLite identifier")
-    model = tflite.Model.GetRootAs(content)
-    main = model.Subgraphs(0)
-    tensors = [_read_tensor(tensor, model, content) for tensor in _tables(main, "Tensors")]
-    _name_by_signature(model, tensors)
-    return Graph(
-        [tensors[index] for index in _vector(main, "Inputs")],
-        [tensors[index] for index in _vector(main, "Outputs")],
-        [_read_operator(operator, model, tensors) for operator in _tables(main, "Operators")],
-    )
+    model, taken = tflite.Model.GetRootAs(content), set[str]()
+    graphs = [_read_graph(graph, model, content) for graph in _tables(model, "Subgraphs")]
+    inputs = _port_names(model, "Inputs", graphs[0].inputs, taken)
+    return Model(graphs, inputs, _port_names(model, "Outputs", graphs[0].outputs, taken))
