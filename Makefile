@@ -71,7 +71,8 @@ $(VENV)/installed-%: $(PACKAGE_FILES)
 $(RELAY_VENV)/installed: tests/relay/requirements.txt
 	test -x $(RELAY_VENV)/bin/pip || $(PYTHON) -m venv $(RELAY_VENV)
 	$(RELAY_VENV)/bin/pip install --quiet --no-deps --require-hashes -r $<
-	$(RELAY_VENV)/bin/pip install --quiet xtc-tvm-python-bindings tensorflow-cpu onnx pytest pytest-xdist
+	$(RELAY_VENV)/bin/pip install --quiet xtc-tvm-python-bindings tensorflow-cpu \
+		onnx onnx-ir onnxruntime pillow rich pytest pytest-xdist
 	site=$$(cd $(RELAY_VENV) && echo lib/python*/site-packages) && \
 		echo "$(CURDIR)/python" >"$(RELAY_VENV)/$$site/tvm_cudnn_int8.pth" && \
 		ln -sfn "$(abspath $(VENV))/$$site/nvidia" "$(RELAY_VENV)/$$site/nvidia"

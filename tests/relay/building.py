@@ -1,6 +1,8 @@
 """Builds Relay graphs with and without our package, and runs them."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import tvm
@@ -52,12 +54,16 @@ def run(lib, inputs, device="cpu"):
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def run_stock(mod, inputs):
+def build_stock(mod):
     # With this pass, TVM 0.19 gives today's LLVM debug information that it rejects.
     with tvm.transform.PassContext(opt_level=3, disabled_pass=["tir.CommonSubexprElimTIR"]):
         lib = relay.build(mod, "llvm")
     assert not programs_in(lib.module)
-    return run(lib, inputs)
+    return lib
+
+
+def run_stock(mod, inputs):
+    return run(build_stock(mod), inputs)
 
 
 def kernels_of(lib):
@@ -112,3 +118,10 @@ def random(shape, dtype, seed=0):
 
 def var_for(name, array):
     return relay.var(name, shape=array.shape, dtype=str(array.dtype))
+
+
+def manual_example(word):
+    page = Path(__file__).parents[2] / "docs" / "relay.md"
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    (code,) = (block for block in blocks if word in block)
+    return code

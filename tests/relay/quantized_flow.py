@@ -38,8 +38,11 @@ def stock_results(mod, deviation=1):
         building.random(mod["main"].params[0].checked_type.concrete_shape, "float32") * deviation
     )
     tapped = building.module_of(entries[0], last, mod["main"].body)
-    entry, body, probabilities = building.run_stock(tapped, {"input": image})
+    stock = building.build_stock(tapped)
+    entry, body, probabilities = building.run(stock, {"input": image})
     assert len(np.unique(body)) > 20, "so dull a result would hide mistakes"
+    other = building.run(stock, {"input": image / 4})[2]
+    assert np.abs(other - probabilities).max() > probabilities.max() / 10, "it ignores its input"
     return {"input": image, "entry": entry, "body": body, "probabilities": probabilities}
 
 

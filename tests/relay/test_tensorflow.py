@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import runpy
 import subprocess
 import sys
@@ -66,8 +65,7 @@ def test_builds_whole_for_each_card(network, model):
 def test_the_manuals_example(monkeypatch):
     import small_resnet
 
-    page = EXAMPLE.parents[1] / "docs" / "relay.md"
-    (code,) = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    code = building.manual_example("from_tensorflow")
     monkeypatch.setattr(small_resnet, "SHAPE", [1, 224, 224, 3])
     monkeypatch.setattr(tvm, "cuda", tvm.cpu)
     monkeypatch.setenv("TVM_CUDNN_INT8_EXECUTOR", "reference")
