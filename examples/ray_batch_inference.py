@@ -9,6 +9,7 @@ keep both folders where every machine sees them.
 import argparse
 import io
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +24,14 @@ MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 def decode(file: dict, size: int) -> list[dict]:
     """A row for a photo, and none for any other file."""
     try:
-        photo = ImageOps.exif_transpose(Image.open(io.BytesIO(file["bytes"]))).convert("RGB")
-    except OSError:
+        photo = ImageOps.exif_transpose(Image.open(io.BytesIO(file["bytes"])))
+        if photo.mode.startswith("I;16"):  # converting would clip them
+            photo = Image.fromarray(np.uint8(np.asarray(photo) >> 8))
+        if photo.mode in ("I", "F"):
+            raise ValueError("its pixels have 32 bits, so it is unclear which value is white")
+        photo = photo.convert("RGB")
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        print(f"Skipped {file['path']}: {error}", file=sys.stderr)
         return []
     border = 0 if photo.size == (size, size) else 1 / 16
     pixels = np.float32(ImageOps.fit(photo, (size, size), bleed=border)) / 255

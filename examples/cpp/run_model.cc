@@ -7,6 +7,7 @@
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
 #include <tvm/ffi/function.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
@@ -68,9 +69,15 @@ Tensor ReadTensor(const std::string& path, const std::vector<int64_t>& shape, DL
 void WriteTensor(const std::string& path, const Tensor& tensor) {
   std::string bytes(ffi::GetDataSize(tensor), '\0');
   Runtime("TVMTensorCopyToBytes")(tensor, static_cast<void*>(bytes.data()), bytes.size());
-  if (!(std::ofstream(path, std::ios::binary) << bytes << std::flush)) {
+  // A full disk must not cost an older file. A pipe or a link is written through.
+  namespace fs = std::filesystem;
+  const bool replaces = fs::is_regular_file(fs::symlink_status(path));
+  const std::string partial = replaces ? path + ".partial" + std::to_string(getpid()) : path;
+  if (!(std::ofstream(partial, std::ios::binary) << bytes << std::flush)) {
+    if (replaces) fs::remove(partial);
     throw std::runtime_error("cannot write " + path);
   }
+  if (replaces) fs::rename(partial, path);
 }
 
 }  // namespace

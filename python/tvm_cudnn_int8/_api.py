@@ -13,9 +13,9 @@ import tvm
 import tvm_ffi
 
 from ._model import NEEDS_GPU, Model
-from ._options import executor_in_force, options
+from ._options import options
 from ._plugin import register
-from ._runtime import require_library
+from ._runtime import executor_in_force, require_library
 from ._targets import cuda_target, parse_device
 
 if TYPE_CHECKING:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from ._cuda_wheels import wheel_folders
 from ._options import given_options
 from ._report import Report, report_from_dict, with_products
-from .graph.serialize import FORMAT_VERSION
+from .graph.serialize import FORMAT_VERSION, serialize_program
 
 KIND_PREFIX = "cudnn_int8_v"
 PROGRAM_KIND = f"{KIND_PREFIX}{FORMAT_VERSION}"
@@ -26,6 +26,11 @@ def settings(*more_wheel_folders: str) -> str:
 def query(program: Any, name: str, *arguments: Any) -> Any:
     """Calls one of a program's functions that answer in JSON."""
     return json.loads(program[f"cudnn_int8.{name}"](*arguments))
+
+
+def chosen_executor(program_module: Callable[[bytes], Any]) -> str | None:
+    """What the runtime makes of the options and the environment, for a program that names none."""
+    return query(program_module(serialize_program({}, "", {})), "executor") or None
 
 
 def saved_report(fields: dict[str, Any], programs: Iterable[Any]) -> Report:

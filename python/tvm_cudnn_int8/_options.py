@@ -1,4 +1,8 @@
-"""Settings, which cannot ride on a target because TVM rejects attributes it does not know."""
+"""Settings, which cannot ride on a target because TVM rejects attributes it does not know.
+
+A library reads its options with no Python at hand, so src/engine/settings.cc parses them,
+and this file only passes them on. `fusion` alone is the compiler's, and is parsed here.
+"""
 
 from __future__ import annotations
 
@@ -35,14 +39,13 @@ def options(
         cache_dir: where tuned choices and compiled kernels are kept.
         tf32: True lets cuDNN round the inputs of float32 convolutions to TF32, which is faster.
     """
+    # Checked here too, or `device="cpu"` would override the mistake and hide it.
     if executor not in (None, "cuda", "reference"):
         raise ValueError(f"the executor is 'cuda' or 'reference', not {executor!r}")
-    if isinstance(tactics, str):
-        tactics = tactics.replace(",", " ").split()
     values = {
         "executor": executor,
         "fusion": fusion,
-        "tactics": None if tactics is None else list(tactics),
+        "tactics": tactics if tactics is None or isinstance(tactics, str) else list(tactics),
         "cache_dir": None if cache_dir is None else os.path.abspath(cache_dir),
         "tf32": None if tf32 is None else bool(tf32),
     }
@@ -57,10 +60,6 @@ def options(
 def given_options() -> Mapping[str, Any]:
     """Those set by enclosing blocks. The runtime reads the environment for the rest by itself."""
     return _given.get()
-
-
-def executor_in_force() -> str | None:
-    return _given.get().get("executor") or os.environ.get("TVM_CUDNN_INT8_EXECUTOR") or None
 
 
 def fusion_in_force() -> bool:

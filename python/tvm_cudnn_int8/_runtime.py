@@ -14,7 +14,7 @@ from typing import Any
 import tvm_ffi
 
 from ._elf import is_whole
-from ._native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, settings
+from ._native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, chosen_executor, settings
 
 
 @functools.cache
@@ -27,6 +27,10 @@ def load_library() -> tvm_ffi.Module:
 def program_module(program: bytes) -> tvm_ffi.Module:
     load_library()
     return tvm_ffi.get_global_func(f"ffi.Module.load_from_bytes.{PROGRAM_KIND}")(program)
+
+
+def executor_in_force() -> str | None:
+    return chosen_executor(program_module)
 
 
 def carrier_module() -> tvm_ffi.Module:

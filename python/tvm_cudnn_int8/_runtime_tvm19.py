@@ -7,7 +7,7 @@ import functools
 
 import tvm
 
-from ._native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, settings
+from ._native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, chosen_executor, settings
 
 _NVRTC_OF_CUDA_12 = "cuda_nvrtc/lib"
 
@@ -26,6 +26,10 @@ def load_library() -> None:
 def program_module(program: bytes) -> tvm.runtime.Module:
     load = tvm.get_global_func(f"runtime.module.load_from_bytes.{PROGRAM_KIND}")
     return load(bytearray(program))
+
+
+def executor_in_force() -> str | None:
+    return chosen_executor(program_module)
 
 
 @functools.cache

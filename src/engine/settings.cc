@@ -41,7 +41,10 @@ Settings Settings::Read(const std::string& overrides) {
   const auto given = nlohmann::json::parse(overrides);
   Settings settings;
   settings.executor = given.value("executor", Environment("TVM_CUDNN_INT8_EXECUTOR"));
-  settings.tactics = given.value("tactics", SplitAtCommas(Environment("TVM_CUDNN_INT8_TACTICS")));
+  const auto tactics =
+      given.value<nlohmann::json>("tactics", Environment("TVM_CUDNN_INT8_TACTICS"));
+  settings.tactics = tactics.is_string() ? SplitAtCommas(tactics.get<std::string>())
+                                         : tactics.get<std::vector<std::string>>();
   settings.cache_folder = given.value("cache_dir", DefaultCacheFolder());
   settings.tf32 = given.value("tf32", IsOn(Environment("TVM_CUDNN_INT8_TF32")));
   settings.feature_level = std::atoi(Environment("TVM_CUDNN_INT8_TEST_FEATURE_LEVEL").c_str());

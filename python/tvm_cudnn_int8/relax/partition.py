@@ -11,7 +11,7 @@ from tvm import relax
 
 from .. import _runtime
 from .._native import PROGRAM_KIND
-from .._options import executor_in_force, fusion_in_force
+from .._options import fusion_in_force
 from ..graph.partition import Region
 from ..graph.program import ProgramBuilder
 from .block_graph import describe, read_block
@@ -100,7 +100,7 @@ def partition(mod: tvm.IRModule, target_kind: str | None) -> tvm.IRModule:
         "output_names": names.get("outputs", []),
         "target_kind": target_kind,
     }
-    saved = program.serialize(executor_in_force() or "cuda", metadata)
+    saved = program.serialize(_runtime.executor_in_force() or "cuda", metadata)
     external_modules += [_runtime.program_module(saved), _runtime.carrier_module()]
     result = _with_host_function(offloaded if program.report().regions else mod)
     return result.with_attr("external_mods", external_modules)

@@ -15,8 +15,9 @@ from tvm.relay.backend.vm import VMCompiler
 from tvm.relay.build_module import BuildModule
 from tvm.target import Target
 
-from .._options import executor_in_force, fusion_in_force
+from .._options import fusion_in_force
 from .._patching import wrap
+from .._runtime_tvm19 import executor_in_force
 from . import linking, reporting
 from .partition import partition_for_cudnn_int8, prepare
 from .strategy import asks_for_us, register_strategies

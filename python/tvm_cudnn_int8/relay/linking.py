@@ -10,7 +10,6 @@ import tvm
 from tvm import relay
 
 from .. import _runtime_tvm19 as runtime
-from .._options import executor_in_force
 from ..graph.partition import Region
 from ..graph.program import ProgramBuilder
 
@@ -28,7 +27,7 @@ def compile_region(region: Region) -> tuple[str, bytes]:
     builder = ProgramBuilder(fusion=True)
     name = builder.add_region(region)
     builder.warn_of_slow_convolutions()
-    return name, builder.serialize(executor_in_force() or "cuda", {})
+    return name, builder.serialize(runtime.executor_in_force() or "cuda", {})
 
 
 def register_codegen() -> None:

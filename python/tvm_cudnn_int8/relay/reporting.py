@@ -11,7 +11,6 @@ from tvm.target import Target
 
 from .. import _runtime_tvm19 as runtime
 from .._native import query, saved_report
-from .._options import executor_in_force
 from .._reasons import Cause, Reason
 from .._report import Declined, DeclinedWarning, Report, report_from_dict
 from ..graph.op_graph import Decline
@@ -112,7 +111,7 @@ def survey(mod: tvm.IRModule, target: Target, fused: bool) -> Report:
 
 def as_program(summary: Report) -> bytes:
     """One with no regions, so that the report is saved with the library."""
-    return serialize_program({}, executor_in_force() or "cuda", {_FIELD: summary.to_dict()})
+    return serialize_program({}, runtime.executor_in_force() or "cuda", {_FIELD: summary.to_dict()})
 
 
 def report(built: Any) -> Report:
