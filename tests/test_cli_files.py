@@ -7,6 +7,7 @@ import os
 import pickle
 import resource
 import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -58,6 +59,22 @@ def test_a_library_that_is_cut_anywhere(cli):
         os.truncate("cut.so", length)
         with pytest.raises(ValueError, match=r"cut short|not a compiled library"):
             require_library(Path("cut.so"))
+
+
+def test_a_library_with_a_changed_byte(cli):
+    whole = Path("three.so").read_bytes()
+    for place in (*range(8, 40), *range(64, len(whole), len(whole) // 100)):
+        Path("bad.so").write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match="damaged"):
+            ci8.load("bad.so")
+
+
+def test_a_library_that_was_stripped_or_saved_again_still_runs(cli):
+    subprocess.run(["strip", "three.so", "-o", "stripped.so"], check=True)
+    ci8.load("three.so").save("again.so")
+    for name in ("stripped.so", "again.so"):
+        cli(f"run {name} --input x.npy --output y.npy")
+        assert_scores("y.npy", X)
 
 
 @pytest.mark.parametrize("tail", [b"", b"\0"], ids=["short", "sized in advance"])

@@ -16,6 +16,7 @@ import tvm
 
 from . import _runtime
 from ._calls import GpuCaller, HostCaller, map_results, memory_errors
+from ._elf import seal
 from ._exchange import library_of
 from ._native import query, saved_report
 from ._options import given_options, options
@@ -100,6 +101,7 @@ class Model:
             if self._file is None:
                 packer = imports_packer(self._module, self._arch)
                 self._module.export_library(str(partial), fpack_imports=packer)
+                seal(partial)
             else:
                 shutil.copy(f"/proc/self/fd/{self._file}", partial)
 
