@@ -37,9 +37,18 @@ add_custom_command(
   DEPENDS ${kernel_sources} cmake/embed_sources.cmake
   VERBATIM)
 
+# The cache tells by this digest that the runtime has changed.
+file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS src/*.cc src/*.h src/*.cu src/*.cuh)
+add_custom_command(
+  OUTPUT source_digest.cc
+  COMMAND "${CMAKE_COMMAND}" "-DSOURCES=${all_sources}" -DOUTPUT=source_digest.cc
+          -P "${PROJECT_SOURCE_DIR}/cmake/digest_sources.cmake"
+  DEPENDS ${all_sources} cmake/digest_sources.cmake
+  VERBATIM)
+
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER runtime_sources EXCLUDE REGEX "/bindings/(ffi|tvm19)_[a-z]+.cc$")
-add_library(runtime OBJECT ${runtime_sources} kernel_sources.cc)
+add_library(runtime OBJECT ${runtime_sources} kernel_sources.cc source_digest.cc)
 find_package(Threads REQUIRED)
 
 # The engine under one binding, twice: as a library for the package to load, and as one object file,

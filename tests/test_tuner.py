@@ -6,7 +6,6 @@ import pty
 import signal
 import subprocess
 import sys
-import zlib
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ import tvm
 from tvm.support.nvcc import compile_cuda
 
 import tvm_cudnn_int8 as ci8
+from support.cache_files import entries, plant
 from support.models import residual_net
 from support.net import Net
 from support.processes import child_environment
@@ -28,24 +28,6 @@ def run_with_cache(folder, tactics=("mma", "cudnn")):
         model = ci8.compile(net.module(y))
     np.testing.assert_array_equal(model(*net.arrays), y.value)
     return stages_of(model)
-
-
-def entries(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.glob("v1/*")}
-
-
-def plant(folder, key, value):
-    """Writes a cache entry as docs/program-format.md describes it."""
-
-    def digest(data):
-        fnv = 0xCBF29CE484222325
-        for byte in data:
-            fnv = (fnv ^ byte) * 0x100000001B3 % 2**64
-        return f"{fnv:016x}{zlib.crc32(data):08x}"
-
-    (folder / "v1").mkdir(0o700, exist_ok=True)
-    seal = digest(key.encode() + value)
-    (folder / "v1" / digest(key.encode())).write_bytes(f"{seal}\n".encode() + value)
 
 
 def test_fastest_correct_candidate_wins(tmp_path):

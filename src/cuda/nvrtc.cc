@@ -62,6 +62,16 @@ std::string NvrtcVersion() {
   return Concat(major, ".", minor);
 }
 
+std::vector<std::string> NvrtcOptions(int architecture) {
+  // wgmma exists only in Hopper's architecture-specific target.
+  const std::string target = Concat("-arch=sm_", architecture, architecture == 90 ? "a" : "");
+  std::vector<std::string> options{target, "-std=c++17", "-default-device", "-minimal", "-w"};
+#if CUDA_VERSION >= 12090
+  options.push_back("-no-cache");  // the caller has its own
+#endif
+  return options;
+}
+
 std::string CompileCubin(const std::string& source, const std::vector<SourceFile>& includes,
                          int architecture) {
   std::vector<const char*> names, texts;
@@ -72,13 +82,9 @@ std::string CompileCubin(const std::string& source, const std::vector<SourceFile
   const std::unique_ptr<nvrtcProgram, decltype(NvrtcApi::nvrtcDestroyProgram)> owner(
       &program, Nvrtc().nvrtcDestroyProgram);
 
-  // wgmma exists only in Hopper's architecture-specific target.
-  const std::string target = Concat("-arch=sm_", architecture, architecture == 90 ? "a" : "");
-  std::vector<const char*> options{target.c_str(), "-std=c++17", "-default-device", "-minimal",
-                                   "-w"};
-#if CUDA_VERSION >= 12090
-  options.push_back("-no-cache");  // the caller has its own
-#endif
+  const std::vector<std::string> given = NvrtcOptions(architecture);
+  std::vector<const char*> options;
+  for (const std::string& option : given) options.push_back(option.c_str());
   if (Nvrtc().nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
     throw std::runtime_error("NVRTC could not compile a kernel: " + LogOf(program));
   }

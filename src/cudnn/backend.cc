@@ -1,6 +1,7 @@
 #include "cudnn/backend.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <mutex>
 
@@ -69,6 +70,12 @@ void Check(cudnnStatus_t status, const char* call) {
   char detail[512] = "";
   Cudnn().cudnnGetLastErrorString(detail, sizeof detail);
   const std::string message = Concat(call, ": ", Cudnn().cudnnGetErrorString(status), " ", detail);
+  // Where a CUDA call inside cuDNN finds no memory, only the detail says so.
+  if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED ||
+      std::strstr(detail, "out of memory") || std::strstr(detail, "CUDA_ERROR_OUT_OF_MEMORY") ||
+      std::strstr(detail, "cudaErrorMemoryAllocation")) {
+    cuda::Check(CUDA_ERROR_OUT_OF_MEMORY, call);
+  }
   if (CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED) throw Unsupported(message);
   throw std::runtime_error(message);
 }

@@ -1,8 +1,10 @@
 #include "engine/contest.h"
 
+#include <algorithm>
 #include <cmath>
 #include <thread>
 
+#include "engine/lineup.h"
 #include "engine/progress.h"
 #include "engine/trial.h"
 #include "support/error.h"
@@ -11,30 +13,10 @@
 namespace ci8 {
 namespace {
 
-struct Entrant {
-  const Tactic* tactic;
-  Outcome outcome;
-  std::unique_ptr<Runner> runner;
-};
-
 struct Field {
-  std::vector<Entrant> entrants;
+  Lineup lineup;
   std::vector<std::unique_ptr<Runner>> baseline;
 };
-
-// Runs `attempt`, and records why it failed if it did.
-template <class Attempt>
-void Try(Outcome& outcome, Attempt attempt) {
-  try {
-    attempt();
-  } catch (const OutOfMemory&) {
-    throw;
-  } catch (const Unsupported& error) {
-    outcome.rejection = Concat("not supported: ", error.what());
-  } catch (const std::runtime_error& error) {
-    outcome.rejection = Concat("failed: ", error.what());
-  }
-}
 
 // For failures that no other tactic can make up for.
 template <class Work>
@@ -51,27 +33,6 @@ void NamingLayer(const Task& task, Work work) {
   }
 }
 
-std::vector<Entrant> Enter(const Contest& contest, Toolchain& toolchain) {
-  std::vector<Entrant> entrants;
-  if (contest.favourite) {
-    entrants.push_back({&FindTactic(contest.favourite->tactic), *contest.favourite, nullptr});
-    return entrants;
-  }
-  for (const Tactic* tactic : contest.tactics) {
-    Outcome absent{tactic->name(), {}, 0, "not supported: it has no candidate for this layer"};
-    std::vector<Knobs> candidates;
-    Try(absent, [&] { candidates = tactic->Candidates(contest.task, toolchain); });
-    if (contest.tactics.size() > 1) {
-      candidates.resize(std::min(candidates.size(), tactic->Quota(contest.task, toolchain.gpu())));
-    }
-    if (candidates.empty()) entrants.push_back({tactic, absent, nullptr});
-    for (Knobs& knobs : candidates) {
-      entrants.push_back({tactic, {tactic->name(), std::move(knobs), 0, ""}, nullptr});
-    }
-  }
-  return entrants;
-}
-
 void BuildBaseline(const Task& task, Field& field, Toolchain& toolchain) {
   for (int i = 0; i < task.span.count; ++i) {
     const Task single{task.region, {task.span.first + i, 1}, task.batch};
@@ -86,11 +47,12 @@ Choice Race(const Task& task, Field field, const TestData& data, CUdeviceptr con
   Trial trial(task, field.baseline, data, constants, settings.tf32);
   Choice choice;
   double best = INFINITY;
-  for (Entrant& entrant : field.entrants) {
+  for (Entrant& entrant : field.lineup.entrants) {
     settings.check_interrupt();
     if (entrant.runner) {
       Try(entrant.outcome, [&] {
         entrant.outcome.microseconds = trial.Measure(*entrant.runner, best);
+        entrant.outcome.Settle();
         best = std::min(best, entrant.outcome.microseconds);
       });
       trial.CheckDeviceAlive(entrant.outcome.tactic);
@@ -98,6 +60,12 @@ Choice Race(const Task& task, Field field, const TestData& data, CUdeviceptr con
     choice.outcomes.push_back(entrant.outcome);
   }
   choice.Sort();
+  const bool has_winner = choice.usable();
+  for (const Outcome& outcome : field.lineup.standing) {
+    if (has_winner || !outcome.usable()) choice.outcomes.push_back(outcome);
+  }
+  std::stable_partition(choice.outcomes.begin(), choice.outcomes.end(),
+                        std::mem_fn(&Outcome::usable));
   return choice;
 }
 
@@ -119,18 +87,26 @@ std::vector<Choice> HoldContests(const std::vector<Contest>& contests, Toolchain
 
   std::vector<Field> fields(contests.size());
   std::optional<TestData> data;
-  std::vector<std::function<void()>> jobs{[&] { data.emplace(toolchain); }};
-  for (size_t i = 0; i < contests.size(); ++i) {
-    jobs.push_back([&, i] { fields[i].entrants = Enter(contests[i], toolchain); });
+  std::vector<std::function<void()>> jobs;
+  bool data_ordered = false;
+  auto order_trial = [&](size_t i) {
+    if (!std::exchange(data_ordered, true)) jobs.push_back([&] { data.emplace(toolchain); });
     jobs.push_back([&, i] {
       NamingLayer(contests[i].task, [&] { BuildBaseline(contests[i].task, fields[i], toolchain); });
     });
+  };
+  // Such a contest is sure of its race, so its baseline compiles while cuDNN loads.
+  auto is_first = [&](size_t i) { return contests[i].earlier.outcomes.empty(); };
+  for (size_t i = 0; i < contests.size(); ++i) {
+    jobs.push_back([&, i] { fields[i].lineup = LineUp(contests[i], toolchain); });
+    if (is_first(i)) order_trial(i);
   }
   in_parallel("preparing", std::exchange(jobs, {}));
 
   for (size_t i = 0; i < contests.size(); ++i) {
-    for (Entrant& entrant : fields[i].entrants) {
-      if (!entrant.outcome.rejection.empty()) continue;
+    if (!is_first(i) && !fields[i].lineup.entrants.empty()) order_trial(i);
+    for (Entrant& entrant : fields[i].lineup.entrants) {
+      if (!entrant.outcome.usable()) continue;
       jobs.push_back([&, i] {
         Try(entrant.outcome, [&] {
           entrant.runner =
@@ -144,6 +120,10 @@ std::vector<Choice> HoldContests(const std::vector<Contest>& contests, Toolchain
   std::vector<Choice> choices;
   Progress progress("timing layers", contests.size());
   for (size_t i = 0; i < contests.size(); ++i, progress.Advance()) {
+    if (fields[i].lineup.entrants.empty()) {
+      choices.push_back({fields[i].lineup.standing});
+      continue;
+    }
     const DiskCache::Turn turn(toolchain.cache(), settings.check_interrupt);
     NamingLayer(contests[i].task, [&] {
       choices.push_back(Race(contests[i].task, std::move(fields[i]), *data, constants, settings));

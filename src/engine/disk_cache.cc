@@ -18,6 +18,13 @@
 namespace ci8 {
 namespace {
 
+constexpr mode_t kOthersRead = S_IRGRP | S_IROTH;
+
+mode_t ModeOf(const std::string& path) {
+  struct stat status;
+  return stat(path.c_str(), &status) == 0 ? status.st_mode : 0;
+}
+
 // Covers the key too, so a file under the wrong name is no match.
 std::string Seal(const std::string& key, std::string_view value) {
   return Digest(key + std::string(value)) + "\n";
@@ -33,10 +40,12 @@ bool DiskCache::IsPrivate() const {
          (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
+std::string DiskCache::PathOf(const std::string& key) const { return folder_ + "/" + Digest(key); }
+
 std::optional<std::string> DiskCache::Get(const std::string& key) const {
   if (!IsPrivate()) return std::nullopt;
   std::ostringstream contents;
-  contents << std::ifstream(folder_ + "/" + Digest(key), std::ios::binary).rdbuf();
+  contents << std::ifstream(PathOf(key), std::ios::binary).rdbuf();
   const std::string bytes = contents.str();
   const size_t start = bytes.find('\n') + 1;
   std::string value = bytes.substr(start);
@@ -44,24 +53,37 @@ std::optional<std::string> DiskCache::Get(const std::string& key) const {
   return value;
 }
 
-void DiskCache::Put(const std::string& key, const std::string& value) const {
-  if (folder_.empty()) return;
+bool DiskCache::Put(const std::string& key, const std::string& value) const {
+  if (folder_.empty()) return false;
   std::error_code ignored;
   std::filesystem::create_directories(std::filesystem::path(folder_).parent_path(), ignored);
   mkdir(folder_.c_str(), S_IRWXU);
-  if (!IsPrivate()) return;
+  // A read-only folder binds root too.
+  if (!IsPrivate() || !(ModeOf(folder_) & S_IWUSR)) return false;
 
   // Readers see the whole file or none, even if this process is killed.
   std::string partial = folder_ + "/partial.XXXXXX";
   const int file = mkstemp(partial.data());
-  if (file < 0) return;
+  if (file < 0) return false;
+  // Those who could read an imported entry can read what replaces it.
+  const std::string path = PathOf(key);
+  if (const mode_t others = ModeOf(path) & kOthersRead) fchmod(file, S_IRUSR | others);
   const std::string bytes = Seal(key, value) + value;
   const bool written =
       write(file, bytes.data(), bytes.size()) == static_cast<ssize_t>(bytes.size());
-  if (close(file) != 0 || !written ||
-      std::rename(partial.c_str(), (folder_ + "/" + Digest(key)).c_str()) != 0) {
+  if (close(file) != 0 || !written || std::rename(partial.c_str(), path.c_str()) != 0) {
     unlink(partial.c_str());
+    return false;
   }
+  return true;
+}
+
+bool DiskCache::Adopt(const std::string& key) const {
+  const std::string path = PathOf(key);
+  const mode_t mode = ModeOf(path);
+  if (!(mode & kOthersRead) || !(mode & S_IWUSR)) return false;
+  chmod(path.c_str(), mode & (S_IRUSR | kOthersRead));
+  return true;
 }
 
 DiskCache::Turn::Turn(const DiskCache& cache, const std::function<void()>& check_interrupt)

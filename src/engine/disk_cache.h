@@ -17,7 +17,12 @@ class DiskCache {
   explicit DiskCache(const std::string& folder) : folder_(folder.empty() ? "" : folder + "/v1") {}
 
   std::optional<std::string> Get(const std::string& key) const;
-  void Put(const std::string& key, const std::string& value) const;
+  // Returns whether it was stored.
+  bool Put(const std::string& key, const std::string& value) const;
+
+  // Whether the entry came from outside, as by `cache import`, and is met for the first time. Its
+  // mode tells: an entry that was written or adopted here is private, or else read-only.
+  bool Adopt(const std::string& key) const;
 
   // Removes the oldest files until the rest take at most `most_bytes`.
   void Trim(uintmax_t most_bytes = uintmax_t{1} << 30) const;
@@ -34,6 +39,7 @@ class DiskCache {
 
  private:
   bool IsPrivate() const;
+  std::string PathOf(const std::string& key) const;
 
   std::string folder_;
 };

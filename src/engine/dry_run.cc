@@ -5,6 +5,7 @@
 
 #include "engine/device_weights.h"
 #include "engine/kernel_tactic.h"
+#include "engine/revision.h"
 #include "kernels/sources.h"
 #include "support/error.h"
 #include "support/parallel.h"

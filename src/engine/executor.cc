@@ -50,49 +50,76 @@ void Executor::RunOnGpu(int ordinal, int batch, const std::vector<CUdeviceptr>& 
   CUstreamCaptureStatus status;
   CI8_CUDA(cuStreamIsCapturing, stream, &status);
   const bool capturing = status != CU_STREAM_CAPTURE_STATUS_NONE;
-  std::lock_guard lock(mutex_);
-  InstanceFor(device, batch, capturing).Run(arguments, stream, capturing);
-}
-
-Instance& Executor::InstanceFor(const cuda::Device& device, int batch, bool capturing) {
-  if (const auto known = devices_.find(device.ordinal()); known != devices_.end()) {
-    std::list<Instance>& instances = known->second.instances;
-    const auto found =
-        std::find_if(instances.begin(), instances.end(),
-                     [&](const Instance& instance) { return instance.batch() == batch; });
-    if (found != instances.end()) {
-      instances.splice(instances.begin(), instances, found);
-      last_device_ = &known->second;
-      return *found;
-    }
-  }
+  if (RunIfTuned(ordinal, batch, arguments, stream, capturing)) return;
   if (capturing) {
     throw UsageError(
         Concat("the first call at batch ", batch, " tunes and allocates, which cannot ",
                "happen under CUDA graph capture: call the model once before capturing"));
   }
-  DeviceState& state =
-      devices_.try_emplace(device.ordinal(), region_, device, settings_).first->second;
-  auto evict_beyond = [&](size_t kept) {
-    size_t place = 0;
-    state.instances.remove_if([&](const Instance& instance) {
-      return place++ >= kept && !instance.captured_by_caller();
-    });
+  std::lock_guard tuning(tuning_mutex_);
+  // The thread that this one waited for may have tuned the same size.
+  if (!RunIfTuned(ordinal, batch, arguments, stream, false))
+    TuneAndRun(device, batch, arguments, stream);
+}
+
+bool Executor::RunIfTuned(int ordinal, int batch, const std::vector<CUdeviceptr>& arguments,
+                          CUstream stream, bool capturing) {
+  std::lock_guard lock(mutex_);
+  const auto known = devices_.find(ordinal);
+  if (known == devices_.end()) return false;
+  std::list<Instance>& instances = known->second.instances;
+  const auto found =
+      std::find_if(instances.begin(), instances.end(),
+                   [&](const Instance& instance) { return instance.batch() == batch; });
+  if (found == instances.end()) return false;
+  instances.splice(instances.begin(), instances, found);
+  last_device_ = &known->second;
+  found->Run(arguments, stream, capturing);
+  return true;
+}
+
+// Other threads see the instance only once its first run has built its graph.
+void Executor::TuneAndRun(const cuda::Device& device, int batch,
+                          const std::vector<CUdeviceptr>& arguments, CUstream stream) {
+  DeviceState& state = StateOf(device);
+  auto attempt = [&] {
+    std::list<Instance> made;
+    made.emplace_front(region_, batch, state.toolchain, state.constants.get(), settings_)
+        .Run(arguments, stream, false);
+    std::lock_guard lock(mutex_);
+    state.instances.splice(state.instances.begin(), made);
+    last_device_ = &state;
   };
-  auto create = [&] {
-    state.instances.emplace_front(region_, batch, state.toolchain, state.constants.get(),
-                                  settings_);
-  };
-  evict_beyond(kMostInstances - 1);
+  EvictBeyond(state, kMostInstances - 1);
   try {
-    create();
+    attempt();
   } catch (const OutOfMemory&) {
-    if (state.instances.empty()) throw;
-    evict_beyond(0);
-    create();
+    if (!EvictBeyond(state, 0)) throw;
+    attempt();
   }
-  last_device_ = &state;
-  return state.instances.front();
+}
+
+// Only the holder of tuning_mutex_ adds to devices_, so it may read that without mutex_.
+Executor::DeviceState& Executor::StateOf(const cuda::Device& device) {
+  if (const auto known = devices_.find(device.ordinal()); known != devices_.end())
+    return known->second;
+  std::map<int, DeviceState> made;
+  made.try_emplace(device.ordinal(), region_, device, settings_);
+  std::lock_guard lock(mutex_);
+  return devices_.insert(made.extract(made.begin())).position->second;
+}
+
+// Returns whether any went.
+bool Executor::EvictBeyond(DeviceState& state, size_t kept) {
+  std::list<Instance> evicted;  // they wait for their last runs after the lock is released
+  std::lock_guard lock(mutex_);
+  size_t place = 0;
+  for (auto next = state.instances.begin(); next != state.instances.end();) {
+    const auto instance = next++;
+    if (place++ >= kept && !instance->captured_by_caller())
+      evicted.splice(evicted.end(), state.instances, instance);
+  }
+  return !evicted.empty();
 }
 
 int64_t Executor::ArgumentBytes(size_t index, int batch) const {
@@ -112,6 +139,7 @@ void Executor::RunOnGpuFromHost(const Call& call) {
                                                 : cuda::Allocate(bytes));
     arguments.push_back(buffers.back().get());
   }
+  const Drain drain(stream.get());
   RunOnGpu(0, call.batch, arguments, stream.get());
   for (size_t i = region_.inputs.size(); i < arguments.size(); ++i) {
     CI8_CUDA(cuMemcpyDtoHAsync, call.arguments[i], arguments[i], ArgumentBytes(i, call.batch),

@@ -45,12 +45,18 @@ class Executor {
   void RunOnGpu(int ordinal, int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream);
   void RunOnGpuFromHost(const Call& call);
   void RunOnReferenceFromGpu(const Call& call);
-  Instance& InstanceFor(const cuda::Device& device, int batch, bool capturing);
+  bool RunIfTuned(int ordinal, int batch, const std::vector<CUdeviceptr>& arguments,
+                  CUstream stream, bool capturing);
+  void TuneAndRun(const cuda::Device& device, int batch, const std::vector<CUdeviceptr>& arguments,
+                  CUstream stream);
+  DeviceState& StateOf(const cuda::Device& device);
+  bool EvictBeyond(DeviceState& state, size_t kept);
   int64_t ArgumentBytes(size_t index, int batch) const;
 
   const Region& region_;
   const Settings settings_;
-  std::mutex mutex_;  // held while tuning and while enqueuing; guards all below
+  std::mutex tuning_mutex_;  // held while an instance is made; taken before mutex_
+  std::mutex mutex_;         // held while enqueuing, and never while tuning; guards all below
   std::map<int, DeviceState> devices_;
   DeviceState* last_device_ = nullptr;
 };

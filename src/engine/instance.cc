@@ -31,10 +31,12 @@ Instance::Instance(const Region& region, int batch, Toolchain& toolchain, CUdevi
 }
 
 Instance::~Instance() {
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  cuda::Driver().cuThreadExchangeStreamCaptureMode(&mode);
-  cuda::Driver().cuEventSynchronize(finished_.get());
-  cuda::Driver().cuThreadExchangeStreamCaptureMode(&mode);
+  try {
+    const cuda::Device::Scope scope(toolchain_.device());
+    cuda::Driver().cuEventSynchronize(finished_.get());
+  } catch (const std::runtime_error&) {
+    // At exit the driver may be gone already.
+  }
 }
 
 void Instance::Bind(const std::vector<CUdeviceptr>& arguments, CUdeviceptr arena) {
@@ -124,6 +126,10 @@ std::string Instance::Profile() const {
   for (const auto& [task, choice, runner] : stages_) {
     Json names = Json::array();
     for (int i = 0; i < task.span.count; ++i) names.push_back(task.layer(i).name);
+    Json candidates = Json::parse(choice.ToJson());
+    for (Json& candidate : candidates) {
+      for (const char* for_cache : {"revision", "failures", "retry_at"}) candidate.erase(for_cache);
+    }
     const double floor = std::max(task.Bytes() / gpu.bytes_per_second,
                                   task.Operations() / gpu.int8_operations_per_second);
     stages.push_back({{"layers", names},
@@ -132,7 +138,7 @@ std::string Instance::Profile() const {
                       {"tactic", choice.best().tactic},
                       {"microseconds", choice.best().microseconds},
                       {"floor_microseconds", 1e6 * floor},
-                      {"candidates", Json::parse(choice.ToJson())}});
+                      {"candidates", candidates}});
   }
   return Json{{"environment", toolchain_.Environment()},
               {"batch", batch_},

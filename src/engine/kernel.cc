@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/revision.h"
+#include "support/checksum.h"
 #include "support/error.h"
 
 namespace ci8 {
@@ -46,6 +48,12 @@ KernelSpec KernelSpec::Flat(std::string file, int64_t count, const cuda::Gpu& gp
   spec.threads = count < 256 * gpu.multiprocessors ? 64 : 256;
   spec.blocks = CeilDiv(count, spec.threads);
   return spec;
+}
+
+std::string KernelSpec::Revision(const cuda::Gpu& gpu) const {
+  return Digest(Concat(CubinKey(definitions.Build(file, gpu.feature_level), gpu.architecture),
+                       blocks, " ", threads, " ", shared_bytes, " ", most_resident, " ",
+                       grid_unit));
 }
 
 Kernel::Kernel(const KernelSpec& spec, Toolchain& toolchain) {

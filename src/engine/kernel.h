@@ -27,6 +27,9 @@ struct KernelSpec {
   // A kernel whose threads each handle one of `count` items.
   static KernelSpec Flat(std::string file, int64_t count, const cuda::Gpu& gpu);
 
+  // A digest of the kernel's code and of how it is launched.
+  std::string Revision(const cuda::Gpu& gpu) const;
+
   void ReadWeightsAs(const WeightLayout& wanted) {
     layout = wanted;
     definitions.Define(wanted);

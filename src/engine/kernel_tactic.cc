@@ -68,6 +68,11 @@ int64_t Tiles(const Task& task, int rows, int channels) {
   return CeilDiv(task.output_rows(), rows) * CeilDiv(task.output().padded_channels(), channels);
 }
 
+std::string KernelTactic::Revision(const Task& task, const Knobs& knobs,
+                                   const cuda::Gpu& gpu) const {
+  return Specify(task, knobs, gpu).Revision(gpu);
+}
+
 std::unique_ptr<Runner> KernelTactic::Build(const Task& task, const Knobs& knobs,
                                             Toolchain& toolchain) const {
   return std::make_unique<KernelRunner>(task, Specify(task, knobs, toolchain.gpu()), toolchain);

@@ -20,6 +20,7 @@ class KernelTactic : public Tactic {
   std::vector<Knobs> Candidates(const Task& task, Toolchain& toolchain) const final {
     return Propose(task, toolchain.gpu());
   }
+  std::string Revision(const Task& task, const Knobs& knobs, const cuda::Gpu& gpu) const final;
   std::unique_ptr<Runner> Build(const Task& task, const Knobs& knobs,
                                 Toolchain& toolchain) const final;
 };

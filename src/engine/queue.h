@@ -65,6 +65,19 @@ struct CapturedGraph {
   void Launch(CUstream stream) const { CI8_CUDA(cuGraphLaunch, executable.get(), stream); }
 };
 
+// Waits for a stream when it goes out of scope. Freeing memory need not wait for the kernels that
+// use it, so one of these is declared after their buffers, in case an exception cuts work short.
+class Drain {
+ public:
+  explicit Drain(CUstream stream) : stream_(stream) {}
+  ~Drain() { cuda::Driver().cuStreamSynchronize(stream_); }
+  Drain(const Drain&) = delete;
+  Drain& operator=(const Drain&) = delete;
+
+ private:
+  CUstream stream_;
+};
+
 // The GPU time that `enqueue`'s work takes on `stream`, in microseconds. Waits for it.
 double TimeOnStream(CUstream stream, const std::function<void()>& enqueue);
 

@@ -53,6 +53,10 @@ class Tactic {
   // start and gains little from more threads.
   virtual size_t Quota(const Task&, const cuda::Gpu&) const { return SIZE_MAX; }
 
+  // Changes whenever the code that a candidate runs does, so that the tuner times it again.
+  virtual std::string Revision(const Task& task, const Knobs& knobs,
+                               const cuda::Gpu& gpu) const = 0;
+
   // Compiles, or throws. Called from several threads at once.
   virtual std::unique_ptr<Runner> Build(const Task& task, const Knobs& knobs,
                                         Toolchain& toolchain) const = 0;

@@ -1,5 +1,6 @@
 #include "engine/toolchain.h"
 
+#include "engine/revision.h"
 #include "kernels/sources.h"
 #include "support/checksum.h"
 #include "support/error.h"
@@ -7,21 +8,16 @@
 namespace ci8 {
 namespace {
 
-const std::string& SourcesDigest() {
-  static const auto* digest = [] {
-    std::string all;
-    for (const cuda::SourceFile& file : KernelSources()) all += file.text;
-    return new std::string(Digest(all));
-  }();
-  return *digest;
+// Our own tactics need no cuDNN.
+std::string CudnnName() {
+  try {
+    return Concat(cudnn::Version());
+  } catch (const std::runtime_error&) {
+    return "none";
+  }
 }
 
 }  // namespace
-
-std::string CubinKey(const std::string& source, int architecture) {
-  return Concat("cubin sm_", architecture, " NVRTC ", cuda::NvrtcVersion(), " ", SourcesDigest(),
-                "\n", source);
-}
 
 Toolchain::Toolchain(const cuda::Device& device, const Settings& settings)
     : device_(device),
@@ -34,7 +30,7 @@ Toolchain::Toolchain(const cuda::Device& device, const Settings& settings)
 
 std::string Toolchain::Environment() const {
   return Concat(gpu_.name, " x", gpu_.multiprocessors, " sm_", gpu_.feature_level, " cuDNN ",
-                cudnn::Version());
+                CudnnName());
 }
 
 template <class T, class Make>
@@ -70,6 +66,8 @@ std::shared_ptr<const cudnn::Plan> Toolchain::CudnnPlan(const cudnn::ConvGraph& 
   return Share<cudnn::Plan>(key, [&] {
     try {
       if (const auto saved = cache_.Get(key)) return cudnn::Plan(device_, *saved);
+    } catch (const OutOfMemory&) {
+      throw;
     } catch (const std::runtime_error&) {
       // Built again below.
     }

@@ -12,9 +12,6 @@
 
 namespace ci8 {
 
-// The name of a kernel's cubin in the cache.
-std::string CubinKey(const std::string& source, int architecture);
-
 // Makes GPU code for one device: shared while it is in use, else read from disk, else compiled.
 // Any thread may call it, with the device current.
 class Toolchain {

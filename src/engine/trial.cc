@@ -111,6 +111,7 @@ Trial::Trial(const Task& task, const std::vector<std::unique_ptr<Runner>>& basel
     memory_.tensors[tensor] = buffers_.back().get() + region.tensors[tensor].offset_in_host();
   }
   std::vector<cuda::Buffer> outputs;
+  const Drain drain(stream_.get());
   StreamQueue queue(stream_.get());
   for (int i = 0; i < task.span.count; ++i) {
     const int tensor = task.layer(i).output;
@@ -139,14 +140,15 @@ void Trial::CheckOutput() const {
   const int64_t count =
       task_.output_rows() * std::min(task_.output().padded_channels(), task_.output().pitch());
   if (far > 0 || static_cast<int64_t>(different) > allowed.roundings * CeilDiv(count, 1000)) {
-    throw std::runtime_error(
-        Concat("wrong output: ", different, " of ", count, " elements differ"));
+    throw WrongOutput(Concat(different, " of ", count, " elements differ"));
   }
 }
 
 void Trial::CheckDeviceAlive(const std::string& tactic) const {
   try {
     CI8_CUDA(cuStreamSynchronize, stream_.get());
+  } catch (const OutOfMemory&) {
+    throw;
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(
         Concat("tactic '", tactic, "' crashed the GPU context (", error.what(),
@@ -159,7 +161,7 @@ double Trial::Measure(const Runner& runner, double best) {
     try {
       workspace_ = cuda::Allocate(runner.workspace_size());
     } catch (const OutOfMemory&) {
-      throw Unsupported("its workspace does not fit in memory");
+      throw NoRoomForWorkspace();
     }
     workspace_size_ = runner.workspace_size();
     memory_.workspace = workspace_.get();
@@ -175,23 +177,27 @@ double Trial::Measure(const Runner& runner, double best) {
 
   // A launch from the host adds tens of microseconds at most. Another process on the GPU can add
   // far more, so a candidate is not dropped for one slow run.
-  double time = TimeOnStream(stream, run_once);
-  if (time >= 3 * best + 100 && time < kLongestStall)
-    time = std::min(time, TimeOnStream(stream, run_once));
+  auto time_of = [&](const std::function<void()>& enqueue) {
+    const double time = TimeOnStream(stream, enqueue);
+    if (!(time > 0) || std::isinf(time))
+      throw std::runtime_error(Concat("an impossible time of ", time, " us"));
+    return time;
+  };
+  double time = time_of(run_once);
+  if (time >= 3 * best + 100 && time < kLongestStall) time = std::min(time, time_of(run_once));
   if (time < 3 * best + 100) {
     // Back to back in a graph, as in a network. Directions alternate there too, but each layer
     // reads another's output; here that would find too much of its own input in L2.
-    const int runs = std::clamp<int>(kTimedMicroseconds / std::min(time, best), 4, 24);
+    const int runs = std::clamp(kTimedMicroseconds / std::min(time, best), 4.0, 24.0);
     const CapturedGraph graph([&](StreamQueue& queue) {
       for (int i = 0; i < runs; ++i) runner.Launch(memory_, queue);
     });
     for (int repeat = 0; repeat < 3; ++repeat) {
       graph.Launch(stream);
-      time = std::min(time, TimeOnStream(stream, [&] { graph.Launch(stream); }) / runs);
+      time = std::min(time, time_of([&] { graph.Launch(stream); }) / runs);
     }
     CheckOutput();
   }
-  if (!(time > 0)) throw std::runtime_error(Concat("an impossible time of ", time, " us"));
   return time;
 }
 

@@ -1,11 +1,21 @@
 #pragma once
 
 #include <memory>
+#include <stdexcept>
 #include <vector>
 
 #include "engine/tactic.h"
 
 namespace ci8 {
+
+struct WrongOutput : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Unlike OutOfMemory, it stops only the candidate that wants the workspace.
+struct NoRoomForWorkspace : std::runtime_error {
+  NoRoomForWorkspace() : std::runtime_error("its workspace does not fit in memory") {}
+};
 
 // Buffers of seeded random values for a task's tensors.
 class TestData {
@@ -37,9 +47,6 @@ class Trial {
   Trial(const Task& task, const std::vector<std::unique_ptr<Runner>>& baseline,
         const TestData& data, CUdeviceptr constants, bool tf32);
 
-  // Freeing memory need not wait for the kernels that use it.
-  ~Trial() { cuda::Driver().cuStreamSynchronize(stream_.get()); }
-
   // Microseconds a run. Throws if the runner fails or is wrong. One that is far slower than
   // `best` is timed less well.
   double Measure(const Runner& runner, double best);
@@ -59,6 +66,7 @@ class Trial {
   cuda::Buffer expected_, actual_, workspace_;
   int64_t workspace_size_ = 0;
   Memory memory_;
+  Drain drain_{stream_.get()};
 };
 
 }  // namespace ci8

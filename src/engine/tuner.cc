@@ -5,6 +5,7 @@
 #include <map>
 
 #include "engine/contest.h"
+#include "engine/saved_choices.h"
 #include "support/error.h"
 #include "support/parallel.h"
 
@@ -103,41 +104,46 @@ class Tuner {
 
   const Choice& ChoiceOf(const Contest& contest) const { return choices_.at(KeyOf(contest)); }
 
-  std::optional<Choice> Recall(const std::string& key) {
-    const auto saved = trust_cache_ ? toolchain_.cache().Get(key) : std::nullopt;
+  std::optional<SavedChoice> Recall(const std::string& key) {
+    auto saved = trust_cache_ ? RecallChoice(toolchain_.cache(), key) : std::nullopt;
     used_cache_ |= saved.has_value();
-    return saved ? Choice::FromJson(*saved) : std::nullopt;
+    return saved;
   }
 
   // A winner at a nearby batch size is checked at this one, and has no rivals unless it fails.
   void Decide(const std::vector<Contest>& contests) {
+    using State = SavedChoice::State;
     std::vector<Contest> open;
     for (const Contest& contest : contests) {
       const auto [entry, is_new] = choices_.try_emplace(KeyOf(contest));
       if (!is_new) continue;
-      if (const auto choice = Recall(entry->first)) {
-        entry->second = *choice;
+      const auto saved = Recall(entry->first);
+      if (saved && saved->state == State::kFinal) {
+        entry->second = saved->choice;
         continue;
       }
-      open.push_back(contest);
+      open.push_back({contest.task, contest.tactics, saved ? saved->choice : Choice{}});
+      if (open.back().earlier.outcomes.size() > 1) continue;  // it has had a race of its own
       const auto nearby = Recall(NearbyKeyOf(contest));
-      if (nearby && nearby->usable()) open.back().favourite = nearby->best();
+      if (nearby && nearby->state != State::kOutdated && nearby->choice.usable()) {
+        open.back() = {contest.task, contest.tactics, nearby->choice, true};
+      }
     }
     while (!open.empty()) open = Hold(open);
   }
 
-  // Returns the contests whose favourite failed.
+  // Returns the contests in which candidates stood aside for entrants that then failed.
   std::vector<Contest> Hold(const std::vector<Contest>& open) {
     const std::vector<Choice> decided = HoldContests(open, toolchain_, constants_, settings_);
     std::vector<Contest> again;
     for (size_t i = 0; i < open.size(); ++i) {
-      if (open[i].favourite && !decided[i].usable()) {
-        again.push_back({open[i].task, open[i].tactics});
+      if (open[i].earlier.usable() && !decided[i].usable()) {
+        again.push_back({open[i].task, open[i].tactics, decided[i]});
         continue;
       }
       choices_[KeyOf(open[i])] = decided[i];
-      toolchain_.cache().Put(KeyOf(open[i]), decided[i].ToJson());
-      if (!open[i].favourite) toolchain_.cache().Put(NearbyKeyOf(open[i]), decided[i].ToJson());
+      SaveChoice(toolchain_.cache(), KeyOf(open[i]), decided[i]);
+      if (!open[i].favourite_only) SaveChoice(toolchain_.cache(), NearbyKeyOf(open[i]), decided[i]);
     }
     toolchain_.cache().Trim();
     return again;

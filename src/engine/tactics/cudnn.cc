@@ -1,9 +1,12 @@
 #include <algorithm>
+#include <cstdio>
+#include <mutex>
 #include <optional>
 
 #include "engine/device_weights.h"
 #include "engine/kernel_tactic.h"
 #include "program/weights.h"
+#include "support/checksum.h"
 #include "support/error.h"
 
 namespace ci8 {
@@ -29,6 +32,21 @@ cudnn::EngineChoice FromKnobs(const Knobs& knobs) {
   return choice;
 }
 
+// Throws Unsupported if cuDNN is missing or too old, and tells the user once.
+void RequireCudnn() {
+  try {
+    cudnn::Version();
+  } catch (const std::runtime_error& error) {
+    static std::once_flag noted;
+    std::call_once(noted, [&] {
+      std::fprintf(stderr,
+                   "tvm_cudnn_int8: tuning without cuDNN, so some layers may be slower. %s\n",
+                   error.what());
+    });
+    throw Unsupported(error.what());
+  }
+}
+
 // From Hopper on, some of cuDNN's kernels start before the one ahead of them ends, and wait for it
 // only before they load their input. Any other tensor may then be read while it is being written.
 bool NeedsFence(const Task& task, const cudnn::ConvGraph& graph, const cuda::Gpu& gpu) {
@@ -38,6 +56,32 @@ bool NeedsFence(const Task& task, const cudnn::ConvGraph& graph, const cuda::Gpu
   return gpu.architecture >= 90 &&
          (task.layer().given_weights >= 0 ||
           std::any_of(graph.tensors.begin(), graph.tensors.end(), is_operand));
+}
+
+// The kernels of ours that a graph may need before and after it.
+std::optional<KernelSpec> SpecifyCopy(const Task& task, const cudnn::ConvGraph& graph,
+                                      const cuda::Gpu& gpu) {
+  if (!graph.copies_input) return std::nullopt;
+  KernelSpec spec =
+      KernelSpec::Flat("signed_copy", graph.input.image_bytes() * task.batch / 16, gpu);
+  spec.definitions.Define("Input", task.input())
+      .Define("Output", graph.input)
+      .Define(task.layer().window);
+  return spec;
+}
+
+std::optional<KernelSpec> SpecifyFence(const Task& task, const cudnn::ConvGraph& graph,
+                                       const cuda::Gpu& gpu) {
+  if (!NeedsFence(task, graph, gpu)) return std::nullopt;
+  return KernelSpec::Flat("fence", 1, gpu);
+}
+
+std::optional<KernelSpec> SpecifyTail(const Task& task, const cudnn::ConvGraph& graph,
+                                      const cuda::Gpu& gpu) {
+  if (!graph.leaves_tail) return std::nullopt;
+  Layer tail = task.layer();
+  tail.epilogue = graph.tail;
+  return SpecifyPointwise(*task.region, graph.output, task.output(), tail, task.batch, gpu);
 }
 
 // The workspace holds cuDNN's own, then the copied input, then the tail's input.
@@ -55,24 +99,10 @@ class CudnnRunner final : public Runner {
     input_offset_ = RoundUp(plan_->workspace_size(), kWorkspaceAlignment);
     output_offset_ = input_offset_ + (graph_.copies_input ? room(graph_.input) : 0);
     workspace_size_ = output_offset_ + (graph_.leaves_tail ? room(graph_.output) : 0);
-    if (graph_.copies_input) {
-      KernelSpec spec = KernelSpec::Flat(
-          "signed_copy", graph_.input.image_bytes() * task.batch / 16, toolchain.gpu());
-      spec.definitions.Define("Input", task.input())
-          .Define("Output", graph_.input)
-          .Define(task.layer().window);
-      copy_.emplace(spec, toolchain);
-    }
-    if (NeedsFence(task, graph_, toolchain.gpu())) {
-      fence_.emplace(KernelSpec::Flat("fence", 1, toolchain.gpu()), toolchain);
-    }
-    if (graph_.leaves_tail) {
-      Layer tail = task.layer();
-      tail.epilogue = graph_.tail;
-      tail_.emplace(SpecifyPointwise(*task.region, graph_.output, task.output(), tail, task.batch,
-                                     toolchain.gpu()),
-                    toolchain);
-    }
+    const cuda::Gpu& gpu = toolchain.gpu();
+    if (const auto spec = SpecifyCopy(task, graph_, gpu)) copy_.emplace(*spec, toolchain);
+    if (const auto spec = SpecifyFence(task, graph_, gpu)) fence_.emplace(*spec, toolchain);
+    if (const auto spec = SpecifyTail(task, graph_, gpu)) tail_.emplace(*spec, toolchain);
   }
 
   int64_t workspace_size() const override { return workspace_size_; }
@@ -145,6 +175,7 @@ class Cudnn final : public Tactic {
   }
 
   std::vector<Knobs> Candidates(const Task& task, Toolchain& toolchain) const override {
+    RequireCudnn();
     // For floats, the engines that fuse are not the fastest on every layer.
     const bool floats = IsFloat(task.input().dtype);
     std::vector<Knobs> candidates;
@@ -165,6 +196,19 @@ class Cudnn final : public Tactic {
   // On Hopper its int8 ties with wgmma at best, and only with its first choice.
   size_t Quota(const Task& task, const cuda::Gpu& gpu) const override {
     return gpu.has_wgmma() && !IsFloat(task.input().dtype) ? 1 : kMostPlans;
+  }
+
+  // cuDNN's version is in the choice's key. This covers what it is asked, and our kernels around
+  // it.
+  std::string Revision(const Task& task, const Knobs& knobs, const cuda::Gpu& gpu) const override {
+    const auto graph =
+        cudnn::MakeConvGraph(*task.region, task.layer(), task.batch, knobs.at("fuse"));
+    std::string code = graph.Describe();
+    for (const auto& spec : {SpecifyCopy(task, graph, gpu), SpecifyFence(task, graph, gpu),
+                             SpecifyTail(task, graph, gpu)}) {
+      if (spec) code += spec->Revision(gpu);
+    }
+    return Digest(code);
   }
 
   std::unique_ptr<Runner> Build(const Task& task, const Knobs& knobs,

@@ -1,0 +1,40 @@
+#include "engine/saved_choices.h"
+
+#include "engine/revision.h"
+#include "support/error.h"
+
+namespace ci8 {
+namespace {
+
+std::string OwnKey(const std::string& key) { return Concat(key, "\nrevision ", RuntimeRevision()); }
+
+}  // namespace
+
+std::optional<SavedChoice> RecallChoice(const DiskCache& cache, const std::string& key) {
+  using State = SavedChoice::State;
+  const std::string own_key = OwnKey(key);
+  for (const bool own : {true, false}) {
+    const std::string& place = own ? own_key : key;
+    const auto text = cache.Get(place);
+    const auto choice = text ? Choice::FromJson(*text) : std::nullopt;
+    if (!choice) continue;
+    if (cache.Adopt(place)) {
+      // It serves this runtime as it is. To the next one, it is an entry like any other.
+      own ? cache.Adopt(key) : cache.Put(own_key, *text);
+      return SavedChoice{*choice, State::kFinal};
+    }
+    if (own && !choice->has_retry_due()) return SavedChoice{*choice, State::kFinal};
+    // A race whose outcome cannot be saved would be held again at every start.
+    if (!cache.Put(place, *text)) return SavedChoice{*choice, State::kFinal};
+    return SavedChoice{*choice, own ? State::kRetryDue : State::kOutdated};
+  }
+  return std::nullopt;
+}
+
+void SaveChoice(const DiskCache& cache, const std::string& key, const Choice& choice) {
+  const std::string text = choice.ToJson();
+  cache.Put(OwnKey(key), text);
+  cache.Put(key, text);
+}
+
+}  // namespace ci8

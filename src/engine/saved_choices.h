@@ -1,0 +1,29 @@
+// Choices in the cache. Each is saved twice: under its key and the revision of the runtime that
+// made it, so that releases that share a cache do not undo each other's work, and under its bare
+// key, where the next release finds it.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "engine/choice.h"
+
+namespace ci8 {
+
+struct SavedChoice {
+  enum class State {
+    kFinal,     // to be used as it is
+    kRetryDue,  // this runtime made it, and a passing rejection has run out
+    kOutdated,  // another runtime made it, so there may be candidates that it has not met
+  };
+
+  Choice choice;
+  State state;
+};
+
+// A choice is final, whoever made it, if it was imported for this runtime or cannot be replaced.
+std::optional<SavedChoice> RecallChoice(const DiskCache& cache, const std::string& key);
+
+void SaveChoice(const DiskCache& cache, const std::string& key, const Choice& choice);
+
+}  // namespace ci8
