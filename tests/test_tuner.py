@@ -88,7 +88,7 @@ def test_nearby_batch_checks_the_winner_alone(tmp_path, tactic):
     tried = {}
     for batch in (8, 5, 4):
         np.testing.assert_array_equal(model(net.arrays[0][:batch]), y.value[:batch])
-        tried[batch] = [c["knobs"] for c in stages_of(model)[1]["candidates"]]
+        tried[batch] = [c["knobs"] for c in stages_of(model)[1]["candidates"] if not c["rejection"]]
     assert tried[5] == tried[8][:1]
     assert len(tried[8]) > 1 and len(tried[4]) > 1
 

@@ -13,6 +13,7 @@ namespace ci8 {
 struct SavedChoice {
   enum class State {
     kFinal,     // to be used as it is
+    kPinned,    // the same, though another runtime made it: it was imported, or cannot be replaced
     kRetryDue,  // this runtime made it, and a passing rejection has run out
     kOutdated,  // another runtime made it, so there may be candidates that it has not met
   };
@@ -21,9 +22,11 @@ struct SavedChoice {
   State state;
 };
 
-// A choice is final, whoever made it, if it was imported for this runtime or cannot be replaced.
 std::optional<SavedChoice> RecallChoice(const DiskCache& cache, const std::string& key);
 
 void SaveChoice(const DiskCache& cache, const std::string& key, const Choice& choice);
+
+// Records that this runtime leaves a contest out. The next one will hold it.
+void SaveAsSkipped(const DiskCache& cache, const std::string& key);
 
 }  // namespace ci8

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "engine/contest.h"
 #include "engine/saved_choices.h"
@@ -110,6 +111,16 @@ class Tuner {
     return saved;
   }
 
+  bool FusesPinnedLayers(const Contest& fusion, const std::vector<Contest>& contests) const {
+    const Span span = fusion.task.span;
+    auto is_pinned_part = [&](const Contest& part) {
+      const auto [first, count] = part.task.span;
+      return count == 1 && first >= span.first && first < span.end() && pinned_.count(KeyOf(part));
+    };
+    return span.count > 1 && fusion.earlier.outcomes.empty() &&
+           std::count_if(contests.begin(), contests.end(), is_pinned_part) == span.count;
+  }
+
   // A winner at a nearby batch size is checked at this one, and has no rivals unless it fails.
   void Decide(const std::vector<Contest>& contests) {
     using State = SavedChoice::State;
@@ -118,7 +129,8 @@ class Tuner {
       const auto [entry, is_new] = choices_.try_emplace(KeyOf(contest));
       if (!is_new) continue;
       const auto saved = Recall(entry->first);
-      if (saved && saved->state == State::kFinal) {
+      if (saved && saved->state == State::kPinned) pinned_.insert(entry->first);
+      if (saved && (saved->state == State::kFinal || saved->state == State::kPinned)) {
         entry->second = saved->choice;
         continue;
       }
@@ -129,6 +141,14 @@ class Tuner {
         open.back() = {contest.task, contest.tactics, nearby->choice, true};
       }
     }
+    // A fusion that a pinned cache's runtime did not have would spoil its warm start.
+    const auto skipped = std::stable_partition(
+        open.begin(), open.end(),
+        [&](const Contest& contest) { return !FusesPinnedLayers(contest, contests); });
+    std::for_each(skipped, open.end(), [&](const Contest& contest) {
+      SaveAsSkipped(toolchain_.cache(), KeyOf(contest));
+    });
+    open.erase(skipped, open.end());
     while (!open.empty()) open = Hold(open);
   }
 
@@ -198,6 +218,7 @@ class Tuner {
   const bool trust_cache_;
   const std::string environment_ = toolchain_.Environment();
   std::map<std::string, Choice> choices_;
+  std::set<std::string> pinned_;  // their keys
   bool used_cache_ = false;
 };
 

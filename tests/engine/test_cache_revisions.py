@@ -73,6 +73,7 @@ def start(gpu, cache, *rules, batch=2, tactics=()):
         compiled=kernels(log, "nvrtcCompileProgram"),
         split_k_kernels=sum(e == "nvrtcCompileProgram" and "conv_split_k" in s for e, s in log),
         launched=kernels(log, LAUNCHES),
+        fused=len(stages(gpu, model)["t8"]["layers"]) > 1,
         winner=dense["tactic"],
         candidates=dense["candidates"],
         signature=dense["signature"],
@@ -175,14 +176,42 @@ def test_released_cache_starts_warm_once_imported(gpu, tmp_path):
     assert not started.compiled
 
 
-def test_released_cache_in_place_races_the_best_of_each_tactic_once(gpu, tmp_path):
+def test_released_cache_in_place_races_only_its_best_and_once(gpu, tmp_path):
     cold = start(gpu, tmp_path / "cold")
     released_cache_in_place(tmp_path)
     first, second = start(gpu, tmp_path, FAST_CUDNN), start(gpu, tmp_path)
     assert first.winner == second.winner == "cudnn"  # the release had rejected it for good
     assert first.raced and not second.raced
-    assert first.split_k_kernels == 3 < cold.split_k_kernels  # one for each convolution
+    assert first.split_k_kernels == 2 * 3 < cold.split_k_kernels  # two for each convolution
     assert len(first.candidates) == len(cold.candidates)
+
+
+def test_every_candidate_that_the_release_saved_still_builds(gpu, tmp_path):
+    import_cache(ARCHIVE, tmp_path)
+    first = start(gpu, tmp_path)
+    for outcome in (outcome for outcome in first.candidates if not outcome["rejection"]):
+        cache = tmp_path / "each" / digest(repr(outcome).encode())
+        import_cache(ARCHIVE, cache)
+        plant(cache, key_of(first), json.dumps([outcome]).encode())
+        started = start(gpu, cache)
+        assert not started.raced and started.candidates == [outcome]
+
+
+@pytest.mark.parametrize("kind", ["imported", "read-only", "own"])
+def test_fusion_that_the_release_lacked_is_raced_only_in_a_cache_of_our_own(
+    gpu, upgraded, tmp_path, kind
+):
+    released_cache_in_place(tmp_path)
+    fused = [path for path in entries(tmp_path) if b'"tactic":"stem"' in path.read_bytes()]
+    for path in entries(tmp_path):
+        if path in fused and b'"tactic":"direct"' not in path.read_bytes():
+            path.unlink()
+        elif kind == "imported":
+            path.chmod(0o644)
+    (tmp_path / "v1").chmod(0o500 if kind == "read-only" else 0o700)
+    first, second = start(gpu, tmp_path), start(gpu, tmp_path)
+    assert (first.raced, first.fused) == (kind == "own", kind == "own") and not second.raced
+    assert start(upgraded, tmp_path).fused == (kind != "read-only")
 
 
 @pytest.mark.parametrize("writer", ["released", "previous"])

@@ -113,7 +113,21 @@ def test_callers_graph_outlasts_other_batch_sizes(gpu, tmp_path):
     gpu.write(source, 9, stream=stream)
     assert gpu.cuda(0, "cuGraphLaunch", graph, stream) == 0
     assert gpu.read(result, stream=stream) == 9
-    gpu.cuda(0, "cuStreamSynchronize", stream)  # the model cannot know when that graph ends
+
+
+def test_callers_graphs_and_plain_calls_may_overlap(gpu):
+    model, graphs = gpu.load(), []
+    gpu.run(model, 1)
+    for tag in (2, 3):
+        stream, source, result = gpu.stream(), gpu.buffer(), gpu.buffer()
+        gpu.write(source, tag, stream=stream)
+        gpu.begin_capture(stream)
+        gpu.enqueue(model, source, result, stream=stream)
+        graphs.append((gpu.end_capture(stream), stream, result))
+    for graph, stream, _ in graphs:
+        gpu.cuda(0, "cuGraphLaunch", graph, stream)
+    assert gpu.run(model, 4) == 4
+    assert [gpu.read(result, stream=stream) for _, stream, result in graphs] == [2, 3]
 
 
 def test_first_call_under_capture_is_refused_and_spoils_nothing(gpu):

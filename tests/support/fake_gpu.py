@@ -116,6 +116,7 @@ class Host:
         self.lock, self.own_call = threading.Lock(), threading.local()
         self.held, self.released = threading.Event(), threading.Event()
         self.rules, self.log, self.models, self.owned = [], [], [], []
+        self.captured_streams = set()
         self.runtime = tvm_ffi.load_module(runtime)
         program = PROGRAM.read_bytes()
         (size,) = struct.unpack_from("<I", program, 12)
@@ -243,6 +244,7 @@ class Host:
         return int(result[0])
 
     def begin_capture(self, stream):
+        self.captured_streams.add(stream)
         self.cuda(0, "cuStreamBeginCapture_v2", stream, 0)  # the global mode, as in PyTorch
 
     def end_capture(self, stream):
@@ -257,8 +259,11 @@ class Host:
         """Frees the models and what the test made. Returns the breaches, and what has leaked."""
         self.rules = []
         self.release()
-        self.models.clear()
         streams = [(device, h) for device, destroy, h in self.owned if "Stream" in destroy]
+        for device, stream in streams:
+            if stream in self.captured_streams:  # a model cannot know when the caller's graphs end
+                self.cuda(device, "cuStreamSynchronize", stream)
+        self.models.clear()
         for device, stream in [(0, 0), (1, 0), *streams]:
             self.cuda(device, "cuStreamSynchronize", stream)
         while self.owned:

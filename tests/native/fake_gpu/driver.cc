@@ -163,6 +163,15 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream str
   });
 }
 
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  return Offer("cuMemcpyAsync", [&](Machine& machine) {
+    machine.FindBytes(from, size);
+    machine.FindBytes(to, size);
+    machine.Enqueue(machine.FindStream(stream),
+                    {nullptr, {from}, to, [from, &machine] { return machine.tags[from]; }});
+  });
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstream stream) {
   return Offer("cuMemsetD8Async", [&](Machine& machine) {
     machine.FindBytes(to, size);
@@ -202,7 +211,7 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned) {
 CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
   return Offer("cuStreamBeginCapture", [&](Machine& machine) {
     Stream& stream = NotCapturing(machine.Find<Stream>(handle));
-    stream.captured.emplace();
+    stream.captured = machine.Create<Graph>("graph").second;
     stream.capture_mode = mode;
   });
 }
@@ -210,30 +219,38 @@ CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
 CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
   return Serve("cuStreamEndCapture", [&](Machine& machine) {
     Stream& stream = machine.Find<Stream>(handle);
-    const auto nodes = std::exchange(stream.captured, std::nullopt);
+    const Graph* captured = std::exchange(stream.captured, nullptr);
     *graph = nullptr;
-    if (std::exchange(stream.capture_failed, false) || !nodes) {
-      throw Misuse{CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "there is no valid capture"};
+    if (!captured) throw Misuse{CUDA_ERROR_ILLEGAL_STATE, "there is no capture"};
+    if (std::exchange(stream.capture_failed, false)) {
+      machine.Destroy<Graph>(reinterpret_cast<CUgraph>(captured->id));
+      throw Misuse{CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "the capture was spoiled"};
     }
-    Create<Graph>(machine, "graph", graph).nodes = *nodes;
+    *graph = reinterpret_cast<CUgraph>(captured->id);
+  });
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                CUgraph* graph, const CUgraphNode** nodes, const CUgraphEdgeData**,
+                                size_t* count) {
+  return Serve("cuStreamGetCaptureInfo", [&](Machine& machine) {
+    const Graph* captured = machine.FindStream(stream).captured;
+    *status = captured ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    if (!captured) return;
+    if (id) *id = captured->id;
+    if (graph) *graph = reinterpret_cast<CUgraph>(captured->id);
+    if (nodes) *nodes = &ThisThread().newest_node;
+    if (count) *count = 1;
   });
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  return Serve("cuStreamIsCapturing", [&](Machine& machine) {
-    *status = machine.FindStream(stream).captured ? CU_STREAM_CAPTURE_STATUS_ACTIVE
-                                                  : CU_STREAM_CAPTURE_STATUS_NONE;
-  });
+  return cuStreamGetCaptureInfo(stream, status, nullptr, nullptr, nullptr, nullptr, nullptr);
 }
 
-CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t*,
-                                CUgraph*, const CUgraphNode** nodes, const CUgraphEdgeData**,
-                                size_t* count) {
-  const CUresult result = cuStreamIsCapturing(stream, status);
-  const bool active = result == CUDA_SUCCESS && *status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
-  if (nodes) *nodes = active ? &ThisThread().newest_node : nullptr;
-  if (count) *count = active;
-  return result;
+CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
+  return Serve("cuStreamGetId",
+               [&](Machine& machine) { *id = NotCapturing(machine.FindStream(stream)).id; });
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
@@ -278,7 +295,9 @@ CUresult cuGraphDestroy(CUgraph graph) {
 CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long) {
   return Offer("cuGraphInstantiate", [&](Machine& machine) {
     const Graph& source = machine.Find<Graph>(graph);
-    Create<Graph>(machine, "executable graph", executable).nodes = source.nodes;
+    Graph& made = Create<Graph>(machine, "executable graph", executable);
+    made.nodes = source.nodes;
+    made.user_objects = source.user_objects;
   });
 }
 
@@ -292,6 +311,21 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
 
 CUresult cuGraphExecDestroy(CUgraphExec graph) {
   return Serve("cuGraphExecDestroy", [&](Machine& machine) { machine.Destroy<Graph>(graph); });
+}
+
+CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destroy, unsigned,
+                            unsigned) {
+  return Offer("cuUserObjectCreate", [&](Machine& machine) {
+    Create<UserObject>(machine, "user object", object).reference.reset(data, destroy);
+  });
+}
+
+// Only as a move of the object's one reference.
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned, unsigned) {
+  return Serve("cuGraphRetainUserObject", [&](Machine& machine) {
+    machine.Find<Graph>(graph).user_objects.push_back(machine.Find<UserObject>(object).reference);
+    machine.Destroy<UserObject>(object);
+  });
 }
 
 // A node's handle is its place in the graph, from 1.

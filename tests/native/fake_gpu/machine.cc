@@ -119,8 +119,8 @@ void Machine::Enqueue(Stream& stream, Work work) {
   }
   Object* written = work.written ? &FindBytes(work.written) : nullptr;
   if (stream.captured) {
-    stream.captured->push_back(std::move(work));
-    ThisThread().newest_node = reinterpret_cast<CUgraphNode>(stream.captured->size());
+    stream.captured->nodes.push_back(std::move(work));
+    ThisThread().newest_node = reinterpret_cast<CUgraphNode>(stream.captured->nodes.size());
     return;
   }
   const int64_t now = ++stream.clock[stream.id];

@@ -12,7 +12,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -78,14 +77,19 @@ struct Work {
   double microseconds = 0;
 };
 
+struct UserObject : Object {
+  std::shared_ptr<void> reference;
+};
+
 struct Graph : Object {
+  std::vector<std::shared_ptr<void>> user_objects;
   std::vector<Work> nodes;
 };
 
 struct Stream : Object {
   Clock clock;
   double microseconds = 0;
-  std::optional<std::vector<Work>> captured;
+  Graph* captured = nullptr;
   CUstreamCaptureMode capture_mode;
   bool capture_failed = false;
 };
