@@ -25,6 +25,7 @@ ENDINGS = {
         which = Gather<axis=1>(kept, two)  y = Gather<axis=1>(boxes, which)""",
     "nonzero": """high = Greater(scores, low)  at = NonZero(high)
         pairs = Transpose(at)  y = GatherND(scores, pairs)""",
+    "unique": "y = Unique(scores)",
 }
 
 

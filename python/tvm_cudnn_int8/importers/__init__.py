@@ -12,6 +12,13 @@ from .formats import read_model
 __all__ = ["import_model", "read_model"]
 
 
+def _quieten_scatters() -> None:
+    """TVM groups their statements under a pragma, which it then warns that it does not know."""
+    from tvm.script.ir_builder import tirx
+
+    tirx.seq_scope = lambda: tirx.attr(0, "sequence", 0)
+
+
 def import_model(model: Any, input_shapes: Mapping[str, Sequence[int]] | None) -> tvm.IRModule:
     if isinstance(model, tvm.IRModule):
         if input_shapes:
@@ -19,4 +26,6 @@ def import_model(model: Any, input_shapes: Mapping[str, Sequence[int]] | None) -
         return model
     from .onnx import import_onnx
 
-    return import_onnx(read_model(model, input_shapes))
+    _quieten_scatters()
+    # Most tensors of sizes are read only while importing.
+    return tvm.relax.transform.DeadCodeElimination()(import_onnx(read_model(model, input_shapes)))

@@ -16,9 +16,11 @@ from .onnx_ops import (
     movement,
     normalization,
     quantization,
+    recurrent,
     reductions,
     resize,
     sampling,
+    selection,
     windows,
 )
 from .onnx_ops.operands import Attributes, Converter, Inputs, are_known, constant, literal, opset_of
@@ -109,8 +111,10 @@ CONVERTERS: dict[str, Converter] = {
     **normalization.CONVERTERS,
     **quantization.CONVERTERS,
     **reductions.CONVERTERS,
+    **recurrent.CONVERTERS,
     **resize.CONVERTERS,
     **sampling.CONVERTERS,
+    **selection.CONVERTERS,
     **windows.CONVERTERS,
     "Clip": _clip,
     "HardSigmoid": _hard_sigmoid,

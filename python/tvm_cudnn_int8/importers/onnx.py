@@ -20,6 +20,7 @@ from .onnx_ops.operands import as_tensor, by_tvm, constant
 from .qoperator import expand_qoperators
 from .refusals import Refusal, WatchedAttributes, cause_of, refusal
 from .simplify import simplify
+from .sizes import OpenSizes
 from .tensor_types import check_inputs, rename_tensorrt_ops, widen_narrow_types
 
 _ONE_IMPORT_AT_A_TIME = threading.Lock()  # TVM keeps the current builder in a global
@@ -45,6 +46,7 @@ class _Importer(ONNXGraphImporter):
         super().__init__({}, "float32", sanitize=False)
         self._dtype: dict[str, str] = {}  # take each input's type from the model
         self.node_of_result: dict[str, str] = {}
+        self._sizes = OpenSizes()
         self.has_begun = False
 
     def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
@@ -78,6 +80,8 @@ class _Importer(ONNXGraphImporter):
     def _convert_node(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
         if node.op_type == "If":
             return self._convert_if(node, inputs[0])
+        if results := self._sizes.convert(node, inputs, self.opset):
+            return [self._bind(result, node.name) for result in results]
         if node.op_type not in _TAKE_SIZES:
             return self._convert_op(node, list(map(as_tensor, inputs)))
         try:

@@ -7,7 +7,6 @@ import onnx
 from onnx import numpy_helper
 
 from .._onnx_file import node_attributes, replace_nodes
-from .sizes import SizeFolder
 
 
 def _hoist_constants(graph: onnx.GraphProto) -> None:
@@ -44,6 +43,4 @@ def _drop_unused(graph: onnx.GraphProto) -> None:
 
 def simplify(model: onnx.ModelProto) -> None:
     _hoist_constants(model.graph)
-    folder = SizeFolder(model)
-    replace_nodes(model.graph, [node for node in model.graph.node if not folder.fold(node)])
     _drop_unused(model.graph)

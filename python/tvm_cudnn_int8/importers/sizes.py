@@ -1,135 +1,159 @@
-"""Works out the sizes that exporters leave a graph to compute, so that TVM sees constants.
+"""Follows the sizes that a graph computes from open axes, so that every shape stays known.
 
-    Reshape(x, Concat(Unsqueeze(Gather(Shape(x), 0)), [-1]))
-    Reshape(x, [0, -1])
+    Reshape(x, Concat(Mul(Gather(Shape(x), 0), 4), [9, 16]))
+    reshape(x, (batch * 4, 9, 16))
 
-A size that is only known at run time travels as a token: a number that no real size has.
+Such a value is also an ordinary tensor, which is dropped if no op reads it as one.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
+from tvm import relax, tirx
 
-from .._onnx_file import graph_inputs, node_attributes, standard_opset
+from .._onnx_file import node_attributes
+from . import size_algebra
+from .folding import evaluate, fold
+from .onnx_ops import open_shapes
+from .onnx_ops.operands import Inputs, compute, constant, dtype_of, sizes_of
+from .size_algebra import Size, as_expr, is_open, simplified
 
-_MOST_ELEMENTS = 64
-_FIRST_TOKEN = -(2**23)  # survives a cast to int32 or float32
-# These move the elements of their first input, or of all for Concat, so tokens may pass.
-_MOVERS = {"Cast", "Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
-_ARITHMETIC = {
-    *("Add", "Ceil", "ConstantOfShape", "Div", "Equal", "Floor", "Max", "Min", "Mod", "Mul"),
-    *("Neg", "ReduceProd", "Sub", "Transpose", "Where"),
+_MOST_SIZES = 64
+_TYPES = ("bool", "int32", "int64", "float32", "float64")
+# These move the elements of their first input, or of all for Concat.
+_MOVERS = {
+    *("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),
+    *("Squeeze", "Transpose", "Unsqueeze"),
 }
-_WIDE_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.FLOAT)
+_COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+# The operand that these ops' converters take as a shape.
+_SHAPE_OPERANDS = {"ConstantOfShape": 0, "Expand": 1, "Resize": 3, "Split": 1, "TopK": 1}
 
 
-class SizeFolder:
-    """Is shown each node in order."""
+class _Sizes(NamedTuple):
+    """A small tensor. numpy does not hold expressions well, so it holds their positions."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.graph, self.opset = model.graph, standard_opset(model)
-        self.types = {value.name: value.type for value in graph_inputs(model)}
-        self.constants: dict[str, onnx.TensorProto] = {}
-        self.with_tokens: dict[str, np.ndarray] = {}
-        self.tokens: dict[object, int] = {}
-        for tensor in self.graph.initializer:
-            self.note_constant(tensor)
+    items: list[Size]
+    shape: tuple[int, ...]
 
-    def note_constant(self, tensor: onnx.TensorProto) -> None:
-        self.types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-        if math.prod(tensor.dims) <= _MOST_ELEMENTS:
-            self.constants[tensor.name] = tensor
+    def positions(self, first: int = 0) -> np.ndarray:
+        return np.arange(first, first + len(self.items)).reshape(self.shape)
 
-    def add_constant(self, array: np.ndarray, name: str) -> str:
-        self.graph.initializer.append(numpy_helper.from_array(array, name))
-        self.note_constant(self.graph.initializer[-1])
-        return name
 
-    def sizes_of(self, name: str) -> list[int] | None:
-        if name not in self.types or not self.types[name].tensor_type.HasField("shape"):
+def _has_shape(expr: Any) -> bool:
+    ty = getattr(expr, "ty", None)
+    return isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr)
+
+
+class OpenSizes:
+    """Is offered each node before its converter is."""
+
+    def __init__(self) -> None:
+        self._of_tensor: dict[relax.Var, _Sizes] = {}
+
+    def convert(self, node: onnx.NodeProto, inputs: Inputs, opset: int) -> list[Any] | None:
+        """None leaves the node to its converter, with any change that was made to its inputs."""
+        if not all(x is None or _has_shape(x) for x in inputs):
             return None
-        return [
-            dim.dim_value
-            if dim.dim_value > 0
-            else self.tokens.setdefault(dim.dim_param or (name, i), _FIRST_TOKEN - len(self.tokens))
-            for i, dim in enumerate(self.types[name].tensor_type.shape.dim)
-        ]
-
-    def are_tokens(self, array: np.ndarray) -> np.ndarray:
-        return np.isin(array, list(self.tokens.values()))
-
-    def evaluate(self, node: onnx.NodeProto) -> np.ndarray | None:
-        op, names = node.op_type, [name for name in node.input if name]
-        if op == "Shape":
-            sizes, bounds = self.sizes_of(names[0]), node_attributes(node)
-            part = slice(bounds.get("start"), bounds.get("end"))
-            return None if sizes is None else np.array(sizes[part], np.int64)
-        if op not in _MOVERS | _ARITHMETIC:
-            return None
-        is_narrowing = op == "Cast" and node_attributes(node)["to"] not in _WIDE_TYPES
-        moved = 0 if op in _ARITHMETIC or is_narrowing else len(names) if op == "Concat" else 1
-        known = {name: self.with_tokens[name] for name in names[:moved] if name in self.with_tokens}
-        rest = [name for index, name in enumerate(names) if index >= moved or name not in known]
-        if not all(name in self.constants for name in rest):
-            return None
-        known |= {name: numpy_helper.to_array(self.constants[name]) for name in rest}
-        if op == "ConstantOfShape" and known[names[0]].prod() > _MOST_ELEMENTS:
-            return None
-        from onnx.reference import ReferenceEvaluator  # slow to import
-
-        with contextlib.suppress(Exception):  # TVM then says what is wrong with the node
-            (result,) = ReferenceEvaluator(node, opsets={"": self.opset}).run(None, known)
-            return np.asarray(result)
+        if folded := fold(node, inputs, opset):
+            return folded
+        if node.op_type in ("Shape", "Size"):
+            sizes, bounds = [*map(simplified, sizes_of(inputs[0]))], node_attributes(node)
+            sizes = sizes[bounds.get("start") : bounds.get("end")]
+            if node.op_type == "Size":
+                return [self._tensor(_Sizes([simplified(math.prod(sizes))], ()), "int64")]
+            return [self._tensor(_Sizes(sizes, (len(sizes),)), "int64")]
+        if any(x in self._of_tensor for x in inputs) and (
+            moved := self._follow(node, inputs, opset)
+        ):
+            return moved
+        if shaped := open_shapes.convert(node, inputs, self._items):
+            return shaped
+        index = _SHAPE_OPERANDS.get(node.op_type, len(inputs))
+        if index < len(inputs) and inputs[index] in self._of_tensor:
+            inputs[index] = relax.ShapeExpr(self._of_tensor[inputs[index]].items)
         return None
 
-    def settle_reshape(self, node: onnx.NodeProto, target: np.ndarray) -> None:
-        """0 keeps the input's size, and -1 is for the one size that remains."""
-        source = self.sizes_of(node.input[0]) or []
-        kept = [index < len(source) and size == source[index] for index, size in enumerate(target)]
-        settled = np.where(self.are_tokens(target), np.where(kept, 0, -1), target)
-        if (settled == -1).sum() <= 1 and target.all():
-            node.input[1] = self.add_constant(settled, f"{node.output[0]}::shape")
-            del node.attribute[:]
+    def _read(self, expr: relax.Expr) -> _Sizes | None:
+        if expr in self._of_tensor:
+            return self._of_tensor[expr]
+        array = constant(expr) if dtype_of(expr) in _TYPES else None
+        if array is None or array.size > _MOST_SIZES:
+            return None
+        return _Sizes(array.ravel().tolist(), array.shape)
 
-    def settle_resize(self, node: onnx.NodeProto, target: np.ndarray) -> None:
-        source = self.sizes_of(node.input[0])
-        if source is None or len(source) != len(target) or "axes" in node_attributes(node):
-            return
-        axes = np.flatnonzero(~self.are_tokens(target))
-        if axes.size and np.array_equal(np.delete(source, axes), np.delete(target, axes)):
-            node.input[3] = self.add_constant(target[axes], f"{node.output[0]}::sizes")
-            node.attribute.append(helper.make_attribute("axes", axes.tolist()))
+    def _items(self, expr: relax.Expr) -> list[Size] | None:
+        sizes = self._read(expr)
+        return None if sizes is None else list(sizes.items)
 
-    def infer_types(self, node: onnx.NodeProto) -> None:
-        # Resize has `axes` from opset 18 on.
-        opset = max(self.opset, 18) if node.op_type == "Resize" else self.opset
-        standard = helper.make_node(node.op_type, node.input, node.output)
-        standard.attribute.extend(node.attribute)
-        with contextlib.suppress(Exception):  # its outputs' sizes then stay unknown
-            self.types |= onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(node.op_type, opset),
-                standard,
-                {name: self.types[name] for name in node.input if name},
-                {name: self.constants[name] for name in node.input if name in self.constants},
-            )
+    def _tensor(self, sizes: _Sizes, dtype: str) -> relax.Expr:
+        if not any(map(is_open, sizes.items)):
+            return relax.const(np.array(sizes.items, dtype).reshape(sizes.shape), dtype)
 
-    def fold(self, node: onnx.NodeProto) -> bool:
-        """Whether the node has become a constant."""
-        value = self.evaluate(node)
-        if value is not None:
-            has_source = node.op_type == "Shape" or self.with_tokens.keys() & set(node.input)
-            if not (has_source and self.are_tokens(value).any()):
-                self.add_constant(value, node.output[0])
-                return True
-            self.with_tokens[node.output[0]] = value
-        elif node.op_type == "Reshape" and node.input[-1] in self.with_tokens:
-            self.settle_reshape(node, self.with_tokens[node.input[1]])
-        elif node.op_type == "Resize" and "".join(node.input[3:]) in self.with_tokens:
-            self.settle_resize(node, self.with_tokens[node.input[3]])
-        self.infer_types(node)
-        return False
+        def element(items: Sequence[Any], *index: Any) -> Any:
+            position, value = as_expr(0), items[0].astype(dtype)
+            for at, count in zip(index, sizes.shape, strict=True):
+                position = position * count + at
+            for at, item in enumerate(items[1:], 1):
+                value = tirx.Select(position == at, item.astype(dtype), value)
+            return value
+
+        tensor = compute("sizes", sizes.shape, element, list(map(as_expr, sizes.items)))
+        self._of_tensor[tensor] = sizes
+        return tensor
+
+    def _follow(self, node: onnx.NodeProto, inputs: Inputs, opset: int) -> list[Any] | None:
+        op, attributes = node.op_type, node_attributes(node)
+        given = [x for x in inputs if x is not None]
+        operands = [sizes for sizes in map(self._read, given) if sizes is not None]
+        if len(operands) < len(given):
+            return None
+        first, dtype = operands[0], dtype_of(given[-1 if op == "Where" else 0])
+        if op in _MOVERS:
+            moved = _move(node, operands, given, opset)
+            return moved and [self._tensor(sizes, dtype) for sizes in moved]
+        if op == "Cast":
+            dtype = helper.tensor_dtype_to_np_dtype(attributes["to"]).name
+            items = [size_algebra.cast(item, dtype) for item in first.items]
+            return [self._tensor(_Sizes(items, first.shape), dtype)] if dtype in _TYPES else None
+        if (
+            op == "ReduceProd"
+            and len(first.shape) == 1
+            and "noop_with_empty_axes" not in attributes
+        ):
+            shape = (1,) * attributes.get("keepdims", 1)
+            return [self._tensor(_Sizes([simplified(math.prod(first.items))], shape), dtype)]
+        if operation := size_algebra.elementwise(op, dtype, attributes):
+            positions = np.broadcast(*(operand.positions() for operand in operands))
+            items = [
+                operation(*(operand.items[i] for operand, i in zip(operands, at, strict=True)))
+                for at in positions
+            ]
+            dtype = "bool" if op in _COMPARISONS else dtype
+            return [self._tensor(_Sizes(items, positions.shape), dtype)]
+        return None
+
+
+def _move(
+    node: onnx.NodeProto, operands: list[_Sizes], given: Inputs, opset: int
+) -> list[_Sizes] | None:
+    """Runs the op on the positions of the sizes."""
+    count = len(operands) if node.op_type == "Concat" else 1
+    pool: list[Size] = []
+    arrays = []
+    for operand in operands[:count]:
+        arrays.append(operand.positions(len(pool)))
+        pool += operand.items
+    settings = [constant(setting) for setting in given[count:]]
+    if all(setting is not None for setting in settings):
+        with contextlib.suppress(ValueError):
+            results = evaluate(node, arrays + settings, opset, _MOST_SIZES)
+            return [_Sizes([pool[at] for at in result.flat], result.shape) for result in results]
+    return None

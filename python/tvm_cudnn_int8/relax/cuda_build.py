@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import tvm
-from tvm import te
+from tvm import relax, te
 from tvm.relax.backend.cuda import pipeline
 from tvm.s_tir import dlight
 
@@ -30,12 +30,23 @@ class _Attempt(NamedTuple):
     legalizes_for_host: bool = False
 
 
-_ATTEMPTS = (
+_ATTEMPTS: tuple[_Attempt, ...] = (
     _Attempt(vets_kernels=False),
     _Attempt(),
     _Attempt(fuses=False),
     _Attempt(fuses=False, legalizes_for_host=True),
 )
+
+
+def _reads_sizes_from_tensors(mod: tvm.IRModule) -> bool:
+    """FuseOps may then move a call ahead of the size that it needs."""
+    functions = (f for f in mod.functions.values() if isinstance(f, relax.Function))
+    return any(
+        isinstance(binding, relax.MatchCast) and isinstance(binding.var.ty, relax.ShapeType)
+        for function in functions
+        for block in function.body.blocks
+        for binding in block.bindings
+    )
 
 
 def _compile_alone(kernels: Kernels, target: tvm.target.Target) -> None:
@@ -128,8 +139,10 @@ def build_for_cuda(
 ) -> tvm.runtime.Executable:
     """`link` is `relax.build` with no pipeline of its own."""
     mod = partition(mod, "cuda")
-    errors = []
-    for attempt in _ATTEMPTS:
+    attempts, errors = _ATTEMPTS, []
+    if _reads_sizes_from_tensors(mod):
+        attempts = tuple(dict.fromkeys(attempt._replace(fuses=False) for attempt in attempts))
+    for attempt in attempts:
         try:
             lowered, host_ops = _lower(mod.clone(), target, attempt)
             executable = link(lowered)

@@ -1,0 +1,239 @@
+"""Ops whose result's shape TVM loses when an axis is open, or an operand is computed from one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+from tvm import relax, te, tirx
+
+from ..._onnx_file import node_attributes
+from ..size_algebra import Size, are_same, as_expr, cancelled, is_open, simplified
+from .operands import (
+    Attributes,
+    Inputs,
+    are_known,
+    cast,
+    compute,
+    dtype_of,
+    like,
+    run_time_sizes,
+    setting,
+    sizes_of,
+)
+
+# The elements of a small tensor, unless they depend on the values of the model's inputs.
+Reader = Callable[[relax.Expr], list[Size] | None]
+
+_BROADCASTING = {
+    *("Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max"),
+    *("Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor"),
+}
+
+
+def _reshape(inputs: Inputs, attrs: Attributes, read: Reader) -> relax.Expr | None:
+    before, target = sizes_of(inputs[0]), None if inputs[1] is None else read(inputs[1])
+    if target is None or not any(map(is_open, before + target)):
+        return None
+    if not attrs.get("allowzero"):
+        target = [before[i] if are_same(size, 0) else size for i, size in enumerate(target)]
+    for axis, size in enumerate(target):
+        if are_same(size, -1):
+            above, below = cancelled(before, target[:axis] + target[axis + 1 :])
+            target[axis] = above // (tirx.max(below, 1) if is_open(below) else below)
+    return relax.op.reshape(inputs[0], relax.ShapeExpr([*map(simplified, target)]))
+
+
+def _flatten(inputs: Inputs, attrs: Attributes, _: Reader) -> relax.Expr | None:
+    sizes, axis = sizes_of(inputs[0]), attrs.get("axis", 1)
+    if not any(map(is_open, sizes)):
+        return None
+    halves = (simplified(cancelled(half, [])[0]) for half in (sizes[:axis], sizes[axis:]))
+    return relax.op.reshape(inputs[0], relax.ShapeExpr(list(halves)))
+
+
+def _count(start: Size, end: Size, step: int) -> Size:
+    span = as_expr(end - start if step > 0 else start - end)
+    return simplified(tirx.max((span + (abs(step) - 1)) // abs(step), 0))
+
+
+def _bound(index: Size, size: Size, low: int, high: Size) -> Size:
+    """Counts a negative index from the end, and keeps it from `low` to `high`."""
+    index = as_expr(index if is_open(index) else max(-(2**40), min(index, 2**40)))
+    index = as_expr(simplified(tirx.Select(index < 0, index + size, index)))
+    return simplified(tirx.min(tirx.max(index, low), high))
+
+
+def _slice(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
+    if inputs[1] is None or any(x is not None and read(x) is None for x in inputs[1:]):
+        return None
+    starts, ends, axes, steps = ([] if x is None else read(x) or [] for x in inputs[1:5])
+    if any(map(is_open, axes + steps)) or 0 in steps:
+        return None
+    shape, is_static = sizes_of(inputs[0]), not any(map(is_open, starts + ends))
+    firsts, strides = [as_expr(0)] * len(shape), [1] * len(shape)
+    cuts = axes or range(len(starts)), starts, ends, steps or [1] * len(starts)
+    for axis, start, end, step in zip(*cuts, strict=True):
+        size, backwards = shape[axis], int(step < 0)
+        if is_static and (start, step) == (0, 1) and end >= 10**9:
+            continue
+        is_static = is_static and not is_open(size)
+        first = _bound(start, size, 0, size - backwards)
+        shape[axis] = _count(first, _bound(end, size, -backwards, size - backwards), step)
+        firsts[axis], strides[axis] = as_expr(first), step
+
+    def element(x: te.Tensor, firsts: list[Any], *index: Any) -> Any:
+        return x[tuple(a + i * step for a, i, step in zip(firsts, index, strides, strict=True))]
+
+    return None if is_static else compute("slice", shape, element, inputs[0], firsts)
+
+
+def _range(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
+    given, dtype = [read(x) or [] for x in inputs[:3]], dtype_of(inputs[0])
+    if not all(given) or are_known(*inputs):
+        return None
+    start, end, step = (as_expr(items[0]) for items in given)
+    if not isinstance(step, tirx.IntImm) or "float" in f"{start.ty}{end.ty}" or not step.value:
+        return None
+    count = _count(start, end, step.value)
+    return compute("range", [count], lambda a, i: (a + i * step).astype(dtype), start)
+
+
+def _tile(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
+    repeats = read(inputs[1])
+    if repeats is None or are_known(inputs[1]):
+        return None
+
+    def element(x: te.Tensor, *index: Any) -> Any:
+        return x[tuple(i % size for i, size in zip(index, x.shape, strict=True))]
+
+    shape = [simplified(a * b) for a, b in zip(sizes_of(inputs[0]), repeats, strict=True)]
+    return compute("tile", shape, element, inputs[0])
+
+
+def _source_of_padding(index: Any, size: Any, mode: bytes) -> Any:
+    if mode == b"wrap":
+        return index % size
+    if mode == b"reflect":
+        turn = index % tirx.max(2 * size - 2, 1)
+        return tirx.min(turn, 2 * size - 2 - turn)
+    return tirx.max(tirx.min(index, size - 1), 0)
+
+
+def _pad(inputs: Inputs, attrs: Attributes, read: Reader) -> relax.Expr | None:
+    data, amounts, fill, given_axes = inputs[:4]
+    if are_known(amounts, fill):
+        return None
+    shape, mode = sizes_of(data), attrs.get("mode", b"constant")
+    axes = range(len(shape)) if given_axes is None else setting(given_axes, "axes").tolist()
+    widths, half = read(amounts), len(axes)
+
+    def padded(amounts: te.Tensor, sizes: list[Any], index: Any) -> Any:
+        size = functools.reduce(
+            lambda rest, i: tirx.Select(index == i, sizes[i], rest), range(half), as_expr(0)
+        )
+        return size + amounts[index] + amounts[half + index]
+
+    sizes = [as_expr(shape[axis]) for axis in axes]
+    if widths is None:
+        sizes = run_time_sizes(compute("padded_sizes", [half], padded, amounts, sizes))
+    else:
+        sizes = [simplified(size + widths[i] + widths[half + i]) for i, size in enumerate(sizes)]
+    for axis, size in zip(axes, sizes, strict=True):
+        shape[axis] = size
+
+    def element(x: te.Tensor, amounts: te.Tensor, fill: te.Tensor, *index: Any) -> Any:
+        source, inside = list(index), []
+        for i, axis in enumerate(axes):
+            # A negative amount crops, and the padding repeats what is left.
+            first = tirx.max(-amounts[i], 0)
+            left = x.shape[axis] - first - tirx.max(-amounts[half + i], 0)
+            at = index[axis] - tirx.max(amounts[i], 0)
+            inside += [at >= 0, at < left]
+            source[axis] = first + _source_of_padding(at, tirx.max(left, 1), mode)
+        if mode != b"constant":
+            return x[tuple(source)]
+        return tirx.if_then_else(tirx.all(*inside), x[tuple(source)], fill())
+
+    fill = like(data, 0) if fill is None else relax.op.reshape(cast(fill, dtype_of(data)), [])
+    return compute("pad", shape, element, data, amounts, fill)
+
+
+def checked_shape(tensor: relax.Expr, shape: list[Size]) -> relax.Expr:
+    """The same tensor, known to have that shape. A call in which it has another one fails."""
+    builder = relax.BlockBuilder.current()
+    # A cast to a bare variable would be taken to define it, and be dropped.
+    disguised = [tirx.Max(size, as_expr(0)) if is_open(size) else size for size in shape]
+    checked = builder.match_cast(tensor, relax.TensorType(disguised, dtype_of(tensor)))
+    return builder.emit(relax.op.reshape(checked, relax.ShapeExpr(shape)))
+
+
+def equate_axes(tensors: Inputs, groups: list[list[tuple[int, int]]]) -> None:
+    """Gives one size to each group of (tensor, axis), in place.
+
+    TVM cannot tell that two inputs have one batch, or that min(n, 512) is n.
+    """
+    shapes = [sizes_of(tensor) for tensor in tensors]
+    changed = set()
+    for group in groups:
+        sizes = [shapes[index][axis] for index, axis in group]
+        best = min(sizes, key=lambda size: (is_open(size), not isinstance(size, tirx.Var)))
+        for (index, axis), size in zip(group, sizes, strict=True):
+            if is_open(size) and not are_same(size, best):
+                shapes[index][axis] = best
+                changed.add(index)
+    for index in changed:
+        tensors[index] = checked_shape(tensors[index], shapes[index])
+
+
+def _equate_operands(op: str, inputs: Inputs, attrs: Attributes) -> None:
+    shapes = [sizes_of(tensor) for tensor in inputs]
+    if not any(is_open(size) for shape in shapes for size in shape):
+        return
+    rank, groups = max(map(len, shapes)), []
+    for axis in range(-rank, -2 if op == "MatMul" else 0):
+        group = [(index, axis) for index, shape in enumerate(shapes) if len(shape) >= -axis]
+        if op != "Concat":
+            groups.append([(i, axis) for i, _ in group if not are_same(shapes[i][axis], 1)])
+        elif (axis - attrs.get("axis", 1)) % rank:
+            groups.append(group)
+    if op == "MatMul":
+        groups.append([(0, -1), (1, -min(2, len(shapes[1])))])
+    equate_axes(inputs, [group for group in groups if len(group) > 1])
+
+
+def _forget_empty_operands(op: str, inputs: Inputs) -> None:
+    """TVM takes a kernel that gives no elements for a reshape, and then fails."""
+    empty = [x is not None and any(not is_open(s) and s == 0 for s in sizes_of(x)) for x in inputs]
+    if op == "Concat" and not all(empty):
+        inputs[:] = [x for x, is_empty in zip(inputs, empty, strict=True) if not is_empty]
+        return
+    for index, x in enumerate(inputs):
+        if empty[index] and not are_known(x):
+            inputs[index] = relax.BlockBuilder.current().emit(
+                relax.op.zeros(x.ty.shape, x.ty.dtype)
+            )
+
+
+_CONVERTERS = {
+    "Flatten": _flatten,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Tile": _tile,
+}
+
+
+def convert(node: onnx.NodeProto, inputs: Inputs, read: Reader) -> list[relax.Expr] | None:
+    """None leaves the node to its usual converter, with any change that was made to its inputs."""
+    op = node.op_type
+    _forget_empty_operands(op, inputs)
+    if op in _BROADCASTING or op in ("Concat", "MatMul"):
+        _equate_operands(op, inputs, node_attributes(node))
+    if op not in _CONVERTERS:
+        return None
+    result = _CONVERTERS[op]([*inputs, *[None] * 4], node_attributes(node), read)
+    return None if result is None else [result]
