@@ -22,6 +22,7 @@ from .operands import (
     run_time_sizes,
     setting,
     sizes_of,
+    typed,
 )
 
 # The elements of a small tensor, unless they depend on the values of the model's inputs.
@@ -158,7 +159,7 @@ def _pad(inputs: Inputs, attrs: Attributes, read: Reader) -> relax.Expr | None:
         return tirx.if_then_else(tirx.all(*inside), x[tuple(source)], fill())
 
     fill = like(data, 0) if fill is None else relax.op.reshape(cast(fill, dtype_of(data)), [])
-    return compute("pad", shape, element, data, amounts, fill)
+    return compute("pad", shape, element, data, amounts, typed(fill))
 
 
 def checked_shape(tensor: relax.Expr, shape: list[Size]) -> relax.Expr:
