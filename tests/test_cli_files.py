@@ -160,6 +160,11 @@ def test_skipped_photos_are_named_and_rows_match_files(cli, capsys):
     assert len(result["skipped_files"]) == 6
     assert_scores("y.npy", np.float32(pixels[[0, 2, 3, 4]] / 255).transpose(0, 3, 1, 2))
     assert "p/1.png" in cli("quantize --mean 0 0 0 float.onnx --calibration p -o q.onnx")
+    for command in (
+        "quantize float.onnx --calibration p -o q.onnx",
+        "compare float.onnx q.onnx --input p",
+    ):
+        assert json.loads(cli(f"{command} --json"))["skipped_files"] == result["skipped_files"]
 
     net = FloatNet()
     onnx.save(net.model(net.conv("maps", "image", 3, 4)), "maps.onnx")

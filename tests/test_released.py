@@ -24,6 +24,7 @@ def check(model, saved, name, regions):
     np.testing.assert_array_equal(model(arrays[f"{name}_input"]), arrays[f"{name}_output"])
     report = model.report
     assert (report.convs_total, report.convs_offloaded, report.regions) == (2, 2, regions)
+    assert (report.int8_products, report.float_products) == (2, 0)
     assert [node.op for node in report.declined] == ["flip"] * (regions - 1)
 
 

@@ -140,6 +140,11 @@ def describe_skipped(skipped: Sequence[Skipped], used: int) -> str:
     return "\n".join([*lines, f"  not images: {first_few(others)}"] if others else lines)
 
 
+def list_skipped(skipped: Sequence[Skipped]) -> list[dict[str, str]]:
+    """For JSON."""
+    return [{"path": str(path), "reason": reason} for path, reason in skipped]
+
+
 def none_found(where: object, noun: str, skipped: Sequence[Skipped]) -> ValueError:
     message = f"{where} holds no {noun}"
     if skipped:

@@ -18,7 +18,8 @@ def test_library(route, device, tmp_path):
     with ci8.options(executor=executor_for(device)):
         library = tvm.runtime.load_module(str(saved / f"relay_{route}.so"))
     np.testing.assert_array_equal(run(library, {"x": arrays["input"]}), arrays["output"])
-    assert ci8.relay.report(library).convs_offloaded == 1
+    report = ci8.relay.report(library)
+    assert (report.convs_offloaded, report.int8_products, report.float_products) == (1, 1, 0)
 
 
 def test_names_and_arguments():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._arrays import holds_arrays
+from .._photo_files import list_skipped
 from .._replacing import check_destination
 from . import common
 from .output import percent, print_json, print_table, say, write_page
@@ -76,6 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
         inputs[index] = inputs[index].narrowed_to(other)
     samples = open_samples(source, inputs, **common.photo_settings(arguments))
     result = {**compare(original, quantized, samples), "skipped": samples.skipped}
+    result["skipped_files"] = list_skipped(samples.skipped_files)
     if arguments.html:  # first, since a reader such as `head` may end the printing
         write_page(
             arguments.html,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from .._photo_files import list_skipped
 from .._replacing import check_destination
 from ..quantize.settings import METHODS, Settings
 from . import common
@@ -79,6 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
                 "method": settings.method,
                 "samples": samples.count,
                 "skipped": samples.skipped,
+                "skipped_files": list_skipped(samples.skipped_files),
                 "int8_layers": result.int8_layers,
                 "float16_layers": result.float16_layers,
             }

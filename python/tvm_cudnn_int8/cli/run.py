@@ -12,7 +12,7 @@ import numpy as np
 
 from .._arrays import check_holds, holds_arrays, read_arrays, save_arrays
 from .._images import Preprocessor
-from .._photo_files import Skipped, describe_skipped, find_photos, none_found
+from .._photo_files import Skipped, describe_skipped, find_photos, list_skipped, none_found
 from .._replacing import check_destination
 from .._signature import require_batch_memory
 from . import common
@@ -140,5 +140,5 @@ def run(arguments: argparse.Namespace) -> None:
         {"name": name, "shape": array.shape, "dtype": str(array.dtype)}
         for name, array in outputs.items()
     ]
-    left_out = [{"path": str(path), "reason": reason} for path, reason in skipped]
-    print_json({"outputs": described, "files": list(map(str, photos)), "skipped_files": left_out})
+    files = list(map(str, photos))
+    print_json({"outputs": described, "files": files, "skipped_files": list_skipped(skipped)})

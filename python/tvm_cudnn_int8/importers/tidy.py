@@ -70,8 +70,9 @@ def _sort_nodes(model: onnx.ModelProto) -> None:
         return
     editable = onnx_ir.from_proto(model)
     try:
-        for body in (editable.graph, *editable.functions.values()):
-            body.sort()
+        editable.graph.sort()
+        for function in editable.functions.values():
+            function.sort()
     except ValueError:
         raise ValueError("its nodes form a cycle, so they have no order to run in") from None
     ordered = onnx_ir.to_proto(editable)

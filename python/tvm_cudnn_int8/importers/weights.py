@@ -84,7 +84,9 @@ def _drop_repeats(graph: onnx.GraphProto) -> None:
         tensor = graph.initializer[index]
         if tensor.name not in seen:
             seen[tensor.name] = tensor
-        elif np.array_equal(*map(numpy_helper.to_array, (tensor, seen[tensor.name]))):
+        elif np.array_equal(
+            numpy_helper.to_array(tensor), numpy_helper.to_array(seen[tensor.name])
+        ):
             del graph.initializer[index]
         else:
             raise ValueError(f"two different tensors are named {tensor.name!r}")
