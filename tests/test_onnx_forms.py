@@ -117,7 +117,7 @@ POOLS = {
             ],
         ),
         ("AveragePool", "strides=[3,2], ceil_mode=1, pads=[1,0,0,1], count_include_pad=1"),
-        ("AveragePool", "strides=[2,2], ceil_mode=1, dilations=[2,1], count_include_pad=1"),
+        ("AveragePool", "strides=[2,2], pads=[1,0,1,1], dilations=[2,1], count_include_pad=1"),
     ]
 } | {
     f"indices {settings}": (17, inputs, f"y, i = MaxPool<{settings}>(x)", "", "y, i")
@@ -130,6 +130,18 @@ POOLS = {
     ]
 }
 OTHERS = {
+    **{
+        f"{op} of an open image, {side}": (
+            *(19, "float[n,1,h,w] x, float[2,1,2,3] z"),
+            f'y = {op}<kernel_shape=[2,3], strides=[2,2], auto_pad="SAME_{side}">({inputs})',
+        )
+        for op, inputs in [("Conv", "x, z"), ("MaxPool", "x"), ("AveragePool", "x")]
+        for side in ("UPPER", "LOWER")
+    },
+    "pooled regions": (
+        *(17, "float[2,2,8,8] x", "y = MaxRoiPool<pooled_shape=[2,3], spatial_scale=0.5>(x, r)"),
+        "float[2,5] r = {1,2,4,10,12, 0,0,0,14,8}",
+    ),
     "unpool with pads": (
         *(17, IMAGE),
         "p, i = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,0,1,0]>(x)"

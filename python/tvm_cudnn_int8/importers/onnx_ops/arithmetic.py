@@ -94,7 +94,7 @@ def _modulo(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
         if attrs.get("fmod"):
             return rest
         zero = like(divisor, 0)
-        signs_differ = op.not_equal(op.less(rest, zero), op.less(divisor, zero))
+        signs_differ = op.logical_xor(op.less(rest, zero), op.less(divisor, zero))
         wraps = op.logical_and(signs_differ, op.not_equal(rest, zero))
         return op.where(wraps, op.add(rest, divisor), rest)
 

@@ -290,6 +290,10 @@ def _require_constant_size(inputs: Inputs, _: Attributes) -> None:
     inputs[1] = literal(setting(inputs[1], "size"))
 
 
+def _has_element(inputs: Inputs, _: Attributes) -> relax.Expr | None:
+    return literal(False) if inputs[0] is None else None
+
+
 def _make_position_scalar(inputs: Inputs, _: Attributes) -> None:
     inputs[1] = literal(setting(inputs[1], "position").reshape(()))
 
@@ -305,6 +309,7 @@ CONVERTERS: dict[str, Converter] = {
     "Gather": _gather,
     "GatherND": _widen_indices,
     "OneHot": _one_hot,
+    "OptionalHasElement": _has_element,
     "Reshape": _reshape,
     "ReverseSequence": _reverse_sequence,
     "Scatter": lambda inputs, attrs: _scatter(inputs, attrs, by_elements=True),

@@ -13,10 +13,10 @@ from .operands import (
     Attributes,
     Converter,
     Inputs,
-    cast,
     compute,
     dtype_of,
     in_float32,
+    is_float,
     like,
     output_count,
     run_time_sizes,
@@ -48,6 +48,39 @@ def spell_out_same_padding(inputs: Inputs, attrs: Attributes) -> None:
         _share_out_padding(np.maximum(0, _spans(window, attrs) - 1 - unreached), attrs)
 
 
+def _is_padding_open(attrs: Attributes) -> bool:
+    """After `spell_out_same_padding`: it depends on a height or width that only a call tells."""
+    return b"SAME" in attrs.get("auto_pad", b"")
+
+
+def _pad_open_image(data: relax.Expr, attrs: Attributes, fill: float) -> relax.Expr:
+    """So that windows with no padding of their own give what `auto_pad` asks."""
+    window, (batch, channels, *sizes) = Window(attrs), sizes_of(data)
+    axes = list(zip(window.strides, _spans(window.sizes, attrs).tolist(), strict=True))
+    is_lower = int(attrs["auto_pad"] == b"SAME_LOWER")
+
+    def element(x: te.Tensor, image: Any, channel: Any, *pixel: Any) -> Any:
+        at = [
+            i - (tirx.max(span - 1 - (size - 1) % stride, 0) + is_lower) // 2
+            for i, size, (stride, span) in zip(pixel, list(x.shape)[2:], axes, strict=True)
+        ]
+        return tirx.if_then_else(
+            is_inside(at, x), x[(image, channel, *at)], tirx.const(fill, x.dtype)
+        )
+
+    padded = [(n - 1) // step * step + span for n, (step, span) in zip(sizes, axes, strict=True)]
+    return compute("same_padding", [batch, channels, *padded], element, typed(data))
+
+
+def _convolution(inputs: Inputs, attrs: Attributes) -> None:
+    spell_out_same_padding(inputs, attrs)
+    if _is_padding_open(attrs):
+        inputs[0] = _pad_open_image(
+            inputs[0], {"kernel_shape": sizes_of(inputs[1])[2:], **attrs}, 0
+        )
+        attrs["auto_pad"] = b"VALID"
+
+
 def _spell_out_output_shape(inputs: Inputs, attrs: Attributes) -> None:
     if "output_shape" not in attrs:
         return
@@ -74,8 +107,6 @@ class Window:
     @classmethod
     def of_pool(cls, inputs: Inputs, attrs: Attributes) -> Window:
         spell_out_same_padding(inputs, attrs)
-        if b"SAME" in attrs.get("auto_pad", b""):
-            raise ValueError("its auto_pad needs an input of known height and width")
         return cls(attrs)
 
     def pool(self, kind: str, data: relax.Expr, counts_padding: bool = False) -> relax.Expr:
@@ -117,6 +148,11 @@ def _flat_index(index: Sequence[Any], sizes: Sequence[Any]) -> Any:
 
 def _max_pool(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
     data, window = inputs[0], Window.of_pool(inputs, attrs)
+    if _is_padding_open(attrs):
+        if output_count(attrs) > 1:
+            raise ValueError("with indices, its auto_pad needs an input of known height and width")
+        lowest = -math.inf if is_float(data) else np.iinfo(dtype_of(data)).min
+        data = _pad_open_image(data, attrs, lowest)
     maxima = window.pool("max", data)
     if output_count(attrs) == 1:
         return [maxima]
@@ -161,29 +197,24 @@ def _max_unpool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 def _average_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     data, window = inputs[0], Window.of_pool(inputs, attrs)
     counts_padding = bool(attrs.get("count_include_pad"))
+    if _is_padding_open(attrs):
+        weights = (data, 0), (op.ones_like(data), counts_padding)
+        return op.divide(
+            *(window.sum(_pad_open_image(x, attrs, float(fill))) for x, fill in weights)
+        )
     if max(window.dilations) == 1:
         return window.pool("avg", data, counts_padding)
 
-    # TVM miscounts the pixels under a dilated window.
-    def count(sizes: list[Any], *pixel: Any) -> Any:
-        def term(at: list[Any]) -> Any:
-            axes = zip(at, sizes, window.before, window.after, strict=True)
-            counted = (
-                tirx.all(i >= -before * counts_padding, i < size + after * counts_padding)
-                for i, size, before, after in axes
-            )
-            return tirx.all(*counted).astype("int32")
-
-        return window.reduce(te.sum, term, pixel)
-
-    sums = window.sum(data)
-    counts = compute("window_count", sizes_of(sums)[2:], count, sizes_of(data)[2:])
-    return op.divide(sums, cast(counts, dtype_of(data)))
+    # TVM miscounts the pixels under a dilated window. ONNX's tests count as padding what
+    # `ceil_mode` adds to such a window, though onnxruntime does not.
+    whole = like(data, math.prod(window.sizes))
+    return op.divide(window.sum(data), whole if counts_padding else window.sum(op.ones_like(data)))
 
 
 def _lp_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     data, power = inputs[0], attrs.get("p", 2)
-    sums = Window.of_pool(inputs, attrs).sum(op.power(op.abs(data), like(data, power)))
+    window, powers = Window.of_pool(inputs, attrs), op.power(op.abs(data), like(data, power))
+    sums = window.sum(_pad_open_image(powers, attrs, 0) if _is_padding_open(attrs) else powers)
     return op.power(sums, like(data, 1 / power))
 
 
@@ -218,7 +249,7 @@ def _columns_to_image(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 CONVERTERS: dict[str, Converter] = {
     "AveragePool": _average_pool,
     "Col2Im": _columns_to_image,
-    "Conv": spell_out_same_padding,
+    "Conv": _convolution,
     "ConvTranspose": _spell_out_output_shape,
     "GlobalLpPool": in_float32(_global_lp_pool),
     "LpPool": in_float32(_lp_pool),
