@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnx.compose
 from onnx import numpy_helper
 
 
@@ -70,3 +71,17 @@ def node_cases():
         if inputs[1:] and all(isinstance(value, np.ndarray) for value in inputs[1:]):
             cases[f"{name}/constants"] = case.with_initializers()
     return cases
+
+
+def side_by_side(cases, most=40):
+    """Models that each hold many cases of one opset, since every run of NVRTC takes a second."""
+    by_opset = {}
+    for name, case in cases.items():
+        opsets = tuple((entry.domain, entry.version) for entry in case.model.opset_import)
+        by_opset.setdefault(opsets, []).append(onnx.compose.add_prefix(case.model, f"{name}:"))
+    for models in by_opset.values():
+        for start in range(0, len(models), most):
+            whole, *others = models[start : start + most]
+            for other in others:
+                whole.graph.MergeFrom(other.graph)
+            yield whole

@@ -96,7 +96,8 @@ class _Importer(ONNXGraphImporter):
         op, operands = node.op_type, [*inputs, *[None] * (5 - len(inputs))]
         # TVM cannot parse an empty list, which means what leaving it out does.
         given = [a for a in node.attribute if onnx.helper.get_attribute_value(a) != []]
-        facts = {"name": node.name, "num_outputs": len(node.output), "opset": self.opset}
+        wanted = max((index + 1 for index, name in enumerate(node.output) if name), default=1)
+        facts = {"name": node.name, "num_outputs": wanted, "opset": self.opset}
         attrs = WatchedAttributes(self._parse_attr(given) | {"tvm_custom": facts})
         result = CONVERTERS[op](operands, attrs) if op in CONVERTERS else None
         if result is None:
