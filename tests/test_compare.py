@@ -14,6 +14,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnxruntime import quantization
+from PIL import Image
 
 import tvm_cudnn_int8 as ci8
 from support.commands import FloatNet, command_runner, relative_error
@@ -62,7 +63,7 @@ def test_the_worst_layer_comes_first_and_float16_mends_it(compare):
     net.constants[net.nodes[-1].input[1]][:, 0] = 0
     original = net.model(net.conv("third", x, 8, 8))
 
-    before = compare(original, ci8.quantize(original, SAMPLES))
+    before = compare(original, ci8.quantize(original, SAMPLES, equalization=False))
     worst, *others = before["layers"]
     assert worst["name"] == "second" and all(x["error"] < worst["error"] / 10 for x in others)
     (third,) = (layer for layer in others if layer["name"] == "third")
@@ -97,13 +98,53 @@ def test_a_damaged_layer_is_found_in_any_quantizers_model(compare, maker):
     assert worst["name"] == "second" and worst["error"] > 0.1
 
 
+@pytest.mark.parametrize("record", ["by layer", "as 0.1.0 wrote it"])
+@pytest.mark.parametrize("names", [["a", "b", "c", "d"], ["third", "relu", "first", "second"]])
+def test_the_float_models_names_do_not_matter(compare, names, record):
+    net = FloatNet()
+    x = net.op("Relu", "x", net.conv("first", "image", 3, 16, gains=np.geomspace(1, 30, 16)))
+    original = net.model(net.conv("third", net.conv("second", x, 16, 16), 16, 16))
+    quantized = ci8.quantize(original, SAMPLES)
+    expected = compare(original, quantized)["layers"]
+    assert max(layer["error"] for layer in expected) < 0.03
+    if record != "by layer":
+        (entry,) = (entry for entry in quantized.metadata_props if "factors" in entry.key)
+        written = {k: v["output"] for k, v in json.loads(entry.value).items() if "output" in v}
+        entry.key, entry.value = "tvm_cudnn_int8.channel_factors", json.dumps(written)
+    for node, name in zip(original.graph.node, names, strict=True):
+        node.name = name
+    for before, after in zip(expected, compare(original, quantized)["layers"], strict=True):
+        for figure in ("position", "error", "accumulated_error"):
+            assert after[figure] == pytest.approx(before[figure], 1e-3)
+
+
+def test_a_quantized_model_that_lost_its_names_is_refused(cli):
+    onnx.save(small_resnet(), "float.onnx")
+    quantized = ci8.quantize("float.onnx", SAMPLES)
+    for node in quantized.graph.node:
+        node.name = ""
+    onnx.save(quantized, "int8.onnx")
+    assert "renamed after" in cli("compare float.onnx int8.onnx --input x.npy", status=1)
+
+
+def test_several_folders_and_files(cli):
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)
+    for path, photo in zip(["a/0", "a/1", "b/2", "b/3", "4"], pixels, strict=True):
+        Path(path).parent.mkdir(exist_ok=True)
+        Image.fromarray(photo).save(f"{path}.png")
+    onnx.save(small_resnet(), "float.onnx")
+    ci8.quantize("float.onnx", "a", "int8.onnx")
+    assert "on 5 samples" in cli("compare float.onnx int8.onnx --input a b 4.png")
+
+
 def test_a_model_with_8_bit_ends(compare):
     net = FloatNet()
     original = net.model(net.conv("y", "image", 3, 8, 3))
     quantized = ci8.quantize(original, SAMPLES)
     expected = compare(original, quantized)["outputs"][0]["error"]
     graph, node = quantized.graph, onnx.helper.make_node
-    graph.node[0].CopyFrom(node("Identity", ["image"], graph.node[0].output))
+    (first,) = (one for one in graph.node if one.op_type == "QuantizeLinear")
+    first.CopyFrom(node("Identity", ["image"], first.output))
     graph.node.append(node("QuantizeLinear", ["y", "step", "image_zero_point"], ["bytes"]))
     graph.node.append(node("Identity", ["bytes"], ["result"]))
     graph.initializer.append(numpy_helper.from_array(np.float32(0.08), "step"))

@@ -84,7 +84,9 @@ def test_only_stored_tensors_are_quantized(block):
     by_scale = {}
     for node in quantized.graph.node:
         if node.op_type == "QuantizeLinear":
-            by_scale.setdefault(constants[node.input[1]], set()).add(node.input[0])
+            by_scale.setdefault(constants[node.input[1]], set()).add(
+                node.input[0].removesuffix("_scaled")
+            )
     assert sorted(map(sorted, by_scale.values())) == sorted(sorted(g.split()) for g in groups)
 
     stated = run_onnxruntime(quantized, SAMPLES)
@@ -100,8 +102,8 @@ def test_a_skewed_tensor_gets_a_zero_point_unless_that_would_slow_a_convolution(
     x = net.silu("before_1x1", net.conv("second", x, 16, 16, 3))
     quantized = ci8.quantize(net.model(net.conv("third", x, 16, 16)), SAMPLES)
     zero_points = {t.name: onnx.numpy_helper.to_array(t) for t in quantized.graph.initializer}
-    assert zero_points["before_3x3_zero_point"] == 0
-    assert np.int8(-128) < zero_points["before_1x1_zero_point"] < -100
+    assert zero_points["before_3x3_scaled_zero_point"] == 0
+    assert np.int8(-128) < zero_points["before_1x1_scaled_zero_point"] < -100
 
 
 def test_a_shared_scale_covers_a_part_that_is_computed_from_another():

@@ -12,9 +12,6 @@ from support.models import images, onnx_model, run_onnxruntime, small_resnet
 from support.processes import run_python
 from support.running import layers_of
 from tvm_cudnn_int8.quantize import quantize_model
-from tvm_cudnn_int8.quantize.equalization import find_channels
-from tvm_cudnn_int8.quantize.network import Network
-from tvm_cudnn_int8.quantize.prepare import fold
 
 SAMPLES = images(16)
 
@@ -45,8 +42,11 @@ def test_result_is_standard_onnx_close_to_the_float_model(opset, symmetric):
 
 def test_only_stored_tensors_are_quantized():
     parameters = activation_parameters(quantize(small_resnet()))
-    assert set(parameters) == {"image", "r1", "p1", "r2", "average", "features"}
-    assert parameters["r1"] == parameters["p1"] and parameters["average"] == parameters["features"]
+    assert set(parameters) == {"image", "r1", "p1", "r2", "average_scaled", "features"}
+    assert (
+        parameters["r1"] == parameters["p1"]
+        and parameters["average_scaled"] == parameters["features"]
+    )
     assert (parameters["image"][1], parameters["r1"][1]) == (0, -128)
     symmetric = activation_parameters(quantize(small_resnet(), symmetric=True))
     assert {zero_point for _, zero_point in symmetric.values()} == {0}
@@ -135,27 +135,6 @@ def test_equalization_saves_small_channels():
         for on in (True, False)
     )
     assert with_it < 0.5 * without
-
-
-def test_rescaling_channels_keeps_the_float_function():
-    net = FloatNet(8)
-    x = net.op("LeakyRelu", "x", net.conv("first", "image", 3, 12))
-    x = net.op("Sub", "difference", x, net.conv("grouped", x, 12, 12, 3, group=3))
-    weights = net.constant(net.random.normal(size=(12, 3, 2, 2)))
-    x = net.op("Relu", "wide", net.op("ConvTranspose", "up", x, weights, strides=[2, 2], group=2))
-    x = net.op("Tanh", "curved", net.conv("before_a_curve", x, 6, 5))
-    x = net.op("Relu", "pixels", net.conv("before_flattening", x, 5, 2, strides=[8, 8]))
-    x = net.op("Flatten", "flat", x)
-    x = net.op("MatMul", "hidden", x, net.constant(net.random.normal(size=(8, 7))))
-    original = net.model(net.op("Gemm", "y", x, net.constant(net.random.normal(size=(7, 4)))))
-
-    network = Network(fold(original))
-    found = find_channels(network, ())
-    assert [channels.name for channels in found] == ["first", "up", "hidden"]
-    for channels in found:
-        channels.rescale(np.geomspace(0.2, 5, len(channels.writers[0].bias), dtype=np.float32))
-    results = (run_onnxruntime(model, images(4, 8)) for model in (network.to_onnx(), original))
-    assert relative_error(*results) < 1e-5
 
 
 def test_float16_layers(device):

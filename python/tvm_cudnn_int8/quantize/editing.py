@@ -1,23 +1,45 @@
-"""Adds nodes and constants to a copy of a model, under names that it does not use yet."""
+"""Adds nodes and constants to an onnx-ir graph, under names that it does not use yet."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+
+def name_of(item: ir.Value | ir.Node | None) -> str:
+    """Empty for an input that is left out."""
+    return "" if item is None else item.name or ""
+
+
+def array_of(value: ir.Value | None) -> np.ndarray | None:
+    """None unless the value is a constant."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def redirect(readers: Iterable[ir.Node], old: ir.Value, new: ir.Value) -> None:
+    for node in readers:
+        for index, value in enumerate(node.inputs):
+            if value is old:
+                node.replace_input_with(index, new)
 
 
 class Editor:
-    def __init__(self, model: onnx.ModelProto, keep_nodes: bool) -> None:
-        self.model = onnx.ModelProto()
-        self.model.CopyFrom(model)
-        graph = self.model.graph
-        self._taken = {name for n in graph.node for name in (n.name, *n.input, *n.output)}
-        self._taken.update(tensor.name for tensor in graph.initializer)
-        if not keep_nodes:
-            del graph.node[:]
+    """New nodes go to the end of the graph, and `finish` puts them in order."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.values = ir.convenience.create_value_mapping(model.graph)
+        self._taken = {*self.values, *map(name_of, model.graph)}
+        self._tape = ir.tape.Tape(model.graph)
 
     def fresh(self, name: str) -> str:
         while name in self._taken:
@@ -25,49 +47,40 @@ class Editor:
         self._taken.add(name)
         return name
 
-    def constant(self, name: str, values: np.ndarray) -> str:
+    def constant(self, name: str, values: np.ndarray) -> ir.Value:
+        """It holds the array itself, and so follows changes to it."""
+        return self._tape.initializer(ir.Tensor(np.asarray(values), name=self.fresh(name)))
+
+    def node(
+        self, op: str, inputs: Sequence[ir.Value | None], name: str, **attributes: Any
+    ) -> ir.Value:
         name = self.fresh(name)
-        self.model.graph.initializer.append(numpy_helper.from_array(values, name))
-        return name
+        return self._tape.op(op, inputs, attributes, name=name, output=ir.Value(name=name))
 
-    def node(self, op: str, inputs: list[str], output: str, **attributes: Any) -> str:
-        output = self.fresh(output)
-        self.model.graph.node.append(helper.make_node(op, inputs, [output], output, **attributes))
-        return output
+    def follow(
+        self, value: ir.Value, op: str, operands: Sequence[ir.Value | None] = (), **attributes: Any
+    ) -> ir.Value:
+        """Adds a node after a computed value, whose name, type and readers it takes over."""
+        name, readers = name_of(value), value.consumers()
+        result = self.node(op, [value, *operands], f"{name}_{op.lower()}", **attributes)
+        redirect(readers, value, result)
+        outputs = self.model.graph.outputs
+        for index in (index for index, output in enumerate(outputs) if output is value):
+            outputs[index] = result
+        value.name, result.name = self.fresh(f"{name}_before_{op.lower()}"), name
+        result.type, result.shape, value.type, value.shape = value.type, value.shape, None, None
+        self.values.update({name: result, name_of(value): value})
+        return result
 
-    def node_for(self, tensor: str, op: str, inputs: list[str], **attributes: Any) -> None:
-        """A node that takes over making one of the model's tensors."""
-        name = self.fresh(f"{tensor}_{op.lower()}")
-        self.model.graph.node.append(helper.make_node(op, inputs, [tensor], name, **attributes))
-
-    def copy(self, node: onnx.NodeProto, inputs: list[str]) -> onnx.NodeProto:
-        added = self.model.graph.node.add()
-        added.CopyFrom(node)
-        added.input[:] = inputs
-        return added
-
-    def round_trip(self, tensor: str, scale: np.ndarray, zero_point: np.ndarray) -> str:
+    def round_trip(self, value: ir.Value, scale: np.ndarray, zero_point: np.ndarray) -> ir.Value:
         parameters = [
-            self.constant(f"{tensor}_scale", scale),
-            self.constant(f"{tensor}_zero_point", zero_point),
+            self.constant(f"{value.name}_scale", scale),
+            self.constant(f"{value.name}_zero_point", zero_point),
         ]
-        integers = self.node("QuantizeLinear", [tensor, *parameters], f"{tensor}_int8")
-        return self.node("DequantizeLinear", [integers, *parameters], f"{tensor}_dequantized")
+        integers = self.node("QuantizeLinear", [value, *parameters], f"{value.name}_int8")
+        return self.node("DequantizeLinear", [integers, *parameters], f"{value.name}_dequantized")
 
-    def finish(self) -> onnx.ModelProto:
-        """A new message, since protobuf does not free what is deleted from an old one."""
-        graph = self.model.graph
-        used = _names_read(graph)
-        for index in reversed(range(len(graph.initializer))):
-            if graph.initializer[index].name not in used:
-                del graph.initializer[index]
-        return onnx.ModelProto.FromString(self.model.SerializeToString())
-
-
-def _names_read(graph: onnx.GraphProto) -> set[str]:
-    names = {output.name for output in graph.output}
-    for node in graph.node:
-        names.update(node.input)
-        for attribute in node.attribute:
-            names |= _names_read(attribute.g)
-    return names
+    def finish(self) -> ir.Model:
+        self.model.graph.sort()
+        RemoveUnusedNodesPass()(self.model)
+        return self.model

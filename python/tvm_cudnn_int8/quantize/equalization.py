@@ -1,123 +1,108 @@
-"""Rescales channels between layers, which leaves the float model's function as it was.
+"""Chooses a factor for each channel, so that one scale suits a whole tensor.
 
-    conv ─► relu ─► conv      becomes      conv * f ─► relu ─► conv / f
-
-A tensor has one scale, so its largest channel sets the steps of all the others. Each channel's
-factor splits its excess evenly between the tensor and the weights that read it, as in Nagel et al.,
-"Data-Free Quantization", and Xiao et al., "SmoothQuant". It costs nothing at run time.
+A tensor's largest channel sets the steps of all the others. Scaling a small channel up scales the
+weights that read it down, and makes them coarser. A depthwise layer does not mind, since each of
+its channels has a scale of its own. For the others the excess is split between the tensor and the
+weights, as in Nagel et al., "Data-Free Quantization", and Xiao et al., "SmoothQuant", at the ratio
+that an estimate of the layers' noise likes best.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from .calibration import Extremes
-from .network import Layer, Network
+from .channels import Channels
+from .network import Layer
+from .placement import Group
+from .reach import predict_reach
+from .scales import SKEW, may_have_any_zero_point
 
-# In a quantized model's metadata: the factors, by `Channels.name`. `compare` needs them.
-FACTORS_KEY = "tvm_cudnn_int8.channel_factors"
-# These commute with a positive factor for each channel.
-_PASSING = {"Relu", "LeakyRelu", "Add", "Sub", "MaxPool", "AveragePool", "GlobalAveragePool"}
-_DROPPING_AXES = {"Flatten", "Reshape", "Squeeze", "ReduceMean"}
-_LEAST_SHARE = 1 / 32
-# A channel is steady if its peak on a typical sample is this much of its peak on any.
-_STEADY = 0.5
-
-
-@dataclass
-class Channels:
-    """Tensors that must take the same factors, and the layers on either side of them."""
-
-    tensors: list[str] = field(default_factory=list)
-    writers: list[Layer] = field(default_factory=list)
-    readers: list[Layer] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return min(layer.name for layer in self.writers)
-
-    def rescale(self, factors: np.ndarray) -> None:
-        for layer in self.writers:
-            layer.grouped()[...] *= factors.reshape(layer.groups, -1, 1, 1)
-            assert layer.bias is not None
-            layer.bias *= factors
-        for layer in self.readers:
-            layer.grouped()[...] /= factors.reshape(layer.groups, 1, -1, 1)
+_SPLITS = (1.0, 0.875, 0.75, 0.625, 0.5)  # how much of the excess the tensor is relieved of
+_LEAST_WEIGHT_SHARE = 1 / 32
+# Rounding against the input's covariance removes about this much of the weights' noise.
+_WEIGHT_NOISE = 0.5
 
 
-def _passes(network: Network, node: onnx.NodeProto) -> list[str]:
-    """The tensors that a node ties together, if channels keep their place and their factors."""
-    operands = node.input if node.op_type in ("Add", "Sub") else node.input[:1]
-    tensors = [*operands, node.output[0]]
-    shapes = [network.shape(name) for name in tensors]
-    if not all(map(network.is_activation, tensors)) or min(map(len, shapes)) < 2:
-        return []
-    if len({shape[1] for shape in shapes}) > 1 or shapes[0][1] == 0:
-        return []
-    if node.op_type in _DROPPING_AXES:
-        pooled = shapes[-1 if node.op_type == "ReduceMean" else 0]
-        unambiguous = shapes[0][1] not in shapes[0][2:] and 0 not in shapes[0][2:]
-        return tensors if unambiguous and set(pooled[2:]) <= {1} else []
-    return tensors if node.op_type in _PASSING and len(set(map(len, shapes))) == 1 else []
+def _spans(peaks: np.ndarray, importance: np.ndarray, may_be_skewed: bool) -> np.ndarray:
+    """For each channel, the width of the narrowest range that has the tensor's zero point."""
+    below, above = peaks
+    if not below.any():
+        return above
+    ratios = [1.0, *(np.geomspace(SKEW, 1 / 128, 11) if may_be_skewed else ())]
+    spans = (np.maximum(above, below / ratio) * (1 + ratio) for ratio in ratios)
+    return min(
+        spans, key=lambda span: importance @ span**2 if importance.any() else np.log(span).mean()
+    )
 
 
-def _explore(network: Network, start: str, float16: Collection[str]) -> tuple[Channels, bool]:
-    """The channels around a tensor, and whether int8 layers close them off on every side."""
-    channels, closed = Channels([start]), True
-    for tensor in channels.tensors:  # grows meanwhile
-        producer = network.producers.get(tensor)
-        closed &= producer is not None and tensor not in network.outputs
-        sides = [(node, channels.readers) for node in network.consumers[tensor]]
-        for node, side in (*sides, *([(producer, channels.writers)] if producer else ())):
-            layer = network.layers.get(node.name)
-            if layer and layer.bias is not None and layer.name not in float16:
-                side.append(layer)
-            elif node.op_type != "Shape":
-                tied = _passes(network, node)
-                closed &= tensor in tied
-                channels.tensors += [x for x in dict.fromkeys(tied) if x not in channels.tensors]
-    return channels, closed and bool(channels.readers)
+class _Reader:
+    """Estimates the noise in a layer's result, as a share of its variance."""
+
+    def __init__(self, layer: Layer, indexes: np.ndarray, extremes: Extremes) -> None:
+        weights = layer.grouped()
+        self.indexes, self.taps = indexes.reshape(layer.groups, -1), weights.shape[3]
+        self.largest = np.abs(weights).max(3)
+        self.power = np.einsum("goit,goit->gi", weights, weights, dtype=np.float64)
+        self.variance = extremes.variance.reshape(layer.groups, -1)
+        self.signal = (self.power * self.variance).sum()
+
+    def weight_shares(self) -> np.ndarray:
+        """For each input channel, the most of a filter's range that its weights use."""
+        ranges = self.largest.max(2, keepdims=True)
+        return (self.largest / np.where(ranges > 0, ranges, 1)).max(1)
+
+    def noise(self, all_factors: np.ndarray, step: float) -> float:
+        factors = all_factors[self.indexes]
+        of_input = step**2 * (self.power / factors**2).sum()
+        steps = (self.largest / factors[:, None].astype(np.float32)).max(2).astype(float) / 127
+        of_weights = (steps**2).sum(1) @ (self.variance * factors**2).sum(1) * self.taps
+        return (of_input + _WEIGHT_NOISE * of_weights) / (self.signal or 1)
 
 
-def find_channels(network: Network, float16: Collection[str]) -> list[Channels]:
-    found, seen = [], set()
-    for layer in network.layers.values():
-        if layer.node.output[0] not in seen:
-            channels, closed = _explore(network, layer.node.output[0], float16)
-            seen.update(channels.tensors)
-            found += [channels] if closed else []
-    return found
+def choose_factors(
+    channels: Channels,
+    groups: Sequence[Group],
+    extremes: Mapping[ir.Value, Extremes],
+    symmetric: bool,
+) -> tuple[np.ndarray, dict[ir.Value, float]]:
+    """The factors, and the headroom that each stored tensor needs. `groups` are the model's."""
+    readers = {
+        layer: _Reader(layer, channels.indexes[layer.input], extremes[layer.input])
+        for layer in channels.readers
+        if layer.input in extremes
+    }
+    importance = np.zeros(channels.count)
+    weights = np.full(channels.count, _LEAST_WEIGHT_SHARE)
+    for reader in readers.values():
+        np.add.at(importance, reader.indexes, reader.power / (reader.signal or 1))
+        np.maximum.at(weights, reader.indexes, reader.weight_shares())
 
+    shares, spans, headrooms = np.zeros(channels.count), {}, {}
+    for group in (group for group in groups if group.tensors[0] in channels.axes):
+        peaks = np.zeros((2, channels.count))
+        for value in group.sources:
+            indexes = channels.indexes[value]
+            floors, headroom = predict_reach(extremes[value], importance[indexes])
+            below, above = extremes[value].peaks
+            np.maximum.at(peaks[0], indexes, below)
+            np.maximum.at(peaks[1], indexes, np.maximum(above, floors))
+            headrooms[value] = headroom
+        used, span = peaks[1] > 0, np.zeros(channels.count)
+        span[used] = _spans(
+            peaks[:, used], importance[used], not symmetric and may_have_any_zero_point(group)
+        )
+        shares = np.maximum(shares, span / span.max())
+        spans.update(dict.fromkeys(group.tensors, span))
+    shares[shares == 0] = 1
 
-def _shares(magnitudes: np.ndarray) -> np.ndarray:
-    """Of the largest along the last axis."""
-    largest = magnitudes.max(-1, keepdims=True)
-    return np.divide(magnitudes, largest, np.zeros_like(magnitudes), where=largest > 0)
+    def noise(factors: np.ndarray) -> float:
+        steps = {layer: (spans[layer.input] * factors).max() / 255 for layer in readers}
+        return sum(reader.noise(factors, steps[layer]) for layer, reader in readers.items())
 
-
-def _weight_shares(layer: Layer) -> np.ndarray:
-    """For each input channel, the most of a filter's range that its weights use."""
-    return _shares(np.abs(layer.grouped()).max(3)).max(1).ravel()
-
-
-def _value_shares(extremes: Extremes) -> np.ndarray:
-    """A channel that few samples wake may be far larger on other data, so it counts as large."""
-    magnitude = np.maximum(extremes.magnitude, np.finfo(np.float32).tiny)
-    trust = np.minimum(1, extremes.typical / magnitude / _STEADY)
-    return np.maximum(_shares(magnitude), _LEAST_SHARE) ** trust
-
-
-def equalize(channels: Channels, extremes: Mapping[str, Extremes]) -> np.ndarray:
-    """Rescales the layers, and the extremes of those tensors that have any. Returns the factors."""
-    measured = [extremes[name] for name in channels.tensors if name in extremes]
-    values = np.max([_value_shares(one) for one in measured], 0)
-    weights = np.max([_weight_shares(layer) for layer in channels.readers], 0)
-    factors = np.sqrt(np.maximum(weights, _LEAST_SHARE) / values)
-    channels.rescale(factors)
-    for one in measured:
-        one.low, one.high = one.low * factors, one.high * factors
-    return factors
+    best = min((weights ** (1 - split) / shares**split for split in _SPLITS), key=noise)
+    # Few digits keep the model's record of them short.
+    return np.array([f"{factor:.3g}" for factor in best], np.float32), headrooms

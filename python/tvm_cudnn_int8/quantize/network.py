@@ -2,34 +2,74 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from .._onnx_file import node_attributes
-from .editing import Editor
+from .editing import Editor, array_of, attributes_of, name_of
+from .session import Probe
 
 WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
+def by_group(weights: np.ndarray, groups: int, inputs_first: bool) -> np.ndarray:
+    """A view of a layer's weights: [group, output channel, input channel, tap]."""
+    first, second = weights.shape[:2]
+    view = weights.reshape(groups, first // groups, second, -1)
+    return view.swapaxes(1, 2) if inputs_first else view
+
+
+def scale_channels(
+    grouped: np.ndarray, outputs: np.ndarray | None, inputs: np.ndarray | None
+) -> None:
+    """In place: the weights then take inputs, and give outputs, times these factors."""
+    if outputs is not None:
+        grouped *= outputs.reshape(len(grouped), -1, 1, 1)
+    if inputs is not None:
+        grouped /= inputs.reshape(len(grouped), 1, -1, 1)
+
+
+def along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    """One value for each channel, shaped to broadcast against a tensor."""
+    return values.reshape(-1, *[1] * (rank - 1 - axis % rank))
+
+
 @dataclass(eq=False)
 class Layer:
-    """It owns its arrays, also where the model shares them between nodes."""
+    """Its arrays are the model's own constants, and no other layer shares them."""
 
-    node: onnx.NodeProto
+    node: ir.Node
+    last: ir.Node  # the node that adds the bias: the same one, or the Add after a MatMul
     weights: np.ndarray
-    bias: np.ndarray | None  # None for a MatMul over more than two axes, which has no place for one
+    bias: np.ndarray
 
     @property
     def name(self) -> str:
-        return self.node.name
+        return name_of(self.node)
+
+    @property
+    def input(self) -> ir.Value:
+        assert self.node.inputs[0] is not None
+        return self.node.inputs[0]
+
+    @property
+    def result(self) -> ir.Value:
+        return self.last.outputs[0]
 
     @property
     def groups(self) -> int:
-        return node_attributes(self.node).get("group", 1)
+        return self.node.attributes.get_int("group", 1)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.node.op_type in ("Gemm", "MatMul")
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.grouped().shape[2] == 1
 
     @property
     def scale_axis(self) -> int:
@@ -38,77 +78,96 @@ class Layer:
             return 0 if self.weights.shape[1] == 1 and self.groups > 1 else 1
         return 1 if self.node.op_type == "MatMul" else 0
 
-    def grouped(self) -> np.ndarray:
-        """A view of the weights: [group, output channel, input channel, tap]."""
-        first, second = self.weights.shape[:2]
-        view = self.weights.reshape(self.groups, first // self.groups, second, -1)
-        return view.swapaxes(1, 2) if self.node.op_type in ("ConvTranspose", "MatMul") else view
+    def grouped(self, array: np.ndarray | None = None) -> np.ndarray:
+        """Of the weights, or of an array like them."""
+        inputs_first = self.node.op_type in ("ConvTranspose", "MatMul")
+        return by_group(self.weights if array is None else array, self.groups, inputs_first)
+
+
+def _measure_shapes(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> dict[str, list[int]]:
+    """Exporters leave most sizes for the graph to compute, so inference would not find them."""
+    editor = Editor(model.clone())
+    graph = editor.model.graph
+    values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    sizes = {
+        name_of(value): name_of(editor.node("Shape", [value], f"{value.name}_shape"))
+        for value in values
+        if value.type == ir.TensorType(ir.DataType.FLOAT)
+    }
+    found = Probe(editor.model, list(sizes.values()))(feeds) if sizes else {}
+    return {name: found[size].tolist() for name, size in sizes.items()}
 
 
 class Network:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        """`model` is folded, so that weights are initializers and types are known."""
+    def __init__(self, model: ir.Model, feeds: Mapping[str, np.ndarray]) -> None:
+        """Takes over a folded model. `feeds` are one batch, whose shapes stand for all."""
         self.model = model
-        graph = model.graph
-        self.constants = {tensor.name: tensor for tensor in graph.initializer}
-        self.outputs = {value.name for value in graph.output}
-        self._types = {
-            value.name: value.type.tensor_type
-            for value in (*graph.input, *graph.value_info, *graph.output)
-        }
-        self.producers = {name: node for node in graph.node for name in node.output}
-        self.consumers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        for node in graph.node:
-            for name in node.input:
-                self.consumers[name].append(node)
-        found = (self._as_layer(node) for node in graph.node if node.op_type in WEIGHTED_OPS)
+        editor = Editor(model)
+        shapes = _measure_shapes(model, feeds)
+        self.shapes = {editor.values[name]: shape for name, shape in shapes.items()}
+        nodes = [node for node in model.graph if node.op_type in WEIGHTED_OPS]
+        found = [self._as_layer(editor, node) for node in nodes]
         self.layers = {layer.name: layer for layer in found if layer}
+        editor.finish()
 
-    def is_activation(self, name: str) -> bool:
+    def is_activation(self, value: ir.Value | None) -> bool:
         """A float32 tensor that is computed at run time."""
-        is_float = name in self._types and self._types[name].elem_type == TensorProto.FLOAT
-        return is_float and name not in self.constants
+        return value in self.shapes
 
-    def shape(self, name: str) -> list[int]:
-        """With 0 for a size that is not known, and empty if the rank is not."""
-        return [dim.dim_value for dim in self._types[name].shape.dim] if name in self._types else []
+    def channel_axis(self, layer: Layer) -> int:
+        """Of its input and of its result."""
+        return len(self.shapes[layer.input]) - 1 if layer.is_dense else 1
 
-    def _as_layer(self, node: onnx.NodeProto) -> Layer | None:
-        attributes = node_attributes(node)
-        parameters = [self.constants.get(name) for name in node.input[1:] if name]
-        if (
-            any(tensor is None or tensor.data_type != TensorProto.FLOAT for tensor in parameters)
-            or node.input[0] in self.constants
-            or attributes.get("transA")
-        ):
+    def multiplications(self, layer: Layer) -> int:
+        side = layer.input if layer.node.op_type == "ConvTranspose" else layer.result
+        shape = self.shapes[side]
+        return math.prod(shape) // max(shape[self.channel_axis(layer)], 1) * layer.weights.size
+
+    def _as_layer(self, editor: Editor, node: ir.Node) -> Layer | None:
+        attributes = attributes_of(node)
+        parameters = [array_of(value) for value in node.inputs[1:] if value is not None]
+        arrays = [array for array in parameters if array is not None]
+        data = node.inputs[0]
+        if data not in self.shapes or len(arrays) < len(parameters) or attributes.get("transA"):
             return None
-        weights, *bias = (numpy_helper.to_array(tensor) for tensor in parameters if tensor)
-        if not all(np.isfinite(array).all() for array in (weights, *bias)):
+        if not all(np.isfinite(array).all() for array in arrays):
             raise ValueError(f"the weights of {node.name!r} are not finite")
-        if node.op_type == "MatMul" and weights.ndim != 2:
-            return None
-        if node.op_type == "MatMul" and len(self.shape(node.input[0])) != 2:
-            return Layer(node, weights.copy(), None)
+        weights, *bias = arrays
         if node.op_type in ("Gemm", "MatMul"):
-            if bias and bias[0].ndim == 2 and len(bias[0]) > 1:
+            if weights.ndim != 2 or (bias and bias[0].ndim == 2 and len(bias[0]) > 1):
                 return None
-            weights = (weights if attributes.get("transB") else weights.T) * np.float32(
-                attributes.get("alpha", 1)
-            )
+            if node.op_type == "MatMul":
+                return self._as_matmul_layer(editor, node, weights)
+            weights = weights if attributes.get("transB") else weights.T
+            weights = weights * np.float32(attributes.get("alpha", 1))
             bias = [array.ravel() * np.float32(attributes.get("beta", 1)) for array in bias]
-            node = helper.make_node("Gemm", node.input, node.output, node.name, transB=1)
-        layer = Layer(node, weights.copy(order="C"), None)
-        layer.bias = np.zeros(layer.groups * layer.grouped().shape[1], np.float32) + sum(bias)
+            node.attributes.clear()
+            node.attributes.add(ir.AttrInt64("transB", 1))
+        filters = self.shapes[node.outputs[0]][1]
+        layer = Layer(
+            node, node, weights.copy(order="C"), np.zeros(filters, np.float32) + sum(bias)
+        )
+        node.resize_inputs(3)
+        node.replace_input_with(1, editor.constant(f"{node.name}.weight", layer.weights))
+        node.replace_input_with(2, editor.constant(f"{node.name}.bias", layer.bias))
         return layer
 
-    def to_onnx(self) -> onnx.ModelProto:
-        """The float model, with the layers' arrays as they are now."""
-        editor = Editor(self.model, keep_nodes=False)
-        for node in self.model.graph.node:
-            if layer := self.layers.get(node.name):
-                arrays = (array for array in (layer.weights, layer.bias) if array is not None)
-                names = [editor.constant(layer.name, array) for array in arrays]
-                editor.copy(layer.node, [node.input[0], *names])
-            else:
-                editor.copy(node, list(node.input))
-        return editor.finish()
+    def _as_matmul_layer(self, editor: Editor, node: ir.Node, weights: np.ndarray) -> Layer:
+        """It has no place for a bias, so that is the Add after it: the model's, or a new one."""
+        product, bias = node.outputs[0], np.zeros(weights.shape[1], np.float32)
+        constant = editor.constant(f"{node.name}.bias", bias)
+        readers = product.consumers()
+        add = readers[0] if len(readers) == 1 and not product.is_graph_output() else None
+        place = int(add is not None and add.inputs[0] is product)
+        stated = array_of(add.inputs[place]) if add and add.op_type == "Add" else None
+        if add and stated is not None and stated.shape == bias.shape and np.isfinite(stated).all():
+            bias += stated
+            add.replace_input_with(0, product)
+            add.replace_input_with(1, constant)
+        else:
+            result = editor.follow(product, "Add", [constant])
+            self.shapes[result], add = self.shapes[product], result.producer()
+        assert add is not None
+        layer = Layer(node, add, weights.copy(), bias)
+        node.replace_input_with(1, editor.constant(f"{node.name}.weight", layer.weights))
+        return layer

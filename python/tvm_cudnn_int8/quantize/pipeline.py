@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-import difflib
-import fnmatch
-import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx
+import onnx_ir as ir
 
 from .._replacing import replacing
-from .bias_correction import correct_biases
 from .calibration import measure_extremes
-from .equalization import FACTORS_KEY, equalize, find_channels
+from .channels import ChannelFinder
+from .equalization import choose_factors
+from .moments import measure_moments
+from .names import label_layers, select_layers
 from .network import Network
-from .placement import place
+from .placement import Placement, decodes_boxes
 from .prepare import fold, is_quantized, normalize
-from .rewrite import write_quantized
+from .records import record_factors
+from .rescaling import rescale
+from .rewrite import Calibration, write_quantized
 from .samples import Samples
 from .scales import choose_grids
 from .settings import Settings
+from .subsets import first_batch
+from .weights import round_layer
 
 
 @dataclass(frozen=True)
@@ -31,44 +35,58 @@ class Quantized:
     float16_layers: list[str]
 
 
-def _select_layers(patterns: Sequence[str], names: Collection[str]) -> list[str]:
-    selected = set()
-    for pattern in patterns:
-        matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
-        if not matches:
-            nearest = difflib.get_close_matches(pattern, list(names), 3, cutoff=0)
-            raise ValueError(
-                f"no convolution or dense layer is named {pattern!r}; the nearest are {nearest}"
-            )
-        selected.update(matches)
-    return [name for name in names if name in selected]
+def calibrate(
+    network: Network, float16: Collection[str], samples: Samples, settings: Settings
+) -> Calibration:
+    """Rescales the network's channels."""
+    layers = [layer for layer in network.layers.values() if layer.name not in float16]
+    if not layers:
+        return Calibration()
+    placement = Placement(network, float16)
+    finder = ChannelFinder(network, placement)
+    found = list(finder.find()) if settings.equalization else []
+    axes = {value: axis for channels in found for value, axis in channels.axes.items()}
+    stored = {value: axes.get(value) for group in placement.groups for value in group.tensors}
+    extremes = measure_extremes(network.model, stored, samples)
+    chosen = [choose_factors(one, placement.groups, extremes, settings.symmetric) for one in found]
+    rescaled = rescale(finder, zip(found, (factors for factors, _ in chosen), strict=True))
+    headrooms = {rescaled.tensors[v][0]: room for _, rooms in chosen for v, room in rooms.items()}
+
+    peaks = {}
+    for value, measured in extremes.items():
+        holder, factors = rescaled.tensors.get(value, (value, 1))
+        peaks[holder] = (measured.peaks * factors).max(1)
+    groups = Placement(network, float16).groups
+    if new := [value for group in groups for value in group.tensors if value not in peaks]:
+        extremes = measure_extremes(network.model, dict.fromkeys(new), samples)
+        peaks |= {value: measured.peaks.max(1) for value, measured in extremes.items()}
+    grids = choose_grids(network.model, groups, peaks, headrooms, samples, settings)
+
+    inputs = {layer: grids[layer.input] for layer in layers}
+    moments = measure_moments(network, inputs, samples)
+    rounded = {
+        layer: round_layer(layer, grid, moments.pop(layer, None), settings.bias_correction)
+        for layer, grid in inputs.items()
+    }
+    return Calibration(grids, rounded, rescaled.factors)
 
 
 def run_pipeline(model: onnx.ModelProto, samples: Samples, settings: Settings) -> Quantized:
     if is_quantized(model):
         raise ValueError("the model is quantized already")
-    network = Network(fold(normalize(model)))
+    feeds = first_batch(samples)
+    original = normalize(model, feeds)
+    labels = label_layers(original)
+    network = Network(fold(original), feeds)
     if not network.layers:
         raise ValueError("the model has no float convolution or dense layer with constant weights")
-    float16 = _select_layers(settings.float16, network.layers)
+    decoding = [name for name, layer in network.layers.items() if decodes_boxes(layer)]
+    float16 = select_layers([*settings.float16, *decoding], network.layers, labels)
     int8 = [name for name in network.layers if name not in float16]
-    if not int8:
-        return Quantized(write_quantized(network, {}, float16, settings.symmetric), int8, float16)
-
-    groups = place(network, float16)
-    stored = [name for group in groups for name in group.tensors]
-    channel_sets = find_channels(network, float16) if settings.equalization else []
-    by_channel = [name for one in channel_sets for name in one.tensors if name in stored]
-    extremes = measure_extremes(network.model, stored, by_channel, samples)
-    factors = {one.name: equalize(one, extremes).tolist() for one in channel_sets}
-    float_model = network.to_onnx()
-    grids = choose_grids(network, float_model, groups, extremes, samples, settings)
-    if settings.bias_correction:
-        uncorrected = write_quantized(network, grids, float16, settings.symmetric)
-        correct_biases(network, float_model, uncorrected, samples)
-    result = write_quantized(network, grids, float16, settings.symmetric)
-    result.metadata_props.add(key=FACTORS_KEY, value=json.dumps(factors))
-    return Quantized(result, int8, float16)
+    calibration = calibrate(network, float16, samples, settings)
+    result = write_quantized(network, calibration, float16, settings.symmetric)
+    record_factors(result, calibration.factors)
+    return Quantized(ir.to_proto(result), int8, float16)
 
 
 def save_onnx(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx.version_converter
-from onnx import TensorProto, numpy_helper
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
-from .._onnx_file import graph_inputs, standard_opset
+from .editing import Editor, name_of, redirect
+from .opsets import with_recent_opset
 from .session import open_session
 
-_PER_CHANNEL_OPSET = 13
+_FLOAT, _FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
@@ -21,68 +23,72 @@ def is_quantized(model: onnx.ModelProto) -> bool:
     return any(node.op_type.startswith(prefixes) for node in model.graph.node)
 
 
-def _widen_float16(graph: onnx.GraphProto) -> None:
+def forget_types(model: ir.Model) -> None:
+    """Of the inner tensors."""
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
+        if not value.is_graph_output():
+            value.type = value.shape = None
+
+
+def _widened(tensor: ir.TensorProtocol) -> ir.Tensor:
+    return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)
+
+
+def _widen_float16(model: ir.Model) -> None:
     """Makes it all float32 inside. A float16 input or output keeps its type, behind a cast."""
-    attributes = [attribute for node in graph.node for attribute in node.attribute]
-    for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
-        if tensor.data_type == TensorProto.FLOAT16:
-            values = numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    for attribute in attributes:
-        if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:
-            attribute.i = TensorProto.FLOAT
-    del graph.value_info[:]
-    for value in (*graph.input, *graph.output):
-        if value.type.tensor_type.elem_type != TensorProto.FLOAT16:
-            continue
-        outer, inner = value.name, f"{value.name}_float32"
-        for names in (names for node in graph.node for names in (node.input, node.output)):
-            names[:] = [inner if name == outer else name for name in names]
-        if value in graph.input:
-            cast = onnx.helper.make_node("Cast", [outer], [inner], to=TensorProto.FLOAT)
-            graph.node.insert(0, cast)
-        else:
-            cast = onnx.helper.make_node("Cast", [inner], [outer], to=TensorProto.FLOAT16)
-            graph.node.append(cast)
+    graph, editor = model.graph, Editor(model)
+    for value in graph.initializers.values():
+        if value.const_value is not None and value.const_value.dtype == _FLOAT16:
+            value.const_value, value.type = _widened(value.const_value), ir.TensorType(_FLOAT)
+    for node in graph:
+        for name, attribute in list(node.attributes.items()):
+            if attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == _FLOAT16:
+                node.attributes.add(ir.AttrTensor(name, _widened(attribute.value)))
+            elif name == "to" and attribute.value == _FLOAT16:
+                node.attributes.add(ir.AttrInt64(name, _FLOAT))
+    for value in (value for value in graph.inputs if value.dtype == _FLOAT16):
+        readers = value.consumers()
+        redirect(readers, value, editor.node("Cast", [value], f"{value.name}_float32", to=_FLOAT))
+    for value in [value for value in graph.outputs if value.dtype == _FLOAT16 and value.producer()]:
+        readers = value.consumers()
+        redirect(readers, editor.follow(value, "Cast", to=_FLOAT16), value)
+    editor.finish()
 
 
-def name_nodes(graph: onnx.GraphProto) -> None:
+def name_nodes(model: ir.Model) -> None:
     """Users name layers, so each needs a name of its own."""
     taken = set()
-    for node in graph.node:
-        node.name = node.name or node.output[0]
+    for node in model.graph:
+        node.name = node.name or name_of(node.outputs[0])
         while node.name in taken:
             node.name += "_"
         taken.add(node.name)
 
 
-def normalize(original: onnx.ModelProto) -> onnx.ModelProto:
-    """A float32 copy, with named nodes and an opset that has scales by channel."""
-    model = onnx.ModelProto()
-    if standard_opset(original) < _PER_CHANNEL_OPSET:
-        original = onnx.version_converter.convert_version(original, _PER_CHANNEL_OPSET)
-    model.CopyFrom(original)
-    # onnxruntime does not fold initializers that are also listed as inputs.
-    inputs = graph_inputs(model)
-    del model.graph.input[:]
-    model.graph.input.extend(inputs)
+def tidy(model: ir.Model) -> ir.Model:
+    """In place: one graph of named nodes in order, whose initializers are constants."""
+    model.graph.sort()
+    passes.InlinePass()(model)
+    passes.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, 7)
-    _widen_float16(model.graph)
-    name_nodes(model.graph)
+    name_nodes(model)
     return model
 
 
-def fold(model: onnx.ModelProto) -> onnx.ModelProto:
+def normalize(original: onnx.ModelProto, feeds: Mapping[str, np.ndarray]) -> ir.Model:
+    """A tidy float32 copy, in an opset that has scales by channel. `feeds` are one batch."""
+    model = tidy(with_recent_opset(original, feeds))
+    forget_types(model)
+    _widen_float16(model)
+    return model
+
+
+def fold(model: ir.Model) -> ir.Model:
     """A copy with constants and batch norms folded, and the types of its tensors known."""
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "folded.onnx"))
         open_session(model, save_folded_to=path)
-        folded = onnx.load(path)
-    domains = {"", *(node.domain for node in folded.graph.node)}
-    used = [entry for entry in folded.opset_import if entry.domain in domains]
-    del folded.opset_import[:]
-    folded.opset_import.extend(used)
-    for node in folded.graph.node:
-        node.name = node.name.removesuffix("/MatMulAddFusion")  # keep the name that users know
-    name_nodes(folded.graph)
-    return onnx.shape_inference.infer_shapes(folded)
+        folded = ir.serde.deserialize_model(onnx.load(path))
+    passes.RemoveUnusedOpsetsPass()(folded)
+    name_nodes(folded)
+    return passes.ShapeInferencePass(check_type=False, strict_mode=False)(folded).model

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import onnxruntime
+
+from .editing import name_of
 
 _LEVELS = onnxruntime.GraphOptimizationLevel
 _FATAL = 4
+_HARMFUL_FUSIONS = [
+    "MatMulAddFusion",  # wraps a MatMul in reshapes that merge the batch with other axes
+    "ConvAddActivationFusion",  # loses a convolution's result though it is asked for
+]
 
 
 def silence_onnxruntime() -> None:
@@ -17,7 +23,7 @@ def silence_onnxruntime() -> None:
     onnxruntime.set_default_logger_severity(_FATAL)
 
 
-def open_session(model: onnx.ModelProto, save_folded_to: str = "") -> onnxruntime.InferenceSession:
+def open_session(model: ir.Model, save_folded_to: str = "") -> onnxruntime.InferenceSession:
     settings = onnxruntime.SessionOptions()
     # Past the basic level, the optimized model is no longer standard ONNX.
     settings.graph_optimization_level = (
@@ -30,7 +36,11 @@ def open_session(model: onnx.ModelProto, save_folded_to: str = "") -> onnxruntim
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
         return onnxruntime.InferenceSession(
-            model.SerializeToString(), settings, providers=["CPUExecutionProvider"]
+            ir.to_proto(model).SerializeToString(),
+            settings,
+            providers=["CPUExecutionProvider"],
+            disabled_optimizers=_HARMFUL_FUSIONS,
+            enable_fallback=0,  # it would print the error, and try the same again
         )
     except Exception as error:  # its errors have no common base
         raise ValueError(f"onnxruntime cannot load the model: {error}") from None
@@ -39,35 +49,24 @@ def open_session(model: onnx.ModelProto, save_folded_to: str = "") -> onnxruntim
 class Probe:
     """Gives the values of chosen tensors, and runs only the nodes that they need."""
 
-    def __init__(self, model: onnx.ModelProto, tensors: Sequence[str]) -> None:
+    def __init__(self, model: ir.Model, tensors: Sequence[str]) -> None:
         self._tensors = list(dict.fromkeys(tensors))
-        graph = model.graph
-        needed, nodes = set(tensors), []
-        has_subgraphs = any(a.HasField("g") for node in graph.node for a in node.attribute)
-        for node in reversed(graph.node):
-            if has_subgraphs or needed.intersection(node.output):
-                nodes.append(node)
-                needed.update(node.input)
-        constants = [t for t in graph.initializer if has_subgraphs or t.name in needed]
-        known = {tensor.name for tensor in graph.initializer}
-        inputs = [
-            value
-            for value in graph.input
-            if value.name not in known and (has_subgraphs or value.name in needed)
-        ]
-        outputs = [onnx.ValueInfoProto(name=name) for name in self._tensors]
-        probed = onnx.helper.make_model(
-            onnx.helper.make_graph(nodes[::-1], "probe", inputs, outputs, constants),
-            opset_imports=model.opset_import,
-            ir_version=max(model.ir_version, 7),
-            functions=model.functions,
-        )
-        self._inputs = [value.name for value in inputs]
-        self._session = open_session(probed)
+        graph = ir.convenience.extract(model.graph, model.graph.inputs, self._tensors)
+        for value in list(graph.inputs):
+            if value.is_initializer() or not (value.uses() or value.is_graph_output()):
+                graph.inputs.remove(value)
+        for value in (value for node in graph for value in node.outputs):
+            value.type = value.shape = None  # onnxruntime works them out
+        self._inputs = [name_of(value) for value in graph.inputs]
+        self._session = open_session(ir.Model(graph, ir_version=max(model.ir_version, 7)))
 
-    def __call__(self, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def __call__(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         try:
             values = self._session.run(self._tensors, {name: feeds[name] for name in self._inputs})
         except Exception as error:
             raise ValueError(f"onnxruntime cannot run the model on a sample: {error}") from None
         return dict(zip(self._tensors, values, strict=True))
+
+
+def output_names(model: ir.Model) -> list[str]:
+    return [name_of(value) for value in model.graph.outputs]

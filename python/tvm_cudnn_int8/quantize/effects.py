@@ -1,0 +1,71 @@
+"""What an error in one tensor does to a model's outputs, when all else is exact."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from .editing import Editor, name_of
+from .errors import RelativeError
+from .samples import Feeds, Samples
+from .session import Probe, output_names
+from .stated import Pair
+from .subsets import spread
+from .twins import Twins
+
+# Each layer costs a run of the model for each sample, so large models get fewer.
+_MOST_SAMPLES = 8
+_MOST_WEIGHTS_RUN = 2e10
+
+
+class Nudger:
+    """Runs a float model with an error added to one tensor."""
+
+    def __init__(self, model: ir.Model, tensors: Sequence[str]) -> None:
+        editor, self._inputs = Editor(model.clone()), {}
+        for name in tensors:
+            nudge = ir.val(editor.fresh(f"{name}_nudge"), ir.DataType.FLOAT)
+            editor.model.graph.inputs.append(nudge)
+            editor.follow(editor.values[name], "Add", [nudge])
+            self._inputs[name] = name_of(nudge)
+        self._none = dict.fromkeys(self._inputs.values(), np.zeros((), np.float32))
+        self._probe = Probe(editor.finish(), output_names(model))
+
+    def __call__(self, feeds: Feeds, tensor: str, error: np.ndarray) -> Feeds:
+        return self._probe({**feeds, **self._none, self._inputs[tensor]: error})
+
+
+class Effect:
+    """The relative error of the outputs. Each output counts alike, whatever its size."""
+
+    def __init__(self) -> None:
+        self._errors: dict[str, RelativeError] = {}
+
+    def add(self, expected: Feeds, actual: Feeds) -> None:
+        for name, values in actual.items():
+            if isinstance(values, np.ndarray) and values.dtype.kind in "fiub":
+                self._errors.setdefault(name, RelativeError()).add(expected[name], values)
+
+    @property
+    def share(self) -> float:
+        squares = [(error.share or 0) ** 2 for error in self._errors.values()]
+        return math.sqrt(sum(squares) / max(len(squares), 1))
+
+
+def measure_effects(float_model: ir.Model, pairs: Sequence[Pair], samples: Samples) -> list[float]:
+    """For each pair: the outputs' error if that layer alone is quantized."""
+    run = len(pairs) * sum(exact.weights.size for exact, _ in pairs)
+    few = spread(samples, int(np.clip(_MOST_WEIGHTS_RUN // run, 2, _MOST_SAMPLES)))
+    twins = Twins(float_model, pairs, output_names(float_model))
+    nudged = Nudger(float_model, [exact.result for exact, _ in pairs])
+    effects = [Effect() for _ in pairs]
+    for feeds in few.batches("Finding each layer's effect"):
+        probed = twins.probe(feeds)
+        for (layer, _), effect, (exact, twin) in zip(
+            pairs, effects, twins.results(probed), strict=True
+        ):
+            effect.add(probed, nudged(feeds, layer.result, twin - exact))
+    return [effect.share for effect in effects]
