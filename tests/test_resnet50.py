@@ -5,7 +5,8 @@ import onnx
 import pytest
 
 import tvm_cudnn_int8 as ci8
-from support.models import images, quantize_with_onnxruntime, run_onnxruntime
+from support.layer_by_layer import onnx_layers
+from support.models import images, quantize_with_onnxruntime
 from support.running import assert_tactic_ran
 from tvm_cudnn_int8._resnet50 import build_resnet50, seeded_parameters
 from tvm_cudnn_int8.quantize import quantize_model
@@ -44,11 +45,16 @@ def test_one_small_region(library):
     assert library.stat().st_size <= 1.15 * int8_weights
 
 
-def test_reference_agrees_with_onnxruntime(quantized, library):
-    """Single steps that differ spread through 50 layers, so the layer tests are the sharp ones."""
-    expected = run_onnxruntime(quantized, IMAGES)
-    actual = ci8.load(library, device="cpu")(IMAGES)
-    assert np.linalg.norm(actual - expected) < 0.03 * np.linalg.norm(expected)
+def test_every_layer_agrees_with_onnxruntime(quantized, library):
+    """Single steps spread through 50 layers, until the logits say too little to compare."""
+    image = IMAGES[:1]
+    _, (logits, *layers) = onnx_layers(quantized, {"images": image})
+    assert len(layers) > 53
+    assert [layer.name for layer in layers if not layer.is_nearest] == []
+    model = ci8.load(library, device="cpu")
+    np.testing.assert_array_equal(model(image), logits.ours)
+    np.testing.assert_allclose(logits.ours, logits.theirs, atol=1e-5 * np.abs(logits.theirs).max())
+    assert not np.array_equal(model(image[..., ::-1]), logits.ours), "it ignores its input"
 
 
 @pytest.mark.gpu
