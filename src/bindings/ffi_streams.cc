@@ -59,7 +59,7 @@ std::shared_ptr<void> Borrow(ModelCall& call, int64_t bytes) {
   std::vector<ffi::AnyView> arguments{bytes};
   for (int64_t address : std::exchange(*call.returned, {})) arguments.emplace_back(address);
   ffi::Any address;
-  call.lend->CallPacked(arguments.data(), arguments.size(), &address);
+  call.lend.value().CallPacked(arguments.data(), arguments.size(), &address);
   // Only noted here: Python cannot be called while an error unwinds.
   return {cuda::Pointer(address.cast<int64_t>()), [returned = call.returned](void* data) {
             returned->push_back(reinterpret_cast<int64_t>(data));
