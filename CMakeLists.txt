@@ -9,10 +9,10 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_SKIP_RPATH ON)
 
 # Only headers are needed: the driver, NVRTC and cuDNN are opened at run time. Each is looked for
-# in the wheels under SEARCH_ROOTS, then on the system; -D<NAME>_INCLUDE_DIR names another.
-set(SEARCH_ROOTS "" CACHE STRING "Python's site-packages folders")
+# in the wheels, then on the system; -D<NAME>_INCLUDE_DIR names another. scikit-build-core puts
+# Python's site-packages folders in CMAKE_PREFIX_PATH.
 function(find_headers variable header wheel_folder)
-  list(TRANSFORM SEARCH_ROOTS APPEND "/${wheel_folder}" OUTPUT_VARIABLE hints)
+  list(TRANSFORM CMAKE_PREFIX_PATH APPEND "/${wheel_folder}" OUTPUT_VARIABLE hints)
   find_path(${variable} ${header} HINTS ${hints} PATHS ENV CUDA_PATH /usr/local/cuda
             PATH_SUFFIXES include REQUIRED)
   include_directories(SYSTEM "${${variable}}")
