@@ -22,6 +22,14 @@ CASES = [
     *((family, "dynamic") for family in WITH_LARGE_WEIGHTS),
     *((family, "int8") for family in FAMILIES if family != "recurrent"),
 ]
+# The layers that we refuse, and what the message says of them.
+REFUSED = {
+    ("stateful", "float"): r"READ_VARIABLE \(it keeps state between calls\)",
+    ("beyond_the_builtins", "flex"): ", ".join(
+        rf"Flex{op} \(it needs TensorFlow\)"
+        for op in ("AvgPool3D", "MaxPool3D", "ResizeBicubic", "Roll")
+    ),
+}
 QUICK = {("merging", "int8"), ("normalizations", "float"), ("unet", "int8")}
 FLOAT_NOISE = 1e-4  # of the largest value
 
@@ -94,3 +102,21 @@ def test_layers_compile_for_cuda(family, form, tmp_path):
 def test_upsampling_stays_in_the_region(form, tmp_path):
     report = compile_tflite(converted("unet", form)[0], tmp_path).report
     assert (report.regions, report.declined, report.convs_offloaded) == (1, (), 4)
+
+
+@pytest.mark.slow
+def test_open_sizes_are_given_when_compiling(tmp_path):
+    content, (image,), names = converted("any_size", "float")
+    with pytest.raises(ValueError, match=r"SPACE_TO_BATCH_ND .* --input-shape"):
+        compile_tflite(content, tmp_path)
+    model = compile_tflite(content, tmp_path, input_shapes={"input2d": image.shape})
+    expected = in_tensorflow("interpreting.run", content, [image])
+    assert wrong_outputs(names, [model(image)], expected) == []
+    assert model.report.convs_offloaded == 3
+
+
+@pytest.mark.parametrize(("family", "form"), cases(REFUSED))
+def test_refused_layers(family, form, tmp_path):
+    with pytest.raises(ValueError, match=REFUSED[family, form]) as refusal:
+        compile_tflite(converted(family, form)[0], tmp_path)
+    assert "\n" not in str(refusal.value)

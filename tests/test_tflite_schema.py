@@ -7,6 +7,7 @@ import tvm_cudnn_int8 as ci8
 from support.layer_by_layer import compile_tflite, results_of
 from support.lite import in_tensorflow
 from support.lite.handmade import Graph, Tensor, constant, graph, op
+from tvm_cudnn_int8.importers import read_model
 
 pytestmark = pytest.mark.xdist_group("tflite")
 
@@ -333,7 +334,7 @@ REFUSED = {
     "FULLY_CONNECTED .*shuffled": one_op(
         "FULLY_CONNECTED", [floats(), weights(3, 3)], floats(), "FullyConnected", weightsFormat=1
     ),
-    r"FlexErf \(custom\)": one_op("FlexErf", [floats()], floats()),
+    r"FlexErf \(it needs TensorFlow\)": one_op("FlexErf", [floats()], floats()),
     r"IF \(it branches": one_op("IF", [Tensor((), "bool")], floats()),
     r"RANDOM_UNIFORM \(it draws": one_op("RANDOM_UNIFORM", [integers(2)], floats()),
     r"READ_VARIABLE \(it keeps state": one_op("READ_VARIABLE", [Tensor((), "resource")], floats()),
@@ -356,3 +357,19 @@ def test_a_refusal_is_one_line_with_the_op_and_the_cause(message, tmp_path):
     with pytest.raises(ValueError, match=message) as refusal:
         ci8.compile(tmp_path / "model.tflite")
     assert "\n" not in str(refusal.value)
+
+
+def test_a_damaged_file_is_read_or_refused_in_one_line(tmp_path):
+    random, path, refusals = np.random.default_rng(0), tmp_path / "damaged.tflite", 0
+    for graphs in ([rare_ops()], [shapes_left_out()], [biases_with_other_scales()], loop(2)):
+        content = np.frombuffer(in_tensorflow("writing.write", graphs), "u1")
+        for _ in range(100):
+            damaged = content.copy()
+            damaged[random.integers(8, len(content), 2)] = random.integers(0, 256, 2)
+            path.write_bytes(damaged.tobytes())
+            try:
+                read_model(path)
+            except ValueError as refusal:
+                assert str(refusal).startswith(str(path)) and "\n" not in str(refusal)
+                refusals += 1
+    assert refusals > 100

@@ -134,7 +134,7 @@ def _load(path: Path, shapes: Shapes) -> onnx.ModelProto:
     if form == "tflite":
         from .tflite import load_tflite
 
-        return load_tflite(path)
+        return load_tflite(path, shapes)
     return _load_onnx(path) if form == "onnx" else _convert(path, form, shapes)
 
 

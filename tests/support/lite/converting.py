@@ -11,13 +11,16 @@ from .interpreting import unpacked
 def samples(model, seed):
     random = np.random.default_rng(seed)
     draw = {"int32": lambda size: random.integers(0, 40, size), "float32": random.standard_normal}
-    return {x.name: draw[x.dtype]((2, *x.shape[1:])).astype(x.dtype) for x in model.inputs}
+    shapes = {x.name: (2, *(size or 10 for size in x.shape[1:])) for x in model.inputs}
+    return {x.name: draw[x.dtype](shapes[x.name]).astype(x.dtype) for x in model.inputs}
 
 
 def convert(model, form, *optimizations):
     converter = tf.lite.TFLiteConverter.from_keras_model(model)
     converter.optimizations = list(optimizations)
-    if form != "float":
+    if form == "flex":
+        converter.target_spec.supported_ops.add(tf.lite.OpsSet.SELECT_TF_OPS)
+    elif form != "float":
         converter.optimizations.append(tf.lite.Optimize.DEFAULT)
     if form == "float16":
         converter.target_spec.supported_types = [tf.float16]

@@ -38,9 +38,12 @@ def run(content, inputs, **settings):
 
 
 def port_names(content):
-    """Those of the signature, for the inputs and for the outputs, in the file's order."""
+    """For the inputs and for the outputs, in the file's order: the signature's, if there is one."""
     model = unpacked(content)
-    main, signature = model.subgraphs[0], model.signatureDefs[0]
+    main = model.subgraphs[0]
+    if not model.signatureDefs:
+        return [[main.tensors[i].name.decode() for i in ids] for ids in (main.inputs, main.outputs)]
+    signature = model.signatureDefs[0]
     return [
         [next(e.name.decode() for e in entries if e.tensorIndex == index) for index in ports]
         for entries, ports in ((signature.inputs, main.inputs), (signature.outputs, main.outputs))

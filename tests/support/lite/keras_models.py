@@ -126,12 +126,18 @@ def merging():
     }
 
 
+def after_a_class_token(x):
+    first = tf.tile(tf.range(32.0)[None, None] / 32, [tf.shape(x)[0], 1, 1])
+    return tf.concat([first, x], 1)
+
+
 def attention():
     tokens = keras.Input((6,), dtype="int32", name="tokens")
     x, y = layers.Embedding(40, 32)(tokens) * 20, layers.Embedding(40, 32, mask_zero=True)(tokens)
     return [tokens], {
         "additive": layers.AdditiveAttention()([x, x]),
         "causal": layers.MultiHeadAttention(2, 16)(x, x, use_causal_mask=True),
+        "class_token": with_tensorflow(after_a_class_token, x),
         "dot_product": layers.Attention(use_scale=True)([x, x]),
         "embedding": x,
         "grouped_query": layers.GroupQueryAttention(8, 4, 2)(x, x),
@@ -149,6 +155,7 @@ def recurrent():
     return [line], {
         "bidirectional": layers.Bidirectional(layers.GRU(4, return_sequences=True))(x),
         "cell_state": cell,
+        "convolutional": layers.ConvLSTM1D(2, 3)(layers.Reshape((3, 4, 4))(x)),
         "gru": layers.GRU(4, reset_after=False)(x),
         "lstm": layers.LSTM(16, return_sequences=True)(x),
         "masked": layers.LSTM(4)(layers.Masking()(line)),
@@ -177,6 +184,7 @@ def decoding():
         "broadcast": ops.broadcast_to(x[:, :1], (2, 3, 6, 8)),
         "ceil": ops.ceil(image),
         "column": column,
+        "discretization": layers.Discretization([-1, 0, 0.5])(image),
         "cumsum": with_tensorflow(lambda t: tf.cumsum(t, 2, exclusive=True, reverse=True), x),
         "flip": ops.flip(x, 2),
         "floor_div": with_tensorflow(lambda t: tf.raw_ops.FloorDiv(x=t, y=0.7), image),
@@ -218,6 +226,30 @@ def unet():
     # With no skip to compare it with, the converter loses track of the height.
     x = layers.Conv2D(16, 3, 2, "same")(layers.UpSampling2D((3, 2))(x))
     return [image], {"mask": x}
+
+
+def any_size():
+    """The converter leaves the file to compute its paddings and shapes."""
+    image, x = features(None, None, 3)
+    x = layers.Conv2D(8, 3, padding="same", dilation_rate=2)(layers.MaxPool2D()(x))
+    x = layers.Conv2DTranspose(4, 3, 2, "same")(layers.UpSampling2D()(x))
+    return [image], {"mask": layers.Dense(3)(x)}
+
+
+def stateful():
+    line = keras.Input((3, 4), 2)
+    return [line], {"lstm": layers.LSTM(4, stateful=True)(line)}
+
+
+def beyond_the_builtins():
+    """These convert only if TensorFlow's own ops are allowed."""
+    (line, a), (image, b), (volume, c) = features(4, 3), features(4, 4, 3), features(2, 2, 2, 3)
+    return [line, image, volume], {
+        "average_pool3d": layers.AveragePooling3D(2)(c),
+        "bicubic": layers.UpSampling2D(interpolation="bicubic")(b),
+        "max_pool3d": layers.MaxPooling3D(2)(c),
+        "roll": ops.roll(a, 1, 1),
+    }
 
 
 def build(family):

@@ -19,7 +19,8 @@ _BOUNDS = {FUSED.RELU6: (0, 6), FUSED.RELU_N1_TO_1: (-1, 1)}
 
 def known(tensor: Tensor) -> np.ndarray:
     if tensor.data is None:
-        raise ValueError(f"{tensor.name!r} must be a constant")
+        advice = "" if tensor.sizes is None else ": fix the inputs' sizes with --input-shape"
+        raise ValueError(f"{tensor.name!r} must be a constant{advice}")
     return tensor.data
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from .buffers import vector
 from .builder import Builder, onnx_type, real_type
 from .operands import Converters, finish, held_axis, in_one_layout, known
 from .schema import Operator
@@ -55,6 +56,15 @@ def _cumulative_sum(graph: Builder, op: Operator) -> None:
     graph.write(op.outputs[0], graph.emit("CumSum", graph.read(data), along, **flags))
 
 
+def _bucketize(graph: Builder, op: Operator) -> None:
+    """Counts the boundaries that each element has reached."""
+    last = graph.constant([op.inputs[0].rank])
+    values = graph.emit("Unsqueeze", graph.cast(graph.read(op.inputs[0]), "float32"), last)
+    boundaries = graph.constant(vector(op.options, "Boundaries"), np.float32)
+    reached = graph.cast(graph.emit("GreaterOrEqual", values, boundaries), "int32")
+    graph.write(op.outputs[0], graph.emit("ReduceSum", reached, last, keepdims=0))
+
+
 def _l2_normalization(graph: Builder, op: Operator) -> None:
     (value,), planar = in_one_layout(graph, op)
     axis = graph.constant([held_axis(op.inputs[0], -1, planar)])
@@ -73,6 +83,7 @@ def _local_response(graph: Builder, op: Operator) -> None:
 CONVERTERS: Converters = {
     "ARG_MAX": partial(_index_of_extreme, "ArgMax"),
     "ARG_MIN": partial(_index_of_extreme, "ArgMin"),
+    "BUCKETIZE": _bucketize,
     "CUMSUM": _cumulative_sum,
     "L2_NORMALIZATION": _l2_normalization,
     "LOCAL_RESPONSE_NORMALIZATION": _local_response,

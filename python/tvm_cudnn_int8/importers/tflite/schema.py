@@ -127,7 +127,8 @@ def _kind(code: Any) -> str:
     newer = slot and np.frombuffer(code._tab.Bytes, "<i4", 1, code._tab.Pos + slot).item()
     builtin = max(newer, code.DeprecatedBuiltinCode())
     if builtin == tflite.BuiltinOperator.CUSTOM:
-        return f"{_text(code.CustomCode())} (custom)"
+        name = " ".join(_text(code.CustomCode()).split())
+        return f"{name} ({'it needs TensorFlow' if name.startswith('Flex') else 'custom'})"
     return tflite.BUILTIN_OPCODE2NAME.get(builtin, f"builtin {builtin}")
 
 

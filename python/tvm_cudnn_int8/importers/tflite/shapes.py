@@ -166,7 +166,18 @@ def _held_sizes(graph: Builder, op: Operator) -> None:
 
 
 def _tile(graph: Builder, op: Operator) -> None:
-    value = graph.emit("Tile", graph.read(op.inputs[0]), graph.read_sizes(op.inputs[1]))
+    """To repeat an axis of size 1 an open number of times, such as the batch, is to broadcast."""
+    data, repeats = op.inputs
+    counts = known(repeats).tolist() if repeats.sizes is None else repeats.sizes.tolist()
+    spread = [1 if isinstance(count, int) else count for count in counts]
+    if any(
+        n is None or (n != 1 and size != 1) for n, size in zip(spread, data.signature, strict=True)
+    ):
+        raise ValueError("it repeats an open number of times: fix the sizes with --input-shape")
+    fixed = [count if isinstance(count, int) else 1 for count in counts]
+    value = graph.emit("Tile", graph.read(data), graph.constant(fixed))
+    if fixed != counts:
+        value = graph.emit("Expand", value, graph.emit("Concat", *map(graph.size, spread), axis=0))
     graph.write(op.outputs[0], value)
 
 

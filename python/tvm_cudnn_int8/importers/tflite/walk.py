@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import struct
 from collections.abc import Iterable, Sequence
 
 import onnx
@@ -17,7 +18,7 @@ from .schema import Graph, Model, Operator, Tensor
 _MOST_UNROLLED = 50_000  # ops, which is some 1,500 steps of an LSTM
 _MOST_NESTED = 8
 _FAULTS = (
-    *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
+    *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error),
     *(onnx.checker.ValidationError, onnx.shape_inference.InferenceError),
 )
 _CAUSES = {
