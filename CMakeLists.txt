@@ -27,6 +27,8 @@ include_directories(src)
 
 # The reference executor must round exactly where its source says.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
+# A kind of layer or step that a switch or a table of traits leaves out must not build.
+add_compile_options(-Werror=switch -Werror=missing-field-initializers)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cu src/kernels/*.cuh src/kernels/params.h
      src/program/weight_layout.h)

@@ -50,7 +50,7 @@ Json DescribeLayer(const Task& task) {
     return Json{tensor.height, tensor.width, tensor.channels};
   };
   return {{"name", task.layer().name},
-          {"op", Layer::kOpNames[static_cast<int>(task.layer().op)]},
+          {"op", TraitsOf(task.layer().op).name},
           {"fused", fused},
           {"input", Describe(task.input())},
           {"output", Describe(task.output())},

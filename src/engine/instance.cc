@@ -133,7 +133,7 @@ std::string Instance::Profile() const {
     const double floor = std::max(task.Bytes() / gpu.bytes_per_second,
                                   task.Operations() / gpu.int8_operations_per_second);
     stages.push_back({{"layers", names},
-                      {"op", Layer::kOpNames[static_cast<int>(task.main().op)]},
+                      {"op", TraitsOf(task.main().op).name},
                       {"signature", task.Signature()},
                       {"tactic", choice.best().tactic},
                       {"microseconds", choice.best().microseconds},

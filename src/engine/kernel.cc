@@ -32,12 +32,19 @@ int64_t GridOf(const KernelSpec& spec, CUfunction function, int shared_bytes,
 
 // The two numbers of StepParams.
 std::pair<double, double> NumbersOf(const Step& step) {
-  using Kind = Step::Kind;
-  if (step.kind == Kind::kAffine) return {step.scale, step.bias};
-  if (step.kind == Kind::kIntegerShift) return {step.bits, 0};
-  const bool bounds = step.kind == Kind::kClamp || step.kind == Kind::kRound ||
-                      step.kind == Kind::kIntegerClamp || step.table;
-  return bounds ? std::pair(step.low, step.high) : std::pair(step.scale, 1.0 * step.zero_point);
+  switch (step.traits().numbers) {
+    case StepTraits::kScaleAndBias:
+      return {step.scale, step.bias};
+    case StepTraits::kScaleAndZeroPoint:
+      return {step.scale, step.zero_point};
+    case StepTraits::kBounds:
+      return {step.low, step.high};
+    case StepTraits::kBits:
+      return {step.bits, 0};
+    case StepTraits::kNoNumbers:
+      break;
+  }
+  return {1, 0};
 }
 
 }  // namespace
@@ -81,8 +88,9 @@ void SetOp(KernelParams& params, const Region& region, const Layer& layer, const
   params.fractions[0] = memory.Data<float>(layer.row_fractions);
   params.fractions[1] = memory.Data<float>(layer.column_fractions);
   params.zero_point = layer.zero_point;
-  params.fill = FillWord(region.tensors[layer.input].dtype,
-                         layer.op == Layer::Op::kGather ? layer.fill : layer.zero_point);
+  params.fill =
+      FillWord(region.tensors[layer.input].dtype,
+               TraitsOf(layer.op).outside == LayerTraits::kFill ? layer.fill : layer.zero_point);
   params.scale = layer.scale;
 }
 

@@ -34,10 +34,17 @@ const Tactic& FindTactic(const std::string& name) {
 }
 
 const Tactic& BaselineTactic(const Layer& layer) {
-  if (layer.op == Layer::Op::kConv) return DirectTactic();
-  if (layer.op == Layer::Op::kSoftmax) return SoftmaxTactic();
-  const bool pools = layer.op == Layer::Op::kMaxPool || layer.op == Layer::Op::kAveragePool;
-  return pools ? PoolTactic() : PointwiseTactic();
+  switch (TraitsOf(layer.op).family) {
+    case LayerTraits::kConvolution:
+      return DirectTactic();
+    case LayerTraits::kPooling:
+      return PoolTactic();
+    case LayerTraits::kSoftmax:
+      return SoftmaxTactic();
+    case LayerTraits::kPerElement:
+      break;
+  }
+  return PointwiseTactic();
 }
 
 }  // namespace ci8

@@ -44,7 +44,7 @@ std::string Describe(const Region& region, const Step& step) {
 }
 
 std::string DescribeOp(const Layer& layer) {
-  const std::string name = Layer::kOpNames[static_cast<int>(layer.op)];
+  const std::string name = TraitsOf(layer.op).name;
   switch (layer.op) {
     case Layer::Op::kConv:
       return Concat(name, " ", Describe(layer.window), " groups ", layer.groups,
@@ -57,9 +57,12 @@ std::string DescribeOp(const Layer& layer) {
                     layer.result_planar ? "chw" : "hwc");
     case Layer::Op::kGather:
       return Concat(name, " ", layer.phase_rows, "x", layer.phase_columns);
-    default:
-      return name;
+    case Layer::Op::kPointwise:
+    case Layer::Op::kInterpolate:
+    case Layer::Op::kSoftmax:
+      break;
   }
+  return name;
 }
 
 // Leaves out the rest of a slice's host.

@@ -21,6 +21,13 @@ float QuantizationStep(const Layer& layer) {
   return layer.op == Layer::Op::kPointwise && scales ? 1 / layer.epilogue[0].scale : 1.f / 32;
 }
 
+double LargestScale(const Region& region, const Step& step) {
+  if (!step.scales) return std::abs(step.scale);
+  const float* scales = region.Data<float>(step.scales);
+  const auto [low, high] = std::minmax_element(scales, scales + step.scales.size / sizeof(float));
+  return std::max(-*low, *high);
+}
+
 // What the arithmetic contract allows: each rounding may land one step off, on a thousandth of the
 // elements, and later steps scale that error.
 struct Allowance {
@@ -35,23 +42,22 @@ struct Allowance {
   }
 
   void Follow(const Region& region, const Step& step) {
-    using Kind = Step::Kind;
-    if (step.kind == Kind::kRound || step.kind == Kind::kRoundAway ||
-        step.kind == Kind::kRoundFloat16 || step.kind == Kind::kTruncate) {
-      distance = std::floor(distance) + 1, ++roundings;
-    } else if (step.table) {
-      distance = INFINITY, ++roundings;
-    } else if (distance == 0 || std::isinf(distance)) {
-      return;
-    } else if (step.kind == Kind::kAffine) {
-      distance *= std::abs(step.scale);
-    } else if (step.kind == Kind::kChannelAffine) {
-      const float* scales = region.Data<float>(step.scales);
-      const auto [low, high] =
-          std::minmax_element(scales, scales + step.scales.size / sizeof(float));
-      distance *= std::max(-*low, *high);
-    } else if (step.kind != Kind::kAddTensor && step.kind != Kind::kClamp) {
-      distance = INFINITY;  // only the count of errors is bounded
+    const bool bounded = distance > 0 && !std::isinf(distance);
+    switch (step.traits().error) {
+      case StepTraits::kKeepsError:
+        break;
+      case StepTraits::kScalesError:
+        if (bounded) distance *= LargestScale(region, step);
+        break;
+      case StepTraits::kRounds:
+        distance = std::floor(distance) + 1, ++roundings;
+        break;
+      case StepTraits::kLooksUp:
+        distance = INFINITY, ++roundings;
+        break;
+      case StepTraits::kUnboundedError:
+        if (bounded) distance = INFINITY;  // only the count of errors is bounded
+        break;
     }
   }
 };

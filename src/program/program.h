@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "program/traits.h"
 #include "program/weight_layout.h"
 #include "support/arithmetic.h"
 #include "support/float16.h"
@@ -75,35 +76,9 @@ struct Tensor {
   }
 };
 
-// One operation on each value that a layer produces. docs/program-format.md gives their results.
+// One operation on each value that a layer produces.
 struct Step {
-  enum class Kind {
-    kAffine,
-    kChannelAffine,
-    kAddTensor,
-    kMultiplyTensor,
-    kClamp,
-    kRound,
-    kLeakyRelu,
-    kSigmoid,
-    kTanh,
-    kRoundAway,
-    kTruncate,
-    kRoundFloat16,
-    kSave,
-    kMultiplySaved,
-    kIntegerAffine,
-    kIntegerAddTensor,
-    kIntegerShift,
-    kIntegerClamp,
-    kIntegerLookup,
-  };
-  static constexpr const char* kNames[] = {
-      "affine",        "channel_affine", "add_tensor",     "multiply_tensor",
-      "clamp",         "round",          "leaky_relu",     "sigmoid",
-      "tanh",          "round_away",     "truncate",       "round_float16",
-      "save",          "multiply_saved", "integer_affine", "integer_add_tensor",
-      "integer_shift", "integer_clamp",  "integer_lookup"};
+  using Kind = StepKind;
 
   Kind kind;
   // Each holds a float32 or an int32, as the step does its work.
@@ -112,8 +87,9 @@ struct Step {
   bool signed_table = false;
   int tensor = -1, zero_point = 0, bits = 0;
 
-  const char* name() const { return kNames[static_cast<int>(kind)]; }
-  bool is_integer() const { return kind >= Kind::kIntegerAffine; }
+  StepTraits traits() const { return TraitsOf(kind); }
+  const char* name() const { return traits().name; }
+  bool is_integer() const { return traits().arithmetic == StepTraits::kInteger; }
 };
 
 // How a window moves along one axis.
@@ -132,18 +108,7 @@ struct Window {
 };
 
 struct Layer {
-  enum class Op {
-    kConv,
-    kMaxPool,
-    kAveragePool,
-    kPointwise,
-    kReshape,
-    kGather,
-    kInterpolate,
-    kSoftmax,
-  };
-  static constexpr const char* kOpNames[] = {"conv",    "max_pool", "average_pool", "pointwise",
-                                             "reshape", "gather",   "interpolate",  "softmax"};
+  using Op = LayerOp;
 
   std::string name;
   Op op;

@@ -83,6 +83,15 @@ Tensor ReadTensor(const Json& json, const Region& region, int64_t tensors) {
   return tensor;
 }
 
+template <class Kind>
+Kind KindNamed(const Json& value) {
+  const std::string name = value.get<std::string>();
+  for (int index = 0; const char* known = TraitsOf(static_cast<Kind>(index)).name; ++index) {
+    if (name == known) return static_cast<Kind>(index);
+  }
+  throw Damaged(Concat("'", name, "' is unknown"));
+}
+
 int TensorIndex(const Json& value, const Region& region) {
   return Integer(value, 0, static_cast<int64_t>(region.tensors.size()) - 1);
 }
@@ -90,7 +99,7 @@ int TensorIndex(const Json& value, const Region& region) {
 Step ReadStep(const Json& json, const Region& region) {
   using Kind = Step::Kind;
   Step step;
-  step.kind = OneOf<Kind>(json.at("kind"), Step::kNames);
+  step.kind = KindNamed<Kind>(json.at("kind"));
   switch (step.kind) {
     case Kind::kAffine:
       step.bias = Finite(json.at("bias"));
@@ -132,7 +141,12 @@ Step ReadStep(const Json& json, const Region& region) {
     case Kind::kIntegerShift:
       step.bits = Integer(json.at("bits"), 0, 31);
       break;
-    default:
+    case Kind::kSigmoid:
+    case Kind::kTanh:
+    case Kind::kRoundAway:
+    case Kind::kTruncate:
+    case Kind::kRoundFloat16:
+    case Kind::kSave:
       break;
   }
   return step;
@@ -177,7 +191,7 @@ Layer ReadLayer(const Json& json, const Region& region) {
   };
   Layer layer;
   layer.name = json.at("name").get<std::string>();
-  layer.op = OneOf<Op>(json.at("op"), Layer::kOpNames);
+  layer.op = KindNamed<Op>(json.at("op"));
   layer.input = TensorIndex(json.at("input"), region);
   layer.output = TensorIndex(json.at("output"), region);
   for (const Json& step : List(json.at("epilogue"))) {

@@ -118,9 +118,11 @@ Values Compute(const Layer& layer, const Image& image, int64_t pixel) {
       return Interpolate(layer, image, pixel);
     case Layer::Op::kSoftmax:
       return Softmax(layer, image, pixel);
-    default:
-      return image.Load(layer.input, pixel);
+    case Layer::Op::kPointwise:
+    case Layer::Op::kConv:  // never here: it is computed a whole layer at a time
+      break;
   }
+  return image.Load(layer.input, pixel);
 }
 
 void RunLayer(const Layer& layer, const Image& image) {

@@ -69,7 +69,13 @@ void ApplyToFloats(const Step& step, const Region& region, const float* operand,
       CI8_EACH(std::trunc(v));
     case Kind::kRoundFloat16:
       CI8_EACH(Float16::From(v));
-    default:
+    case Kind::kSave:
+    // ApplyToInteger has these.
+    case Kind::kIntegerAffine:
+    case Kind::kIntegerAddTensor:
+    case Kind::kIntegerShift:
+    case Kind::kIntegerClamp:
+    case Kind::kIntegerLookup:
       break;
   }
 #undef CI8_EACH
@@ -86,8 +92,25 @@ int32_t ApplyToInteger(const Step& step, const Region& region, const int32_t* op
                          static_cast<int32_t>(step.scale);
     case Kind::kIntegerShift:
       return value >> step.bits;
-    default:
+    case Kind::kIntegerClamp:
+    case Kind::kIntegerLookup:
       break;
+    // ApplyToFloats has these.
+    case Kind::kAffine:
+    case Kind::kChannelAffine:
+    case Kind::kAddTensor:
+    case Kind::kMultiplyTensor:
+    case Kind::kClamp:
+    case Kind::kRound:
+    case Kind::kLeakyRelu:
+    case Kind::kSigmoid:
+    case Kind::kTanh:
+    case Kind::kRoundAway:
+    case Kind::kTruncate:
+    case Kind::kRoundFloat16:
+    case Kind::kSave:
+    case Kind::kMultiplySaved:
+      return value;
   }
   const int32_t clamped = std::clamp<int32_t>(value, step.low, step.high);
   if (!step.table) return clamped;

@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import get_args
 
 import numpy as np
 
-from .steps import Step, TensorStep
+from .steps import Step, TensorStep, require_kinds
 
 BYTE_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
 INTEGER_RANGES = {**BYTE_RANGES, "int32": (-(2**31), 2**31 - 1)}
@@ -157,6 +159,29 @@ LayerOp = (
     | Join
     | Split
 )
+
+
+class Yields(Enum):
+    """What an op hands to its epilogue when its input holds integers."""
+
+    INPUT_VALUES = auto()  # so they keep to the range of the input's type
+    SUMS = auto()  # any int32
+    FRACTIONS = auto()
+
+
+YIELDS: dict[type, Yields] = {
+    Conv: Yields.SUMS,
+    MaxPool: Yields.INPUT_VALUES,
+    AveragePool: Yields.FRACTIONS,
+    Pointwise: Yields.INPUT_VALUES,
+    Reshape: Yields.INPUT_VALUES,
+    Gather: Yields.INPUT_VALUES,
+    Interpolate: Yields.FRACTIONS,
+    Softmax: Yields.FRACTIONS,
+    Join: Yields.INPUT_VALUES,
+    Split: Yields.INPUT_VALUES,
+}
+require_kinds("YIELDS", YIELDS, get_args(LayerOp))
 
 
 @dataclass(eq=False)

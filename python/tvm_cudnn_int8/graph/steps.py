@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
@@ -151,6 +151,7 @@ class Wrap:
 
 
 TensorStep = AddTensor | MultiplyTensor | IntegerAddTensor
+IntegerStep = IntegerAffine | IntegerAddTensor | IntegerShift | IntegerClamp | IntegerLookup | Wrap
 Step = (
     TensorStep
     | Affine
@@ -169,6 +170,24 @@ Step = (
     | IntegerClamp
     | IntegerLookup
     | Wrap
+)
+
+
+def require_kinds(name: str, listed: Iterable[type], wanted: Iterable[type]) -> None:
+    """Stops the import if a table or a union leaves a kind of step or layer out."""
+    if missing := set(wanted) - set(listed):
+        raise TypeError(f"{name} lacks {', '.join(sorted(kind.__name__ for kind in missing))}")
+
+
+# A tensor that no pass knows to be read would be dropped, or overwritten too early.
+require_kinds(
+    "TensorStep",
+    get_args(TensorStep),
+    (
+        kind
+        for kind in get_args(Step)
+        if any("Tensor" in str(f.type) for f in dataclasses.fields(kind))
+    ),
 )
 
 

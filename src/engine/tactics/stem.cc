@@ -21,7 +21,7 @@ bool IsStemConv(const Region& region, const Layer& layer) {
 }
 
 bool NeverDecreases(const Region& region, const Step& step) {
-  if (step.is_integer() || step.kind == Step::Kind::kMultiplySaved) return false;
+  if (step.traits().order != StepTraits::kMonotonic) return false;
   const float* scales = region.Data<float>(step.scales);
   return step.scale >= 0 && std::all_of(scales, scales + step.scales.size / sizeof(float),
                                         [](float scale) { return scale >= 0; });

@@ -6,19 +6,29 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from typing_extensions import assert_never
 
-from ..layers import INTEGER_RANGES, AveragePool, Conv, Interpolate, Layer, Softmax
+from ..layers import INTEGER_RANGES, YIELDS, Layer, Yields
 from ..steps import (
+    AddTensor,
     Affine,
     Clamp,
     IntegerAddTensor,
     IntegerAffine,
     IntegerClamp,
+    IntegerLookup,
     IntegerShift,
+    IntegerStep,
+    LeakyRelu,
+    MultiplySaved,
+    MultiplyTensor,
     Round,
     RoundAway,
+    RoundFloat16,
     Save,
+    Sigmoid,
     Step,
+    Tanh,
     Truncate,
     Wrap,
 )
@@ -59,39 +69,61 @@ def _in_int32(low: float, high: float) -> Known:
     return known if known.integers_within(ANY_INT32.low, ANY_INT32.high) else ANY_INT32
 
 
-def _after_integer_step(step: Step, known: Known) -> Known | None:
+def _after_integer_step(step: IntegerStep, known: Known) -> Known:
     if not known.integers_within(ANY_INT32.low, ANY_INT32.high):
         known = ANY_INT32
-    if isinstance(step, IntegerAffine):
-        ends = [np.multiply(step.scale, float(end)) + step.bias for end in (known.low, known.high)]
-        return _in_int32(float(np.min(ends)), float(np.max(ends)))
-    if isinstance(step, IntegerAddTensor):
-        ends = [(end - step.zero_point) * step.scale for end in INTEGER_RANGES[step.tensor.dtype]]
-        return _in_int32(known.low + min(ends), known.high + max(ends))
-    if isinstance(step, IntegerShift):
-        return Known(int(known.low) >> step.bits, int(known.high) >> step.bits, True)
-    if isinstance(step, IntegerClamp):
-        return Known(within(known.low, step), within(known.high, step), True)
-    return Known(step.low, step.low + 255, True) if isinstance(step, Wrap) else None
+    match step:
+        case IntegerAffine(scale, bias):
+            ends = [np.multiply(scale, float(end)) + bias for end in (known.low, known.high)]
+            return _in_int32(float(np.min(ends)), float(np.max(ends)))
+        case IntegerAddTensor(tensor, scale, zero_point):
+            ends = [(end - zero_point) * scale for end in INTEGER_RANGES[tensor.dtype]]
+            return _in_int32(known.low + min(ends), known.high + max(ends))
+        case IntegerShift(bits):
+            return Known(int(known.low) >> bits, int(known.high) >> bits, True)
+        case IntegerClamp():
+            return Known(within(known.low, step), within(known.high, step), True)
+        case Wrap(low):
+            return Known(low, low + 255, True)
+        case IntegerLookup():
+            return Known()
+    assert_never(step)
 
 
 def after(step: Step, known: Known) -> Known:
-    if isinstance(step, Round):
-        return Known(step.low, step.high, True)
-    if isinstance(step, Affine) and is_integer_shift(step) and known.is_integer:
-        return Known(known.low + np.min(step.bias), known.high + np.max(step.bias), True)
-    if isinstance(step, Clamp):
-        whole = all(math.isinf(end) or end % 1 == 0 for end in (step.low, step.high))
-        return Known(within(known.low, step), within(known.high, step), known.is_integer and whole)
-    if isinstance(step, RoundAway | Truncate):
-        return Known(float(np.floor(known.low)), float(np.ceil(known.high)), True)
-    if isinstance(step, Save):
-        return known
-    return _after_integer_step(step, known) or Known()
+    """It names every kind of step, so that mypy reports one that is left out."""
+    if isinstance(step, IntegerStep):
+        return _after_integer_step(step, known)
+    match step:
+        case Round(low, high):
+            return Known(low, high, True)
+        case Affine(bias=bias) if is_integer_shift(step) and known.is_integer:
+            return Known(known.low + np.min(bias), known.high + np.max(bias), True)
+        case Clamp():
+            whole = all(math.isinf(end) or end % 1 == 0 for end in (step.low, step.high))
+            return Known(
+                within(known.low, step), within(known.high, step), known.is_integer and whole
+            )
+        case RoundAway() | Truncate():
+            return Known(float(np.floor(known.low)), float(np.ceil(known.high)), True)
+        case Save():
+            return known
+        case Affine() | AddTensor() | MultiplyTensor() | MultiplySaved():
+            return Known()
+        case LeakyRelu() | Sigmoid() | Tanh() | RoundFloat16():
+            return Known()
+    assert_never(step)
 
 
 def at_start(layer: Layer) -> Known:
-    dtype = layer.input.dtype
-    if isinstance(layer.op, AveragePool | Interpolate | Softmax) or dtype not in INTEGER_RANGES:
+    if layer.input.dtype not in INTEGER_RANGES:
         return Known()
-    return ANY_INT32 if isinstance(layer.op, Conv) else Known(*INTEGER_RANGES[dtype], True)
+    yields = YIELDS[type(layer.op)]
+    match yields:
+        case Yields.INPUT_VALUES:
+            return Known(*INTEGER_RANGES[layer.input.dtype], True)
+        case Yields.SUMS:
+            return ANY_INT32
+        case Yields.FRACTIONS:
+            return Known()
+    assert_never(yields)
