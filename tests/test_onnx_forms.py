@@ -328,6 +328,15 @@ def test_tensorrt_float8_pair():
     np.testing.assert_array_equal(model(x), [0.3125, -32, 40, 896, 2**-8])
 
 
+@pytest.mark.filterwarnings("error:TVM has no CUDA kernel")
+def test_any_name_will_do_for_an_input():
+    model, name = parse(17, MATRIX, "y = Erf(x)"), "serving/größe-1:0"
+    model.graph.input[0].name = model.graph.node[0].input[0] = name
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch.size"
+    ci8.compile(model)
+    assert_matches_onnxruntime(model)
+
+
 REFUSALS = {
     "the op is not supported, nor is Zap": (17, MATRIX, "[here] a = Det(x) y = Zap(a)"),
     r"\(trt::Relu\): the op is not": (17, MATRIX, "[here] y = trt.Relu(x)"),

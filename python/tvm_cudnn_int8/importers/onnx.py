@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from typing import Any
 
@@ -43,11 +44,20 @@ def _has_converter(node: onnx.NodeProto) -> bool:
 
 class _Importer(ONNXGraphImporter):
     def __init__(self) -> None:
-        super().__init__({}, "float32", sanitize=False)
+        super().__init__({}, "float32")
         self._dtype: dict[str, str] = {}  # take each input's type from the model
         self.node_of_result: dict[str, str] = {}
+        self.name_of_input: dict[str, str] = {}
         self._sizes = OpenSizes()
         self.has_begun = False
+
+    def _sanitize_name(self, name: str) -> str:
+        """An input's variable lends its name to the parameters of CUDA kernels."""
+        variable = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+        while variable in self.name_of_input:
+            variable += "_"
+        self.name_of_input[variable] = name
+        return variable
 
     def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
         if missing := [node for node in graph.node if not _has_converter(node)]:
@@ -117,7 +127,7 @@ class _Importer(ONNXGraphImporter):
         is_computed = isinstance(result, relax.Call | relax.TupleGetItem)
         if is_computed and isinstance(result.ty, relax.TensorType):
             result = self.bb.emit(result)
-        if isinstance(result, relax.Var) and result.name not in self._inputs:
+        if isinstance(result, relax.Var) and result.name not in self.name_of_input:
             self.node_of_result.setdefault(result.name, name)
         return result
 
@@ -184,6 +194,7 @@ def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
             raise
     names = {
         "nodes": _node_names(mod["main"], importer.node_of_result),
+        "inputs": importer.name_of_input,
         "outputs": [output.name for output in model.graph.output],
     }
     return mod.with_attr(NAMES_ATTRIBUTE, json.dumps(names))

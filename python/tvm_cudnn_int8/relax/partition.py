@@ -16,8 +16,8 @@ from ..graph.partition import Region
 from ..graph.program import ProgramBuilder
 from .block_graph import describe, read_block
 
-# A module attribute from importers: JSON with "nodes", the model's name for each variable, and
-# "outputs", the names of the outputs.
+# A module attribute from importers: JSON with "nodes", the model's name for each variable,
+# "inputs", the same for each parameter, and "outputs", the names of the outputs.
 NAMES_ATTRIBUTE = "cudnn_int8.names"
 
 
@@ -70,10 +70,13 @@ def _offload(
     return relax.transform.DeadCodeElimination()(relax.transform.Normalize()(mod))
 
 
-def _describe_inputs(mod: tvm.IRModule) -> list[dict[str, Any]]:
+def _describe_inputs(mod: tvm.IRModule, names: Mapping[str, str]) -> list[dict[str, Any]]:
     main = {var.name_hint: function for var, function in mod.functions_items()}.get("main")
     values = map(describe, main.params if isinstance(main, relax.Function) else ())
-    return [{"name": v.source.name, "shape": v.shape, "dtype": v.dtype} for v in values]
+    return [
+        {"name": names.get(v.source.name, v.source.name), "shape": v.shape, "dtype": v.dtype}
+        for v in values
+    ]
 
 
 def _with_host_function(mod: tvm.IRModule) -> tvm.IRModule:
@@ -96,7 +99,7 @@ def partition(mod: tvm.IRModule, target_kind: str | None) -> tvm.IRModule:
     offloaded = _offload(mod, program, names.get("nodes", {}))
     program.warn_of_slow_convolutions()
     metadata = {
-        "inputs": _describe_inputs(mod),
+        "inputs": _describe_inputs(mod, names.get("inputs", {})),
         "output_names": names.get("outputs", []),
         "target_kind": target_kind,
     }
