@@ -53,7 +53,7 @@ def test_gate_with_a_quantize_after_each_part_joins_the_convolution(backend, gat
     y = net.multiply(x, net.round_trip(gate(net, x), 0.003917, -128))
     model = check(backend, net, net.quantize(y, net.fitting_scale(y, 230), -110), roundings=2)
     assert ops_of(model) == ["pointwise", "conv"]
-    assert "; integer_lookup -> " in layers_of(model)[1]["signature"]
+    assert layers_of(model)[1]["fused"][-1] == "integer_lookup"
 
 
 @backends("cudnn", "wgmma", "mma", "split_k", "direct")
@@ -63,7 +63,7 @@ def test_gate_before_a_skip_is_a_table_too(backend):
     y = net.round_trip(net.exact_conv(x, 24, 3), 2**-4, 13)
     y = net.round_trip(net.multiply(y, net.round_trip(net.sigmoid(y), 2**-8, -128)), 2**-5, -110)
     model = check_all_exact(backend, net, net.quantize(net.add(y, x), 2**-4))
-    assert "integer_lookup" in layers_of(model)[2]["signature"]
+    assert "integer_lookup" in layers_of(model)[2]["fused"]
 
 
 @backends("mma")
@@ -86,7 +86,7 @@ def test_tables_of_either_sign_before_other_steps(backend):
     x = net.round_trip(net.sigmoid(x), 2**-8, -128)
     x = net.round_trip(net.add(x, net.random.integers(-8, 0, (40, 1, 1)) / 8), 2**-7)
     model = check_all_exact(backend, net, net.round_trip(net.tanh(x), 2**-7, 1))
-    assert layers_of(model)[1]["signature"].count("integer_lookup") == 2
+    assert layers_of(model)[1]["fused"].count("integer_lookup") == 2
 
 
 @reference_and_mma

@@ -10,6 +10,7 @@ from support.running import (
     check,
     check_all_exact,
     layers_of,
+    operands_of,
     ops_of,
     reference_and_gpu,
     reference_and_mma,
@@ -26,8 +27,8 @@ def weights(net, shape, axis, dtype="int8", zero_point=0):
 
 
 def multiplies_bytes(model):
-    (signature,) = (text for layer in layers_of(model) if "-> conv" in (text := layer["signature"]))
-    return signature.startswith(("int8", "uint8"))
+    (operand,) = operands_of(model)
+    return operand in ("int8", "uint8")
 
 
 @backends("cudnn", "wgmma", "mma")
@@ -54,7 +55,7 @@ def test_strided_transposed_convolution_multiplies_no_zeros_and_stores_bytes(bac
     y = net.conv(net.features(), weights(net, (20, 24, 4, 4), 1), 2, 1, output_padding=0)
     y = net.round_trip(net.relu(net.add(y, net.random.integers(-8, 8, (24, 1, 1)) / 8)), 2**-4)
     *_, conv, unfold = layers_of(check_all_exact(backend, net, net.quantize(y, 2**-3)))
-    assert "conv 2x2" in conv["signature"] and unfold["signature"].startswith("int8[12,15,128]")
+    assert "conv 2x2" in conv["signature"] and unfold["input"] == "int8[12,15,128]"
 
 
 @reference_and_gpu
@@ -172,7 +173,7 @@ def test_dequantized_weights_given_at_run_time(backend):
     y = net.round_trip(net.conv(dequantized(net, (2, 20, 4, 4)), w), 2**-3)
     matrix = net.dequantize(net.input(net.bytes((160, 7))), 2**-8)
     model = check_all_exact(backend, net, net.matmul(net.reshape(y, 160), matrix))
-    assert not any(layer["signature"].startswith("float") for layer in layers_of(model))
+    assert not any(layer["input_dtype"].startswith("float") for layer in layers_of(model))
 
 
 def test_given_weights_meet_bytes_that_an_earlier_region_pooled(device):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.net import Net
-from support.running import backends, check, check_all_exact, layers_of, ops_of, run
+from support.running import backends, check, check_all_exact, operands_of, ops_of, run
 
 float_tactics = backends("cudnn", "fma", "direct")
 
@@ -99,8 +99,7 @@ def test_float_layers_around_int8_ones_are_one_region_and_draw_no_warning(backen
     y = net.round_trip(net.cast(y, "float32"), 2**-4)
     y = net.round_trip(net.exact_conv(y, 20, 3), 2**-4, 7)
     y = net.conv(y, net.constant(eighths(net, (5, 20, 1, 1), "float32")))
-    signatures = [layer["signature"] for layer in layers_of(check_all_exact(backend, net, y))]
-    inputs = [text.partition("[")[0] for text in signatures if "-> conv" in text]
+    inputs = operands_of(check_all_exact(backend, net, y))
     assert inputs == ["float16", "int8", "float32"]
 
 

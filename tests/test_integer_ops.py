@@ -37,7 +37,7 @@ def test_each_convolution_takes_its_whole_shift_chain(backend):
         total = net.add(branch, net.cast(tail(total), "int32"))
     model = check_all_exact(backend, net, tail(total))
     assert ops_of(model) == ["pointwise", "conv", "conv", "conv"]
-    assert max(layer["signature"].count(";") for layer in layers_of(model)) == 8
+    assert max(len(layer["fused"]) for layer in layers_of(model)) == 8
 
 
 @every_tactic

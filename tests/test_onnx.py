@@ -123,7 +123,7 @@ def test_clip_is_fused(bounds):
     x = images(8)
     quantized = quantize_model(original, lambda: [{"image": x}], symmetric=False)
     model = ci8.compile(quantized, device="cpu")
-    assert model.report.declined == () and "; clamp" in layers_of(model)[-1]["signature"]
+    assert model.report.declined == () and "clamp" in layers_of(model)[-1]["fused"]
     np.testing.assert_allclose(model(x), run_onnxruntime(quantized, x), atol=1e-5)
     # With no convolution beside it, it is TVM's.
     alone = onnx_model(nodes[1:], {"a": x.shape}, {"y": x.shape}, constants)
@@ -205,7 +205,7 @@ def test_constants_as_nodes_and_initializers_as_inputs():
 def test_pad_of_zeros_joins_the_convolution(place, source):
     pad = node("Pad", [source, "pads"], ["padded"])
     model = assert_exact(qdq_convolution(**{place: [pad]}, pads=[0, 0, 0, 2, 0, 0, 1, 1]))
-    assert not any("gather" in layer["signature"] for layer in layers_of(model))
+    assert not any(layer["op"] == "gather" for layer in layers_of(model))
 
 
 @pytest.mark.parametrize(

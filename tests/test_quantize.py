@@ -10,7 +10,7 @@ import tvm_cudnn_int8 as ci8
 from support.commands import FloatNet, relative_error
 from support.models import images, onnx_model, run_onnxruntime, small_resnet
 from support.processes import run_python
-from support.running import layers_of
+from support.running import layers_of, operands_of
 from tvm_cudnn_int8.quantize import quantize_model
 
 SAMPLES = images(16)
@@ -146,8 +146,7 @@ def test_float16_layers(device):
     assert relative_error(stated, expected) < 0.01
     model = ci8.compile(quantized, device=device)
     assert (model.report.declined, model.report.regions) == ((), 1)
-    convolutions = [x["signature"] for x in layers_of(model) if "-> conv" in x["signature"]]
-    assert [text.partition("[")[0] for text in convolutions] == ["int8", "float16", "float16"]
+    assert operands_of(model) == ["int8", "float16", "float16"]
     assert relative_error(model(SAMPLES), stated) < 0.002
 
 

@@ -9,7 +9,7 @@ from onnx import helper
 
 import tvm_cudnn_int8 as ci8
 from support.models import images, onnx_model, run_onnxruntime, small_resnet
-from support.running import layers_of
+from support.running import operands_of
 from tvm_cudnn_int8._native import saved_report
 from tvm_cudnn_int8._reasons import Cause
 
@@ -35,7 +35,7 @@ def with_scales_of(dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_scales_of_either_width_are_counted_as_they_run(dtype):
     model, x = ci8.compile(with_scales_of(dtype), device="cpu"), images(1, 4).astype(dtype)
-    (operand,) = (layer["input_dtype"] for layer in layers_of(model) if layer["op"] == "conv")
+    (operand,) = operands_of(model)
     assert operand == "int8" or dtype is np.float16
     int8, floats = (1, 0) if operand == "int8" else (0, 1)
     assert str(model.report).startswith(

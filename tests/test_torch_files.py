@@ -5,7 +5,6 @@ import pytest
 import tvm_cudnn_int8 as ci8
 from support import produced
 from support.commands import command_runner
-from support.running import layers_of
 
 pytestmark = pytest.mark.xdist_group("torch")
 
@@ -22,10 +21,7 @@ def files(tmp_path_factory):
 def test_quantized_programs(files, name):
     (errors,) = produced.run_offloaded(files / name)
     assert errors.max() < 1 and errors.mean() < 0.1
-    signatures = [
-        layer["signature"] for layer in layers_of(ci8.compile(files / name, device="cpu"))
-    ]
-    assert all(not line.startswith("float") for line in signatures if "-> conv" in line)
+    assert ci8.compile(files / name, device="cpu").report.float_products == 0
 
 
 def test_commands(files, capsys, tmp_path, monkeypatch):

@@ -32,9 +32,12 @@ def layers_of(model):
 
 def ops_of(model):
     """The op of each layer."""
-    return [
-        layer["signature"].split(" -> ")[1].split(";")[0].split()[0] for layer in layers_of(model)
-    ]
+    return [layer["op"] for layer in layers_of(model)]
+
+
+def operands_of(model):
+    """The type that each convolution multiplies."""
+    return [layer["input_dtype"] for layer in layers_of(model) if layer["op"] == "conv"]
 
 
 def stages_of(model):
@@ -60,7 +63,7 @@ def assert_tactic_ran(model, backend):
     for stage in stages_of(model):
         failed = [c for c in stage["candidates"] if c["rejection"].startswith("failed")]
         assert [c for c in failed if c["tactic"] != "cudnn"] == [], stage["signature"]
-        if tactic != "cuda" and "-> conv " in stage["signature"]:
+        if tactic != "cuda" and stage["op"] == "conv":
             assert stage["tactic"] == tactic, stage["signature"]
 
 

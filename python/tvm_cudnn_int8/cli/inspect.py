@@ -11,6 +11,7 @@ from .._signature import Input
 from . import common
 from .output import megabytes, on_terminal, print_json, print_table, say
 
+_LAYER_FIELDS = "name", "signature", "op", "fused", "input", "output", "input_dtype", "output_dtype"
 _LISTED_UNASKED = 30  # layers; more would push the verdict off the screen
 
 
@@ -18,22 +19,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model_or_library(parser)
     parser.add_argument("--layers", action="store_true", help="list every layer, however many")
     common.add_json(parser)
-
-
-def _layer(layer: dict[str, Any]) -> dict[str, Any]:
-    """A signature reads: input -> op; step; step -> output."""
-    source, body, result = layer["signature"].split(" -> ")
-    op, *steps = body.split("; ")
-    return {
-        "name": layer["name"],
-        "signature": layer["signature"],
-        "op": op.split()[0],
-        "fused": [step.split()[0] for step in steps],
-        "input": source,
-        "output": result,
-        "input_dtype": source.partition("[")[0],
-        "output_dtype": result.partition("[")[0],
-    }
 
 
 def _totals(regions: list[dict[str, Any]]) -> str:
@@ -95,7 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
     ]
     regions = [
         {
-            "layers": list(map(_layer, region["layers"])),
+            "layers": [{key: one[key] for key in _LAYER_FIELDS} for one in region["layers"]],
             "constant_bytes": region["constant_bytes"],
             "arena_bytes_per_image": region["arena_bytes"],
         }
