@@ -8,6 +8,7 @@ import shutil
 import signal
 import tempfile
 import threading
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,10 @@ def _unwinding_before_death() -> Iterator[None]:
         for number in fatal:
             signal.signal(number, unwind)
         yield
+    except BaseException as error:
+        if received:  # TVM removes its own temporary folder only when nothing refers to it
+            traceback.clear_frames(error.__traceback__)
+        raise
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)
