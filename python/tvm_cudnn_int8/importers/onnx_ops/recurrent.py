@@ -3,6 +3,8 @@
 This file has no `annotations` import, since TVMScript evaluates them.
 """
 
+# mypy: disable-error-code="valid-type"
+
 import functools
 from collections.abc import Callable
 from typing import Any

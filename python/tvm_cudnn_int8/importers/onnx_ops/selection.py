@@ -4,6 +4,8 @@ TVM's suppression drops negative scores and ignores thresholds that are computed
 needs Python at run time. This file has no `annotations` import, since TVMScript evaluates them.
 """
 
+# mypy: disable-error-code="valid-type"
+
 import math
 from typing import Any
 
@@ -102,9 +104,9 @@ def _non_max_suppression(inputs: Inputs, attrs: Attributes) -> relax.Expr:
         low, high = (a - b / 2, a + b / 2) if is_centered else (tirx.min(a, b), tirx.max(a, b))
         return tirx.Select(index < 2, low, high)
 
-    defaults = np.int64(0), np.float32(0), np.float32(-np.inf)
+    defaults = np.zeros(1, "int64"), np.zeros(1, "float32"), np.full(1, -np.inf, "float32")
     limits = [
-        relax.const(default[None], default.dtype.name)
+        relax.const(default, default.dtype.name)
         if given is None
         else relax.op.reshape(cast(given, default.dtype.name), [1])
         for given, default in zip(inputs[2:5], defaults, strict=True)
