@@ -13,8 +13,8 @@ import numpy as np
 import onnxruntime
 
 import tvm_cudnn_int8 as ci8
-from tvm_cudnn_int8._images import Preprocessor
-from tvm_cudnn_int8._photo_files import find_photos, open_photo
+from tvm_cudnn_int8._data.images import Preprocessor
+from tvm_cudnn_int8._data.photo_files import find_photos, open_photo
 
 BATCH = 8
 

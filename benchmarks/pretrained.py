@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 from safetensors.numpy import load_file
 
-from tvm_cudnn_int8._resnet50 import build_resnet50, checkpoint_parameters
+from tvm_cudnn_int8._tools.resnet50 import build_resnet50, checkpoint_parameters
 
 
 def build_resnet18(checkpoint) -> onnx.ModelProto:

@@ -25,7 +25,7 @@ import onnx
 import tvm
 
 import tvm_cudnn_int8 as ci8
-from tvm_cudnn_int8._resnet50 import build_resnet50, seeded_parameters
+from tvm_cudnn_int8._tools.resnet50 import build_resnet50, seeded_parameters
 from tvm_cudnn_int8.quantize import quantize_model
 
 PEER = "fp16 cuDNN, fused"

@@ -20,7 +20,7 @@ from PIL import Image
 import tvm_cudnn_int8 as ci8
 from support.commands import FloatNet, command_runner
 from support.models import images, run_onnxruntime, small_resnet
-from tvm_cudnn_int8._runtime import require_library
+from tvm_cudnn_int8._runtime.ffi import require_library
 from tvm_cudnn_int8.cli import main
 
 X = images(4)

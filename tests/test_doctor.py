@@ -8,7 +8,7 @@ import tvm
 
 from support.commands import command_runner
 from support.processes import run_python
-from tvm_cudnn_int8._doctor import Finding
+from tvm_cudnn_int8._tools.doctor import Finding
 
 # A driver for CUDA 12.2, with one card.
 OLD_DRIVER = """

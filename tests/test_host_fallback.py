@@ -16,7 +16,7 @@ from tvm import relax, te
 
 import tvm_cudnn_int8 as ci8
 from support.models import images, run_onnxruntime
-from tvm_cudnn_int8 import _runtime
+from tvm_cudnn_int8._runtime import ffi
 from tvm_cudnn_int8.importers import import_model
 from tvm_cudnn_int8.relax import cuda_build
 
@@ -51,7 +51,7 @@ def detector(ending):
 
 
 def cuda_source(model):
-    modules = _runtime.modules_in(model._module)
+    modules = ffi.modules_in(model._module)
     return "".join(one.inspect_source("cuda") for one in modules if one.kind == "cuda")
 
 
@@ -109,7 +109,7 @@ def test_values_with_every_op_on_the_host(ending, tmp_path, monkeypatch):
     """A library with no CUDA kernel left also runs without a GPU, through the same copies."""
 
     def refuse(root, _arch):
-        if any(module.kind == "cuda" for module in _runtime.modules_in(root)):
+        if any(module.kind == "cuda" for module in ffi.modules_in(root)):
             raise ValueError("no kernel compiles")
 
     monkeypatch.setattr(cuda_build, "compile_kernels", refuse)

@@ -10,7 +10,7 @@ import tvm
 import tvm_cudnn_int8 as ci8
 from support.models import residual_net
 from support.processes import run_python
-from tvm_cudnn_int8._native import PROGRAM_KIND
+from tvm_cudnn_int8._runtime.native import PROGRAM_KIND
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_library_of_another_release_shares_the_process(case, device, tmp_path):
     np.save(tmp_path / "x.npy", x)
     code = f"""
         import numpy, tvm
-        from tvm_cudnn_int8._runtime import modules_in
+        from tvm_cudnn_int8._runtime.ffi import modules_in
         device = tvm.device("{device}")
         libraries = [tvm.runtime.load_module(name) for name in ("./other.so", "./ours.so")]
         print(*(m.kind for one in libraries for m in modules_in(one) if "cudnn" in m.kind))

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import tvm_cudnn_int8 as ci8
 from support.models import images, run_onnxruntime, small_resnet
-from tvm_cudnn_int8._onnx_file import replace_nodes
+from tvm_cudnn_int8._data.onnx_file import replace_nodes
 from tvm_cudnn_int8.importers import read_model
 
 X = images(2)

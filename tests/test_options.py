@@ -3,7 +3,7 @@
 import pytest
 
 import tvm_cudnn_int8 as ci8
-from tvm_cudnn_int8._runtime import executor_in_force
+from tvm_cudnn_int8._runtime.ffi import executor_in_force
 
 
 @pytest.mark.parametrize(

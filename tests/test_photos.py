@@ -8,9 +8,9 @@ from PIL import Image
 
 import tvm_cudnn_int8 as ci8
 from support.models import small_resnet
-from tvm_cudnn_int8._images import Preprocessor
-from tvm_cudnn_int8._photo_files import find_photos, open_photo
-from tvm_cudnn_int8._signature import Input
+from tvm_cudnn_int8._data.images import Preprocessor
+from tvm_cudnn_int8._data.photo_files import find_photos, open_photo
+from tvm_cudnn_int8._data.signature import Input
 from tvm_cudnn_int8.quantize.samples import open_samples
 
 RED_OVER_BLUE = np.repeat(np.uint8([[255, 0, 0], [0, 0, 255]]), 16 * 32, 0).reshape(32, 32, 3)

@@ -11,7 +11,7 @@ import tvm
 
 import tvm_cudnn_int8 as ci8
 from support.running import assert_meets_contract
-from tvm_cudnn_int8 import _runtime
+from tvm_cudnn_int8._runtime import ffi
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SAVED = (FIXTURES / "program_v1.bin").read_bytes()
@@ -31,7 +31,7 @@ def reseal(header, constants, version=1):
 
 
 def call(program, *tensors):
-    _runtime.program_module(program)[header_of(program)[0]["regions"][0]["name"]](*tensors)
+    ffi.program_module(program)[header_of(program)[0]["regions"][0]["name"]](*tensors)
 
 
 def test_format_1_still_runs(device):
@@ -55,7 +55,7 @@ def test_format_2_still_runs(device):
 
 def test_newer_format_is_refused_by_name():
     with pytest.raises(ValueError, match=r"format version 99.*upgrade"):
-        _runtime.program_module(reseal(*header_of(SAVED), version=99))
+        ffi.program_module(reseal(*header_of(SAVED), version=99))
 
 
 def test_cut_or_flipped_bytes_are_refused():
@@ -64,7 +64,7 @@ def test_cut_or_flipped_bytes_are_refused():
         flipped[place] ^= 0x10
         for damaged in (SAVED[:place], bytes(flipped)):
             with pytest.raises(ValueError, match="damaged"):
-                _runtime.program_module(damaged)
+                ffi.program_module(damaged)
 
 
 def conv_of(region):
@@ -89,7 +89,7 @@ def test_inconsistent_program_is_refused(damage, message):
     header, constants = header_of(SAVED)
     damage(header["regions"][0])
     with pytest.raises(ValueError, match=message):
-        _runtime.program_module(reseal(header, constants))
+        ffi.program_module(reseal(header, constants))
 
 
 def having(items, field):
@@ -136,7 +136,7 @@ def test_inconsistent_program_of_format_2_is_refused(damage, message):
     header, constants = header_of(EVERY_OP)
     damage(header["regions"][0])
     with pytest.raises(ValueError, match=message):
-        _runtime.program_module(reseal(header, constants, version=2))
+        ffi.program_module(reseal(header, constants, version=2))
 
 
 def test_region_checks_its_tensors():

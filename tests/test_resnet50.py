@@ -8,7 +8,7 @@ import tvm_cudnn_int8 as ci8
 from support.layer_by_layer import onnx_layers
 from support.models import images, quantize_with_onnxruntime
 from support.running import assert_tactic_ran
-from tvm_cudnn_int8._resnet50 import build_resnet50, seeded_parameters
+from tvm_cudnn_int8._tools.resnet50 import build_resnet50, seeded_parameters
 from tvm_cudnn_int8.quantize import quantize_model
 
 FORMS = ["symmetric", "default", "onnxruntime", "onnxruntime_default"]

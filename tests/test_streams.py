@@ -13,7 +13,7 @@ import tvm_cudnn_int8 as ci8
 from support.net import Net
 from support.processes import run_python
 from support.streams import Cupy, Jax, Numpy, Torch, Tvm, split_net
-from tvm_cudnn_int8._runtime import modules_in
+from tvm_cudnn_int8._runtime.ffi import modules_in
 
 pytestmark = pytest.mark.gpu
 

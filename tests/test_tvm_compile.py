@@ -12,7 +12,7 @@ from support.models import residual_net
 from support.net import Net
 from support.processes import run_python
 from support.running import assert_meets_contract
-from tvm_cudnn_int8._cuda_wheels import wheel_folders
+from tvm_cudnn_int8._runtime.cuda_wheels import wheel_folders
 
 
 def target(**more):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.processes import child_environment
-from tvm_cudnn_int8._replacing import replacing
+from tvm_cudnn_int8._support.replacing import replacing
 
 
 def write(path, text="new"):
@@ -27,7 +27,7 @@ def old(tmp_path):
 def test_a_signal_still_ends_the_process_and_leaves_nothing(old, number):
     code = f"""
 import signal
-from tvm_cudnn_int8._replacing import replacing
+from tvm_cudnn_int8._support.replacing import replacing
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # a shell may have had them ignored
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with replacing("file") as partial:

@@ -15,8 +15,8 @@ import tvm_ffi
 from ._model import NEEDS_GPU, Model
 from ._options import options
 from ._plugin import register
-from ._runtime import executor_in_force, require_library
-from ._targets import cuda_target, parse_device
+from ._runtime.ffi import executor_in_force, require_library
+from ._runtime.targets import cuda_target, parse_device
 
 if TYPE_CHECKING:
     import onnx

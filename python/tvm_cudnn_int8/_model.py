@@ -14,17 +14,17 @@ from typing import Any
 import numpy as np
 import tvm
 
-from . import _runtime
-from ._calls import GpuCaller, HostCaller, map_results, memory_errors
-from ._elf import seal
-from ._exchange import library_of
-from ._native import query, saved_report
+from ._data.signature import Input, bind_arguments, check_named_sizes
 from ._options import given_options, options
-from ._ptx import imports_packer
-from ._replacing import replacing
 from ._report import Report
-from ._signature import Input, bind_arguments, check_named_sizes
-from ._targets import OLDEST_ARCH, parse_device
+from ._runtime import ffi
+from ._runtime.calls import GpuCaller, HostCaller, map_results, memory_errors
+from ._runtime.elf import seal
+from ._runtime.exchange import library_of
+from ._runtime.native import query, saved_report
+from ._runtime.ptx import imports_packer
+from ._runtime.targets import OLDEST_ARCH, parse_device
+from ._support.replacing import replacing
 
 _TVM_ALIGNMENT = 64  # what TVM's kernels assume of a tensor's address
 NEEDS_GPU = (
@@ -63,7 +63,7 @@ class Model:
         self._module = module
         self._arch = arch
         self._settings = device, dict(given_options())
-        self._program = _runtime.find_program(module)
+        self._program = ffi.find_program(module)
         if self._program is None:
             raise ValueError(f"{file} was not compiled with -libs=cudnn")
         # Held open, since the path may come to name another library.
@@ -116,7 +116,7 @@ class Model:
 
     def _choose_device(self, device: str | None, target_kind: str | None) -> tvm.runtime.Device:
         """Where the VM keeps tensors, which TVM's own kernels decide if there are any."""
-        if any(module.kind == "cuda" for module in _runtime.modules_in(self._module)):
+        if any(module.kind == "cuda" for module in ffi.modules_in(self._module)):
             if device == "cpu":
                 raise ValueError(NEEDS_GPU)
         elif self._query("executor") == "reference" or (

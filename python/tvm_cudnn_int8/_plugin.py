@@ -20,16 +20,16 @@ def tvm_has_relay() -> bool:
 
 def register_with_relay() -> None:
     """TVM 0.19 has no entry points, so importing our package calls this."""
-    from . import _cures
+    from ._hooks import workarounds
 
-    _cures.import_tvm()
-    from . import _runtime_tvm19
+    workarounds.import_tvm()
+    from ._runtime import tvm19
 
-    _runtime_tvm19.load_library()
+    tvm19.load_library()
     if "tvm.relay" in sys.modules:  # not in TVM's runtime-only mode
         from .relay import hooks
 
-        _cures.cure_compiler()
+        workarounds.cure_compiler()
         hooks.install()
 
 
@@ -42,12 +42,12 @@ def register() -> None:
         return
     _registered = True
 
-    from . import _cuda_wheels, _runtime
+    from ._runtime import cuda_wheels, ffi
 
-    _cuda_wheels.enable_tvm_cuda()
-    _cuda_wheels.offer_headers_to_tvm()
-    _runtime.load_library()
+    cuda_wheels.enable_tvm_cuda()
+    cuda_wheels.offer_headers_to_tvm()
+    ffi.load_library()
     if "tvm.relax" in sys.modules and not tvm.base._RUNTIME_ONLY:
-        from ._pipeline_hook import hook_cuda_pipeline
+        from ._hooks.pipeline import hook_cuda_pipeline
 
         hook_cuda_pipeline()

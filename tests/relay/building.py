@@ -10,8 +10,8 @@ from tvm import relay
 from tvm.contrib import graph_executor
 
 import tvm_cudnn_int8 as ci8
-from tvm_cudnn_int8._native import query
-from tvm_cudnn_int8._runtime_tvm19 import programs_in
+from tvm_cudnn_int8._runtime.native import query
+from tvm_cudnn_int8._runtime.tvm19 import programs_in
 
 HAS_CUDA = tvm.runtime.enabled("cuda")
 TARGET = tvm.target.Target("cuda -arch=sm_80 -libs=cudnn", host="llvm")

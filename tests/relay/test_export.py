@@ -12,8 +12,8 @@ from tvm import relay
 
 import tvm_cudnn_int8 as ci8
 from support.processes import run_python
-from tvm_cudnn_int8._native import query
-from tvm_cudnn_int8._runtime_tvm19 import programs_in
+from tvm_cudnn_int8._runtime.native import query
+from tvm_cudnn_int8._runtime.tvm19 import programs_in
 
 X, W = random((2, 5, 6, 6), "int8"), random((7, 5, 3, 3), "int8")
 MODULE = module_of(relay.nn.conv2d(var_for("x", X), relay.const(W), out_dtype="int32"))

@@ -33,7 +33,7 @@ STAND_INS = ["libnvrtc.so.13", "libcudnn.so.9", "libcublasLt.so.13"]
 @functools.cache
 def build():
     """The folder of the fake libraries, which is kept until their sources change."""
-    from tvm_cudnn_int8._cuda_wheels import wheel_folders
+    from tvm_cudnn_int8._runtime.cuda_wheels import wheel_folders
 
     sources = sorted((ROOT / "tests/native/fake_gpu").iterdir())
     inputs = [*sources, ROOT / "src/cuda/driver.h", ROOT / "src/kernels/params.h", Path(__file__)]
@@ -280,7 +280,7 @@ _Manager.register("Host", Host)
 
 
 def installed_runtime():
-    from tvm_cudnn_int8._native import LIBRARY_FOLDER
+    from tvm_cudnn_int8._runtime.native import LIBRARY_FOLDER
 
     return LIBRARY_FOLDER / "libtvm_cudnn_int8.so"
 

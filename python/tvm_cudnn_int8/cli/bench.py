@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import tvm_cudnn_int8 as ci8
 
-from .._replacing import check_destination
-from .._signature import require_batch_memory
-from .._terminal import announce
+from .._data.signature import require_batch_memory
+from .._support.replacing import check_destination
+from .._support.terminal import announce
 from . import common
 from .output import megabytes, on_terminal, print_json, print_table, say, write_page
 
@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _models(arguments: argparse.Namespace) -> Iterator[Model]:
     """One for each batch. A model file whose own batch is fixed is compiled for each."""
-    from .._onnx_file import describe_inputs
+    from .._data.onnx_file import describe_inputs
 
     given = dict(arguments.input_shape)
     if arguments.batch == [None] or common.is_library(arguments.model):
@@ -93,7 +93,7 @@ def _print_profile(region: dict[str, Any]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from .._timing import describe_device, time_model
+    from .._tools.timing import describe_device, time_model
 
     if arguments.html:
         check_destination(arguments.html, arguments.model)

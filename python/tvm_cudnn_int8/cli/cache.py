@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from .._cache import export_cache, import_cache
+from .._tools.cache import export_cache, import_cache
 from . import common
 from .output import print_json, say
 
@@ -20,9 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from .. import _runtime
+    from .._runtime import ffi
 
-    folder = arguments.cache_dir or _runtime.environment()["cache"]
+    folder = arguments.cache_dir or ffi.environment()["cache"]
     if not folder:
         raise ValueError("there is no home folder to keep a cache in: give --cache-dir")
     if arguments.action == "export":

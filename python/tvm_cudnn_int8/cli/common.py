@@ -12,7 +12,7 @@ import numpy as np
 
 import tvm_cudnn_int8 as ci8
 
-from .._images import WHOLE_PHOTO_MODES
+from .._data.images import WHOLE_PHOTO_MODES
 
 if TYPE_CHECKING:
     import onnx
@@ -113,7 +113,7 @@ def photo_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def is_library(path: Path) -> bool:
-    from .._runtime import is_elf
+    from .._runtime.ffi import is_elf
 
     return not path.is_dir() and (is_elf(path) or path.suffix == ".so")
 

@@ -7,9 +7,9 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from .._arrays import holds_arrays
-from .._photo_files import list_skipped
-from .._replacing import check_destination
+from .._data.arrays import holds_arrays
+from .._data.photo_files import list_skipped
+from .._support.replacing import check_destination
 from . import common
 from .output import percent, print_json, print_table, say, write_page
 
@@ -56,7 +56,7 @@ def _print(result: dict[str, Any]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from .._onnx_file import describe_inputs
+    from .._data.onnx_file import describe_inputs
     from ..importers.qoperator import expand_qoperators
     from ..quantize.comparison import compare
     from ..quantize.samples import open_samples

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tvm_cudnn_int8 as ci8
 
-from .._replacing import check_destination
+from .._support.replacing import check_destination
 from . import common
 from .output import say
 

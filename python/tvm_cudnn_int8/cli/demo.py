@@ -13,9 +13,9 @@ from PIL import Image, ImageOps
 
 import tvm_cudnn_int8 as ci8
 
-from .._images import Preprocessor
-from .._photo_files import open_photo
-from .._replacing import check_destination
+from .._data.images import Preprocessor
+from .._data.photo_files import open_photo
+from .._support.replacing import check_destination
 from . import common
 from .output import say
 
@@ -86,8 +86,8 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 def run(arguments: argparse.Namespace) -> None:
     import tvm
 
-    from .._resnet50 import build_resnet50, checkpoint_parameters, seeded_parameters
-    from .._timing import describe_device, time_model
+    from .._tools.resnet50 import build_resnet50, checkpoint_parameters, seeded_parameters
+    from .._tools.timing import describe_device, time_model
 
     check_destination(arguments.output)
     folder = _photo_folder()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from .._doctor import Finding, examine
+from .._tools.doctor import Finding, examine
 from . import common
 from .output import print_json, print_table, say
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .._native import query, saved_report
+from .._data.signature import Input
 from .._report import Report, counted, first_few, group_declined, summary
-from .._signature import Input
+from .._runtime.native import query, saved_report
 from . import common
 from .output import megabytes, on_terminal, print_json, print_table, say
 
@@ -66,10 +66,10 @@ def _print_declined(report: Report) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from .. import _runtime
+    from .._runtime import ffi
 
     if common.is_library(arguments.model):
-        program = _runtime.read_program(arguments.model)
+        program = ffi.read_program(arguments.model)
     else:
         program = common.open_model(arguments.model, dict(arguments.input_shape), None)._program
     metadata = query(program, "metadata")

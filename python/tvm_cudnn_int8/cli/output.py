@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._replacing import replacing
+from .._support.replacing import replacing
 
 
 def on_terminal() -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from .._photo_files import list_skipped
-from .._replacing import check_destination
+from .._data.photo_files import list_skipped
+from .._support.replacing import check_destination
 from ..quantize.settings import METHODS, Settings
 from . import common
 from .output import print_json, say
@@ -51,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from .._onnx_file import describe_inputs
+    from .._data.onnx_file import describe_inputs
     from ..quantize.pipeline import run_pipeline, save_onnx
     from ..quantize.samples import open_samples
     from ..quantize.session import silence_onnxruntime

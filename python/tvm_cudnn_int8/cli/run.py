@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._arrays import check_holds, holds_arrays, read_arrays, save_arrays
-from .._images import Preprocessor
-from .._photo_files import Skipped, describe_skipped, find_photos, list_skipped, none_found
-from .._replacing import check_destination
-from .._signature import require_batch_memory
+from .._data.arrays import check_holds, holds_arrays, read_arrays, save_arrays
+from .._data.images import Preprocessor
+from .._data.photo_files import Skipped, describe_skipped, find_photos, list_skipped, none_found
+from .._data.signature import require_batch_memory
+from .._support.replacing import check_destination
 from . import common
 from .output import print_json, say
 

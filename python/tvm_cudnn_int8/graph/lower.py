@@ -7,11 +7,11 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from .layers import BYTE_RANGES, Layer, LayerGraph, LayerOp, Pointwise, Port, Tensor
-from .op_graph import NCHW, Node, Value
-from .partition import Region
+from .ir.layers import BYTE_RANGES, Layer, LayerGraph, LayerOp, Pointwise, Port, Tensor
+from .ir.op_graph import NCHW, Node, Value
+from .ir.steps import Affine, RoundFloat16, Step, fingerprint
+from .partition.regions import Region
 from .rearrange import reshape
-from .steps import Affine, RoundFloat16, Step, fingerprint
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import warnings
 
 from .._reasons import Reason
 from .._report import Declined, DeclinedWarning, Report, with_products
-from .layers import BYTE_RANGES, Conv
+from .ir.layers import BYTE_RANGES, Conv
+from .ir.op_graph import Node, OpGraph, Value
 from .lower import Builder
-from .op_graph import Node, OpGraph, Value
 from .ops import Dequantize
 from .ops.base import origin
-from .partition import Partition, Region, partition_graph
+from .partition.regions import Partition, Region, partition_graph
 from .passes import optimize
 from .serialize import Json, serialize_program, serialize_region
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .layers import Gather, Reshape
-from .op_graph import NCHW, NHWC, Value, as_hwc
+from .ir.layers import Gather, Reshape
+from .ir.op_graph import NCHW, NHWC, Value, as_hwc
 
 if TYPE_CHECKING:
     from .lower import Builder, Stored

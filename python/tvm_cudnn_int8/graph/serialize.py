@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from .layers import (
+from .ir.layers import (
     CHANNEL_ALIGNMENT,
     Conv,
     Gather,
@@ -28,7 +28,7 @@ from .layers import (
     Port,
     Tensor,
 )
-from .steps import AddTensor, Affine, IntegerAffine, IntegerLookup, Step
+from .ir.steps import AddTensor, Affine, IntegerAffine, IntegerLookup, Step
 
 FORMAT_VERSION = 2
 _PREAMBLE = struct.Struct("<4sIII")

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
-from .._onnx_file import set_input_shapes
-from .._replacing import scratch_folder
+from .._data.onnx_file import set_input_shapes
+from .._support.replacing import scratch_folder
 from .limits import check_sizes
 from .tidy import tidy
 

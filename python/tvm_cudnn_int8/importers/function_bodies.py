@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from .._onnx_file import replace_nodes, standard_opset
+from .._data.onnx_file import replace_nodes, standard_opset
 from .refusals import cause_of, refusal
 
 Schema = Any  # onnx's OpSchema, whose stubs lack the functions

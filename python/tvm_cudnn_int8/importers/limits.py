@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir
 
-from .._memory import gigabytes
-from .._onnx_parts import label
+from .._data.onnx_parts import label
+from .._support.memory import gigabytes
 
 _MOST_SAMPLE_ELEMENTS = 2**31 - 1
 _MOST_TENSOR_BYTES = 2**37  # more than a GPU can spare for one

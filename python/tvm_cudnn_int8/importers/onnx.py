@@ -13,7 +13,7 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map
 
-from .._onnx_file import standard_opset
+from .._data.onnx_file import standard_opset
 from ..relax.partition import NAMES_ATTRIBUTE
 from .converters import CONVERTERS
 from .function_bodies import expand_function_bodies

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper, numpy_helper
 
-from .._onnx_file import node_attributes, replace_nodes
+from .._data.onnx_file import node_attributes, replace_nodes
 from .refusals import refusal
 
 _FLOAT = onnx.TensorProto.FLOAT

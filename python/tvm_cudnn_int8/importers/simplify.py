@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from .._onnx_file import node_attributes, replace_nodes
+from .._data.onnx_file import node_attributes, replace_nodes
 
 
 def _hoist_constants(graph: onnx.GraphProto) -> None:

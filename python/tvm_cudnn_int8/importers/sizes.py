@@ -18,7 +18,7 @@ import onnx
 from onnx import helper
 from tvm import relax, tirx
 
-from .._onnx_file import node_attributes
+from .._data.onnx_file import node_attributes
 from . import size_algebra
 from .folding import evaluate, fold
 from .onnx_ops import open_shapes

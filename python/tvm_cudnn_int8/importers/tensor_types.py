@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from .._onnx_file import node_attributes
+from .._data.onnx_file import node_attributes
 from .refusals import refusal
 
 _RUN = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir
 
-from .._onnx_parts import all_graphs, all_nodes, label, subgraphs
+from .._data.onnx_parts import all_graphs, all_nodes, label, subgraphs
 from .limits import element_bits
 from .weights import gather_weights
 

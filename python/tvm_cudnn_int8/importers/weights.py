@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from .._memory import require_memory
-from .._onnx_parts import all_graphs, all_nodes, all_tensors
+from .._data.onnx_parts import all_graphs, all_nodes, all_tensors
+from .._support.memory import require_memory
 from .limits import check_constant, element_bits
 
 

@@ -56,7 +56,7 @@ def quantize(
     """
     import onnx
 
-    from .._onnx_file import describe_inputs
+    from .._data.onnx_file import describe_inputs
     from ..importers import read_model
     from .pipeline import run_pipeline, save_onnx
     from .samples import open_samples

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from .._onnx_file import describe_inputs
+from .._data.onnx_file import describe_inputs
 from .editing import Editor, redirect
 from .effects import measure_effects
 from .errors import RelativeError

@@ -10,7 +10,7 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 
-from .._onnx_file import standard_opset
+from .._data.onnx_file import standard_opset
 from .editing import Editor, array_of, name_of
 from .session import Probe
 

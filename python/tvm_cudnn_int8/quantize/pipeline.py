@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from .._replacing import replacing
+from .._support.replacing import replacing
 from .calibration import measure_extremes
 from .channels import ChannelFinder
 from .equalization import choose_factors

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .._arrays import read_arrays
-from .._images import Preprocessor
-from .._photo_files import Skipped, describe_skipped, find_photos, has_photo_suffix, none_found
-from .._signature import Input, require_batch_memory
-from .._terminal import track
+from .._data.arrays import read_arrays
+from .._data.images import Preprocessor
+from .._data.photo_files import Skipped, describe_skipped, find_photos, has_photo_suffix, none_found
+from .._data.signature import Input, require_batch_memory
+from .._support.terminal import track
 
 Feeds = dict[str, np.ndarray]
 

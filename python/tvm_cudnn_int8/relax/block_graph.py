@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import tvm
 from tvm import relax
 
-from ..graph.op_graph import Constant, Node, OpGraph, Value
+from ..graph.ir.op_graph import Constant, Node, OpGraph, Value
 from .translate import translate
 
 _NUMPY_TYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)")

@@ -16,7 +16,7 @@ from tvm import relax, te
 from tvm.relax.backend.cuda import pipeline
 from tvm.s_tir import dlight
 
-from .._ptx import compile_kernels
+from .._runtime.ptx import compile_kernels
 from .host_calls import ON_HOST, copy_around_host_calls, is_on_host
 from .partition import partition
 

@@ -9,10 +9,10 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from .. import _runtime
-from .._native import PROGRAM_KIND
 from .._options import fusion_in_force
-from ..graph.partition import Region
+from .._runtime import ffi
+from .._runtime.native import PROGRAM_KIND
+from ..graph.partition.regions import Region
 from ..graph.program import ProgramBuilder
 from .block_graph import describe, read_block
 
@@ -103,8 +103,8 @@ def partition(mod: tvm.IRModule, target_kind: str | None) -> tvm.IRModule:
         "output_names": names.get("outputs", []),
         "target_kind": target_kind,
     }
-    saved = program.serialize(_runtime.executor_in_force() or "cuda", metadata)
-    external_modules += [_runtime.program_module(saved), _runtime.carrier_module()]
+    saved = program.serialize(ffi.executor_in_force() or "cuda", metadata)
+    external_modules += [ffi.program_module(saved), ffi.carrier_module()]
     result = _with_host_function(offloaded if program.report().regions else mod)
     return result.with_attr("external_mods", external_modules)
 

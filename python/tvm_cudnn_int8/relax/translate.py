@@ -11,8 +11,8 @@ from tvm import relax
 
 from .._reasons import Cause
 from ..graph import ops
-from ..graph.layers import Axis, Window
-from ..graph.op_graph import Decline, axis_order
+from ..graph.ir.layers import Axis, Window
+from ..graph.ir.op_graph import Decline, axis_order
 from ..graph.ops.base import plain_layout, require, require_layout
 
 # The op, and the expressions that are its tensors.

@@ -11,7 +11,7 @@ from tvm import relay
 
 from .._reasons import Cause, Reason
 from ..graph import ops
-from ..graph.op_graph import Constant, Decline, Node, OpGraph, Value
+from ..graph.ir.op_graph import Constant, Decline, Node, OpGraph, Value
 from ..graph.ops.base import require
 from .expressions import operands_of, producers_first
 from .recipe import Recipe, shape_of

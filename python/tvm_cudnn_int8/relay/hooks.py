@@ -16,8 +16,8 @@ from tvm.relay.build_module import BuildModule
 from tvm.target import Target
 
 from .._options import fusion_in_force
-from .._patching import wrap
-from .._runtime_tvm19 import executor_in_force
+from .._runtime.tvm19 import executor_in_force
+from .._support.patching import wrap
 from . import linking, reporting
 from .partition import partition_for_cudnn_int8, prepare
 from .strategy import asks_for_us, register_strategies

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import tvm
 from tvm import relay
 
-from .. import _runtime_tvm19 as runtime
-from ..graph.partition import Region
+from .._runtime import tvm19 as runtime
+from ..graph.partition.regions import Region
 from ..graph.program import ProgramBuilder
 
 COMPILER = "cudnn_int8"

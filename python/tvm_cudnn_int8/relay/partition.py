@@ -10,9 +10,9 @@ import tvm
 from tvm import relay
 
 from .._reasons import Cause, Reason
-from ..graph.claim import check_node
-from ..graph.op_graph import Decline
-from ..graph.partition import Partition, Region
+from ..graph.ir.op_graph import Decline
+from ..graph.partition.claim import check_node
+from ..graph.partition.regions import Partition, Region
 from ..graph.program import ProgramBuilder
 from .expr_graph import read_body
 from .expressions import operands_of, producers_first, substitute, with_operands

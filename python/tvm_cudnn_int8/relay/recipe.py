@@ -12,7 +12,7 @@ from tvm import relay
 
 from .._reasons import Cause
 from ..graph import ops
-from ..graph.layers import Axis, Window
+from ..graph.ir.layers import Axis, Window
 from ..graph.ops.base import require
 
 ANY_SIZE = "any"

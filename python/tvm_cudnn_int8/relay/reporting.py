@@ -9,11 +9,11 @@ import tvm
 from tvm import relay
 from tvm.target import Target
 
-from .. import _runtime_tvm19 as runtime
-from .._native import query, saved_report
 from .._reasons import Cause, Reason
 from .._report import Declined, DeclinedWarning, Report, report_from_dict
-from ..graph.op_graph import Decline
+from .._runtime import tvm19 as runtime
+from .._runtime.native import query, saved_report
+from ..graph.ir.op_graph import Decline
 from ..graph.program import ProgramBuilder
 from ..graph.serialize import serialize_program
 from .expr_graph import is_convolution, kind_of, name_of

@@ -11,9 +11,9 @@ from tvm import relay
 
 from .._reasons import Cause
 from ..graph import ops
-from ..graph.op_graph import Decline
+from ..graph.ir.op_graph import Decline
 from ..graph.ops.base import require
-from ..graph.partition import Region
+from ..graph.partition.regions import Region
 from ..graph.program import ProgramBuilder
 from .convolutions import with_multiplier_merged
 from .expr_graph import GraphReader, kind_of

@@ -12,7 +12,7 @@ from tvm import relay, te, topi
 from tvm.relay.op import strategy as strategies
 from tvm.target import Target
 
-from ..graph.op_graph import Decline
+from ..graph.ir.op_graph import Decline
 from . import linking
 from .recipe import sizes_of
 from .single_op import OPS, QNN_OPS, SingleOp, single_op

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..._reasons import Cause
-from ..layers import BYTE_RANGES, FLOATS, Tensor
-from ..op_graph import Constant, Node, Value, as_hwc, axis_order
-from ..steps import (
+from ..ir.layers import BYTE_RANGES, FLOATS, Tensor
+from ..ir.op_graph import Constant, Node, Value, as_hwc, axis_order
+from ..ir.steps import (
     AddTensor,
     Affine,
     IntegerAddTensor,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..._reasons import Cause, Reason
-from ..layers import CHANNEL_ALIGNMENT, FLOATS, Window
-from ..op_graph import NCHW, NHWC, Constant, Decline, Node, Value, axis_order
+from ..ir.layers import CHANNEL_ALIGNMENT, FLOATS, Window
+from ..ir.op_graph import NCHW, NHWC, Constant, Decline, Node, Value, axis_order
 
 if TYPE_CHECKING:
     from ..lower import Builder, Stored

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..._reasons import Cause
-from ..layers import BYTE_RANGES, Join, Pointwise
-from ..op_graph import NHWC, Constant, Node
+from ..ir.layers import BYTE_RANGES, Join, Pointwise
+from ..ir.op_graph import NHWC, Constant, Node
+from ..ir.steps import Affine
 from ..rearrange import reshape
-from ..steps import Affine
 from .base import Op, layout_with_channels, require, require_rearrangeable
 
 if TYPE_CHECKING:

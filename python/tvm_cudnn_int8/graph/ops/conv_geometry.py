@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..layers import Axis, Conv, Gather, GivenWeights, Window
+from ..ir.layers import Axis, Conv, Gather, GivenWeights, Window
 from .sampling import flat_rows, gather
 
 if TYPE_CHECKING:

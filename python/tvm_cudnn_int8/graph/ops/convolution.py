@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..._reasons import Cause
-from ..layers import (
+from ..ir.layers import (
     BYTE_RANGES,
     FLOATS,
     INTEGER_RANGES,
@@ -19,8 +19,8 @@ from ..layers import (
     Tensor,
     Window,
 )
-from ..op_graph import NCHW, NHWC, Decline, Node, Value
-from ..steps import Affine, Round, Step
+from ..ir.op_graph import NCHW, NHWC, Decline, Node, Value
+from ..ir.steps import Affine, Round, Step
 from .arithmetic import widened_bytes
 from .base import Op, origin, plain_layout, require, require_size, require_window
 from .conv_geometry import Geometry, Weights, count_shares

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .. import steps
-from ..layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Pointwise
-from ..op_graph import Constant, Node
+from ..ir import steps
+from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Pointwise
+from ..ir.op_graph import Constant, Node
 from .base import Op, require, require_float
 
 if TYPE_CHECKING:

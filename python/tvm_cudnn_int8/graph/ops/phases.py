@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..layers import CHANNEL_ALIGNMENT, Axis
-from ..steps import Step, map_channels
+from ..ir.layers import CHANNEL_ALIGNMENT, Axis
+from ..ir.steps import Step, map_channels
 
 
 def _pad_filters(array: np.ndarray) -> np.ndarray:

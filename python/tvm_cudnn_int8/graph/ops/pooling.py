@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..._reasons import Cause
-from ..layers import AveragePool, Axis, MaxPool, Window
-from ..op_graph import NCHW, NHWC, Node, axis_order
-from ..steps import Affine
+from ..ir.layers import AveragePool, Axis, MaxPool, Window
+from ..ir.op_graph import NCHW, NHWC, Node, axis_order
+from ..ir.steps import Affine
 from .base import Op, plain_layout, require, require_float, require_window
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..._reasons import Cause
-from ..layers import BYTE_RANGES
-from ..op_graph import Constant, Decline, Node
-from ..steps import Affine, Round, Step
+from ..ir.layers import BYTE_RANGES
+from ..ir.op_graph import Constant, Decline, Node
+from ..ir.steps import Affine, Round, Step
 from .base import Op, per_channel, require, require_float32
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..._reasons import Cause
-from ..layers import BYTE_RANGES, FLOATS, Gather, Interpolate, Split
-from ..op_graph import NCHW, NHWC, Constant, Decline, Node, axis_order
-from ..steps import Affine
+from ..ir.layers import BYTE_RANGES, FLOATS, Gather, Interpolate, Split
+from ..ir.op_graph import NCHW, NHWC, Constant, Decline, Node, axis_order
+from ..ir.steps import Affine
 from .base import Op, channel_axis, plain_layout, require, require_float, require_layout
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..._reasons import Cause
-from ..op_graph import NCHW, NHWC, Constant, Node, axis_order
+from ..ir.op_graph import NCHW, NHWC, Constant, Node, axis_order
 from ..rearrange import permute, reshape
 from .base import Op, require, require_rearrangeable
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..._reasons import Cause
-from .. import layers
-from ..op_graph import Node, axis_order
+from ..ir import layers
+from ..ir.op_graph import Node, axis_order
 from ..rearrange import permute
 from .base import Op, layout_with_channels, require, require_float, require_rearrangeable
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..layers import LayerGraph
+from ..ir.layers import LayerGraph
 from .distribute import distribute_over_joins
 from .drop_copies import drop_copies
 from .drop_unused import drop_unused

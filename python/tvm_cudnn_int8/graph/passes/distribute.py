@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..layers import Join, Layer, LayerGraph, Pointwise, Split, Tensor
-from ..steps import Step, TensorStep, map_channels
+from ..ir.layers import Join, Layer, LayerGraph, Pointwise, Split, Tensor
+from ..ir.steps import Step, TensorStep, map_channels
 from .fuse import count_uses, extended
 from .simplify import simplified
 

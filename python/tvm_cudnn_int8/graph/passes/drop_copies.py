@@ -6,7 +6,7 @@ t -> conv
 
 from __future__ import annotations
 
-from ..layers import LayerGraph, Pointwise, Tensor
+from ..ir.layers import LayerGraph, Pointwise, Tensor
 
 
 def drop_copies(graph: LayerGraph) -> None:

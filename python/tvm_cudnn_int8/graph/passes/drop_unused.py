@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..layers import LayerGraph
+from ..ir.layers import LayerGraph
 
 
 def drop_unused(graph: LayerGraph) -> None:

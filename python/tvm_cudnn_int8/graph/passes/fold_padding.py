@@ -12,7 +12,7 @@ import dataclasses
 
 import numpy as np
 
-from ..layers import (
+from ..ir.layers import (
     BYTE_RANGES,
     Axis,
     Conv,
@@ -23,8 +23,8 @@ from ..layers import (
     Pointwise,
     Window,
 )
+from ..ir.steps import Affine, Clamp, Round
 from ..ops.base import MAX_WINDOW
-from ..steps import Affine, Clamp, Round
 from .fuse import count_uses
 from .ranges import within
 

@@ -16,8 +16,8 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from ..layers import Layer, LayerGraph, Pointwise, Tensor
-from ..steps import Affine, MultiplySaved, MultiplyTensor, Save, Step, fits_one_layer
+from ..ir.layers import Layer, LayerGraph, Pointwise, Tensor
+from ..ir.steps import Affine, MultiplySaved, MultiplyTensor, Save, Step, fits_one_layer
 from .simplify import simplified
 
 

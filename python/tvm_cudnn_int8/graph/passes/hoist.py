@@ -6,9 +6,9 @@ conv [scale, bias, round] -> bytes -> gather -> bytes
 
 from __future__ import annotations
 
-from ..layers import Gather, LayerGraph
+from ..ir.layers import Gather, LayerGraph
+from ..ir.steps import TensorStep
 from ..ops.phases import for_each_phase
-from ..steps import TensorStep
 from .fuse import extended
 
 

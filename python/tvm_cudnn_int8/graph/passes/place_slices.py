@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 
-from ..layers import CHANNEL_ALIGNMENT, Conv, Join, Layer, LayerGraph, Pointwise, Split, Tensor
+from ..ir.layers import CHANNEL_ALIGNMENT, Conv, Join, Layer, LayerGraph, Pointwise, Split, Tensor
 
 
 def _place(tensor: Tensor) -> tuple[Tensor, int]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from typing_extensions import assert_never
 
-from ..layers import INTEGER_RANGES, YIELDS, Layer, Yields
-from ..steps import (
+from ..ir.layers import INTEGER_RANGES, YIELDS, Layer, Yields
+from ..ir.steps import (
     AddTensor,
     Affine,
     Clamp,

@@ -12,8 +12,8 @@ import dataclasses
 
 import numpy as np
 
-from ..layers import Layer, LayerGraph
-from ..steps import (
+from ..ir.layers import Layer, LayerGraph
+from ..ir.steps import (
     AddTensor,
     Affine,
     Clamp,

@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..layers import BYTE_RANGES, FLOATS, Layer, LayerGraph
-from ..steps import (
+from ..ir.layers import BYTE_RANGES, FLOATS, Layer, LayerGraph
+from ..ir.steps import (
     Affine,
     Clamp,
     IntegerLookup,

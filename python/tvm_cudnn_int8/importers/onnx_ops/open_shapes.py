@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from tvm import relax, te, tirx
 
-from ..._onnx_file import node_attributes
+from ..._data.onnx_file import node_attributes
 from ..size_algebra import Size, are_same, as_expr, cancelled, is_open, simplified
 from .operands import (
     Attributes,

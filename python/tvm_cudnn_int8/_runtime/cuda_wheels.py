@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ._patching import wrap
+from .._support.patching import wrap
 
 
 def wheel_folders(*relative_paths: str) -> list[Path]:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from ._report import first_few
-from ._terminal import track
+from .._report import first_few
+from .._support.terminal import track
 
 _NO_IMAGE = "it is in no format that Pillow knows"
 _PHONE_SUFFIXES = (".heic", ".heif", ".avif", ".dng", ".jxl")  # Pillow may lack their plugins

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .._reasons import Cause
-from .layers import FLOATS, INTEGER_RANGES
-from .op_graph import Node, Value
-from .ops.base import Opaque, require, require_size
+from ..._reasons import Cause
+from ..ir.layers import FLOATS, INTEGER_RANGES
+from ..ir.op_graph import Node, Value
+from ..ops.base import Opaque, require, require_size
 
 
 def _check_tensor(value: Value) -> None:

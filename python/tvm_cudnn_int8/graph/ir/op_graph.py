@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._reasons import Cause, Reason
+from ..._reasons import Cause, Reason
 
 if TYPE_CHECKING:
-    from .ops.base import Op
+    from ..ops.base import Op
 
 # At any rank: the channels come first after the batch axis, or last.
 NCHW, NHWC = "NCHW", "NHWC"

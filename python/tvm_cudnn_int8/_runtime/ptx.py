@@ -16,7 +16,7 @@ from pathlib import Path
 import tvm
 import tvm_ffi
 
-from ._runtime import modules_in
+from .ffi import modules_in
 
 # NVRTC names its own release, which an older CUDA 13 driver would refuse.
 _PTX_VERSION = b".version 9.0"

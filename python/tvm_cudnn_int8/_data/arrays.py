@@ -11,10 +11,10 @@ from typing import IO
 
 import numpy as np
 
-from ._memory import require_memory
-from ._replacing import replacing
-from ._report import first_few
-from ._signature import Input
+from .._report import first_few
+from .._support.memory import require_memory
+from .._support.replacing import replacing
+from .signature import Input
 
 
 def holds_arrays(path: Path) -> bool:

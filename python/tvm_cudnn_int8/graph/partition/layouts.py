@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from .op_graph import NCHW, NHWC, OpGraph, Value
+from ..ir.op_graph import NCHW, NHWC, OpGraph, Value
 
 
 def infer_layouts(graph: OpGraph) -> None:

@@ -28,7 +28,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ._patching import wrap
+from .._support.patching import wrap
 
 _GRADIENT_HINTS = ("grad_a", "grad_b", "grad_x", "grad_y")
 

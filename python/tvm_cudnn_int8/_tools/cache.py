@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from ._replacing import replacing
+from .._support.replacing import replacing
 
 VERSION = "v1"
 _ENTRY = re.compile(r"[0-9a-f]{24}")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tvm
 
-from ._model import Model
-from ._signature import Input
+from .._data.signature import Input
+from .._model import Model
 
 _SAMPLE_SECONDS = 0.02
 _TOTAL_SECONDS = 1.0

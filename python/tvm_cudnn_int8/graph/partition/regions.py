@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from .._reasons import Cause, Reason
+from ..._reasons import Cause, Reason
+from ..ir.op_graph import Decline, Node, OpGraph, Value
+from ..ops import Opaque
 from .claim import check_node
 from .layouts import infer_layouts
-from .op_graph import Decline, Node, OpGraph, Value
-from .ops import Opaque
 
 _LONELY = Reason("it is not connected to a convolution or dense layer", Cause.ISOLATED)
 

@@ -13,7 +13,7 @@ import tvm
 import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
-from ._exchange import library_of
+from .exchange import library_of
 
 _OUT_OF_MEMORY = re.compile("out.of.memory", re.IGNORECASE)
 

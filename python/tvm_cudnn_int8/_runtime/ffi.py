@@ -13,8 +13,8 @@ from typing import Any
 
 import tvm_ffi
 
-from ._elf import is_whole
-from ._native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, chosen_executor, settings
+from .elf import is_whole
+from .native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, chosen_executor, settings
 
 
 @functools.cache

@@ -10,13 +10,13 @@ from typing import Any
 import tvm
 from tvm.relax.backend import cuda
 
-from ._patching import wrap
+from .._support.patching import wrap
 
 
 @tvm.transform.module_pass(opt_level=0, name="PartitionForCudnnInt8")
 def _partition(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
     # Imported late: this file loads during `import tvm`, which the front end itself may have begun.
-    from .relax import partition_for_cudnn_int8
+    from ..relax import partition_for_cudnn_int8
 
     return partition_for_cudnn_int8(mod)
 
@@ -47,7 +47,7 @@ def hook_cuda_pipeline() -> None:
     ) -> tvm.runtime.Executable:
         if not _is_ours(target) or relax_pipeline != "default":
             return stock(mod, target, params, relax_pipeline, *more, **named)
-        from .relax.cuda_build import build_for_cuda
+        from ..relax.cuda_build import build_for_cuda
 
         return build_for_cuda(
             mod, target, lambda lowered: stock(lowered, target, params, None, *more, **named)

@@ -24,7 +24,7 @@ def test_importing_us_brings_nothing_of_relax_and_alters_no_other_package(tmp_pa
 
         assert relay.partition_for_cudnn_int8 and ctypes.CDLL is stock
         assert "math" not in vars(numpy) or numpy.__version__ < "2"
-        ours = ("relax", "_api", "_runtime", "_pipeline_hook", "importers")
+        ours = ("relax", "_api", "_runtime.ffi", "_hooks.pipeline", "importers")
         foreign = {f"tvm_cudnn_int8.{name}" for name in ours} | {"tvm_ffi", "tensorflow", "onnx"}
         assert not foreign & {*sys.modules}
         """,

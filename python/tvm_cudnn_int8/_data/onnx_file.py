@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from ._signature import Input
+from .signature import Input
 
 
 def graph_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:

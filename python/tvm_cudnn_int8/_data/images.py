@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from ._memory import require_memory
-from ._photo_files import open_photo
-from ._signature import Input
+from .._support.memory import require_memory
+from .photo_files import open_photo
+from .signature import Input
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

@@ -7,7 +7,7 @@ import functools
 
 import tvm
 
-from ._native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, chosen_executor, settings
+from .native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, chosen_executor, settings
 
 _NVRTC_OF_CUDA_12 = "cuda_nvrtc/lib"
 

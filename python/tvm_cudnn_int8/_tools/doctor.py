@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import _cache
-from ._plugin import tvm_has_relay
+from .._plugin import tvm_has_relay
+from . import cache
 
 _OLDEST_ARCHITECTURE = 75
 _COMPUTE_CAPABILITY_ATTRIBUTES = 75, 76
@@ -106,10 +106,10 @@ def _tuning_cache(path: str) -> Finding:
     fix = "Set TVM_CUDNN_INT8_CACHE_DIR to a folder that only you can write to."
     if not path:
         return Finding("Cache", problem="There is no home folder to keep it in.", fix=fix)
-    cache, folder = Path(path), Path(path, _cache.VERSION)
+    cache, folder = Path(path), Path(path, cache.VERSION)
     try:
-        sizes = [entry.stat().st_size for entry in _cache.entries(cache)]
-        reason = _cache.why_ignored(cache)
+        sizes = [entry.stat().st_size for entry in cache.entries(cache)]
+        reason = cache.why_ignored(cache)
         nearest = next(one for one in (folder, *folder.absolute().parents) if one.exists())
     except OSError as error:
         return Finding("Cache", None, path, f"It cannot be read: {error}", fix)
@@ -138,12 +138,12 @@ def _version() -> str:
 
 
 def examine() -> Iterator[Finding]:
-    package = "tvm-cudnn-int8", _version(), str(Path(__file__).parent)
+    package = "tvm-cudnn-int8", _version(), str(Path(__file__).parents[1])
     tvm = _tvm()
     try:
-        from . import _runtime
+        from .._runtime import ffi
 
-        environment = _runtime.environment()
+        environment = ffi.environment()
     except Exception as error:
         fix = "Run pip install . in the source folder, which builds it."
         yield from (Finding(*package, f"Its runtime cannot be loaded: {error}", fix), tvm)

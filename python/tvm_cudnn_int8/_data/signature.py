@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._memory import require_memory
+from .._support.memory import require_memory
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Models' inputs, and the files that hold photos, arrays and ONNX models."""

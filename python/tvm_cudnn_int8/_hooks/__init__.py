@@ -1,0 +1,1 @@
+"""Where the package changes TVM's own functions."""

@@ -1,0 +1,1 @@
+"""The compiler's two graphs: a front end's ops, and the layers that they become."""

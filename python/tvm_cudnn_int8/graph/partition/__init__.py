@@ -1,0 +1,1 @@
+"""Decides which ops the engine takes, and groups them into regions."""
