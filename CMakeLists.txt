@@ -30,7 +30,7 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 # A kind of layer or step that a switch or a table of traits leaves out must not build.
 add_compile_options(-Werror=switch -Werror=missing-field-initializers)
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cu src/kernels/*.cuh src/kernels/params.h
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*/*
      src/program/weight_layout.h)
 add_custom_command(
   OUTPUT kernel_sources.cc

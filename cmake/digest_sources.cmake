@@ -5,7 +5,7 @@ foreach(source IN LISTS SOURCES)
   string(APPEND digests "${digest}")
 endforeach()
 string(SHA256 digest "${digests}")
-file(WRITE "${OUTPUT}" "#include \"engine/revision.h\"
+file(WRITE "${OUTPUT}" "#include \"jit/revision.h\"
 
 const char ci8::kSourceDigest[] = \"${digest}\";
 ")

@@ -5,7 +5,7 @@ foreach(source IN LISTS SOURCES)
   get_filename_component(name "${source}" NAME)
   string(APPEND entries "      {\"${name}\", R\"ci8(${text})ci8\"},\n")
 endforeach()
-file(WRITE "${OUTPUT}" "#include \"kernels/sources.h\"
+file(WRITE "${OUTPUT}" "#include \"jit/sources.h\"
 
 const std::vector<ci8::cuda::SourceFile>& ci8::KernelSources() {
   static const auto* sources = new std::vector<cuda::SourceFile>{

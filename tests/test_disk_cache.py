@@ -21,7 +21,7 @@ MEGABYTE = 2**20
 @pytest.fixture(scope="module")
 def shim(tmp_path_factory):
     library = tmp_path_factory.mktemp("shim") / "shim.so"
-    sources = ["tests/native/cache_shim.cc", "src/engine/disk_cache.cc", "src/support/checksum.cc"]
+    sources = ["tests/native/cache_shim.cc", "src/jit/disk_cache.cc", "src/support/checksum.cc"]
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-Isrc", "-o", library]
     subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources], cwd=ROOT, check=True)
     return library

@@ -1,6 +1,6 @@
 """Settings, which cannot ride on a target because TVM rejects attributes it does not know.
 
-A library reads its options with no Python at hand, so src/engine/settings.cc parses them,
+A library reads its options with no Python at hand, so src/support/settings.cc parses them,
 and this file only passes them on. `fusion` alone is the compiler's, and is parsed here.
 """
 

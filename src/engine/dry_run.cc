@@ -3,12 +3,12 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "engine/device_weights.h"
-#include "engine/kernel_tactic.h"
-#include "engine/revision.h"
-#include "kernels/sources.h"
+#include "jit/revision.h"
+#include "jit/sources.h"
 #include "support/error.h"
 #include "support/parallel.h"
+#include "tactics/common/device_weights.h"
+#include "tactics/common/kernel_tactic.h"
 
 namespace ci8 {
 namespace {

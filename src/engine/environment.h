@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "engine/settings.h"
+#include "support/settings.h"
 
 namespace ci8 {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "engine/tensor_maps.h"
 #include "reference/reference.h"
 #include "support/error.h"
+#include "tactics/common/tensor_maps.h"
 
 namespace ci8 {
 namespace {

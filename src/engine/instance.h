@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "cuda/stream_memory.h"
-#include "engine/tuner.h"
 #include "program/arena.h"
+#include "tuner/tuner.h"
 
 namespace ci8 {
 

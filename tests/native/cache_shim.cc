@@ -1,7 +1,7 @@
 // Gives tests the disk cache through ctypes, since the engine reaches it only with a GPU.
 #include <cstring>
 
-#include "engine/disk_cache.h"
+#include "jit/disk_cache.h"
 
 extern "C" {
 

@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "kernels/params.h"
+#include "kernels/common/params.h"
 #include "machine.h"
 
 using namespace fake;

@@ -1,0 +1,141 @@
+#include "jit/source_builder.h"
+
+#include <cctype>
+#include <cmath>
+
+#include "support/error.h"
+
+namespace ci8 {
+namespace {
+
+std::string TypeOf(const Tensor& tensor) {
+  const char* storage = tensor.aligned()                   ? "kArena"
+                        : tensor.storage == Storage::kNchw ? "kNchw"
+                                                           : "kNhwc";
+  const int tail =
+      !tensor.aligned() && tensor.ends_host() ? tensor.pitch() - tensor.host_channels : 0;
+  return Concat("Tensor<", NameOf(tensor.dtype), ", ", storage, ", ", tensor.height, ", ",
+                tensor.width, ", ", tensor.channels, ", ", tensor.pitch(), ", ", tail, ", ",
+                tensor.batched, ">");
+}
+
+std::string TypeOf(const Axis& axis) {
+  return Concat("Axis<", axis.size, ", ", axis.stride, ", ", axis.dilation, ", ", axis.pad_before,
+                ", ", axis.pad_after, ">");
+}
+
+const char* BoundOf(float at) {
+  return std::isinf(at) ? "kUnbounded" : at == 0 ? "kZero" : "kGiven";
+}
+
+std::string ClampType(const char* low, const char* high, bool round) {
+  return Concat("Clamp<", low, ", ", high, ", ", round, ">");
+}
+
+bool ReadsFloats(const SourceBuilder::Steps& chain) {
+  for (const Step& step : chain.steps) {
+    if (step.tensor >= 0 && IsFloat(chain.region.tensors[step.tensor].dtype)) return true;
+  }
+  return IsFloat(chain.from);
+}
+
+// A store to bytes rounds and saturates by itself, so a rounding that only a shift may follow needs
+// no bound that the store has too. The low bound stays where a NaN could arrive, since it decides
+// what a NaN becomes.
+std::string RoundType(const SourceBuilder::Steps& chain, size_t index) {
+  const Step &step = chain.steps[index], &last = chain.steps.back();
+  const bool shifted =
+      index + 2 == chain.steps.size() && last.kind == Step::Kind::kAffine && last.scale == 1;
+  if (SizeOf(chain.to.dtype) != 1 || !(shifted || &step == &last)) {
+    return ClampType(BoundOf(step.low), BoundOf(step.high), true);
+  }
+  const double lowest = (chain.to.dtype == DType::kInt8 ? -128 : 0) - (shifted ? last.bias : 0);
+  const bool needs_low = step.low > lowest || ReadsFloats(chain);
+  // CUDA 13.0 folds a literal ReLU into a conversion to uint8, and Hopper has no such instruction.
+  const char* low = chain.to.dtype == DType::kUInt8 ? "kGiven" : BoundOf(step.low);
+  return ClampType(needs_low ? low : "kUnbounded",
+                   step.high < lowest + 255 ? BoundOf(step.high) : "kUnbounded", shifted);
+}
+
+// "leaky_relu" is the type LeakyRelu.
+std::string CamelCase(const std::string& name) {
+  std::string type;
+  for (size_t i = 0; i < name.size(); ++i) {
+    if (name[i] != '_') type += i == 0 || name[i - 1] == '_' ? std::toupper(name[i]) : name[i];
+  }
+  return type;
+}
+
+std::string StepType(const SourceBuilder::Steps& chain, int index) {
+  using Kind = Step::Kind;
+  const Step& step = chain.steps[index];
+  const char* value = step.is_integer() ? "int" : "float";
+  if (step.scales) return Concat("ChannelAffine<", value, ">");
+  if (step.table) return step.signed_table ? "Lookup<int8>" : "Lookup<uint8>";
+  if (step.tensor >= 0) {
+    return Concat("WithTensor<", value, ", ", step.kind != Kind::kMultiplyTensor, ", ",
+                  TypeOf(chain.region.tensors[step.tensor]), ", ", TypeOf(chain.to), ", ",
+                  index == chain.staged_step, ">");
+  }
+  if (step.kind == Kind::kRound) return RoundType(chain, index);
+  if (step.kind == Kind::kClamp) return ClampType(BoundOf(step.low), BoundOf(step.high), false);
+  return CamelCase(step.name());
+}
+
+}  // namespace
+
+SourceBuilder& SourceBuilder::Define(const char* name, int64_t value) {
+  return Append(Concat("constexpr int ", name, " = ", value, ";"));
+}
+
+SourceBuilder& SourceBuilder::Define(const char* alias, const Tensor& tensor) {
+  return Append(Concat("using ", alias, " = ", TypeOf(tensor), ";"));
+}
+
+SourceBuilder& SourceBuilder::Define(const Window& window) {
+  return Append(
+      Concat("using WindowY = ", TypeOf(window.y), ";\nusing WindowX = ", TypeOf(window.x), ";"));
+}
+
+SourceBuilder& SourceBuilder::Define(const Knobs& knobs) {
+  Append("namespace knob {");
+  for (const auto& [name, value] : knobs) Define(name.c_str(), value);
+  return Append("}");
+}
+
+SourceBuilder& SourceBuilder::Define(const WeightLayout& layout) {
+  const auto& [order, filters, padded, per_group, depth, height, width, tap_depth, last] = layout;
+  return Append(Concat("constexpr WeightLayout Layout() { return {", order, ", ", filters, ", ",
+                       padded, ", ", per_group, ", ", depth, ", ", height, ", ", width, ", ",
+                       tap_depth, ", ", last, "}; }"));
+}
+
+SourceBuilder& SourceBuilder::Define(const char* alias, const Steps& chain) {
+  std::string types;
+  for (size_t i = 0; i < chain.steps.size(); ++i) types += ", " + StepType(chain, i);
+  return Append(
+      Concat("template <int V> using ", alias, " = Chain<V, ", chain.first_param, types, ">;"));
+}
+
+SourceBuilder& SourceBuilder::DefineLayer(const Region& region, const Layer& layer,
+                                          int staged_step) {
+  const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
+  return Define("Input", input)
+      .Define("Output", output)
+      .Define(layer.window)
+      .Define("kHasZeroPoint", layer.zero_point != 0)
+      .Define("Epilogue", {region, layer.epilogue, input.dtype, output, 0, staged_step});
+}
+
+SourceBuilder& SourceBuilder::Append(const std::string& code) {
+  text_ += code + "\n";
+  return *this;
+}
+
+std::string SourceBuilder::Build(const std::string& file, int feature_level) const {
+  return Concat("#define FEATURE_LEVEL ", feature_level, "\n#define KERNEL_NAME ", file,
+                "\n#include \"epilogue.cuh\"\nnamespace ci8 {\n", text_, "}\n#include \"", file,
+                ".cu\"\n");
+}
+
+}  // namespace ci8

@@ -1,0 +1,91 @@
+#include "tactics/common/kernel_tactic.h"
+
+#include <algorithm>
+
+#include "tactics/common/device_weights.h"
+
+namespace ci8 {
+namespace {
+
+class KernelRunner final : public Runner {
+ public:
+  KernelRunner(const Task& task, const KernelSpec& spec, Toolchain& toolchain)
+      : task_(task), kernel_(spec, toolchain), encode_maps_(spec.encode_maps) {
+    if (spec.layout) weights_.emplace(*task.region, task.main(), *spec.layout, toolchain);
+    if (spec.make_corrections) {
+      const std::vector<int32_t> corrections = spec.make_corrections();
+      corrections_ = cuda::Upload(corrections.data(), corrections.size() * sizeof(int32_t));
+    }
+  }
+
+  void Launch(const Memory& memory, Queue& queue) const override {
+    KernelCall call = kernel_.call();
+    KernelParams& params = call.params;
+    params.input = cuda::Pointer(memory.tensors[task_.layer().input]);
+    params.output = cuda::Pointer(memory.tensors[task_.last().output]);
+    params.batch = task_.batch;
+    params.backwards = memory.backwards;
+    SetOp(params, *task_.region, task_.main(), memory);
+    for (int i = 0, step = 0; i < task_.span.count; ++i) {
+      step = SetSteps(params, step, task_.layer(i).epilogue, memory);
+    }
+    if (weights_) {
+      params.weights = reinterpret_cast<const signed char*>(weights_->Prepare(memory, queue));
+      call.overlaps &= !weights_->change();
+    }
+    if (corrections_.get()) params.corrections = reinterpret_cast<const int*>(corrections_.get());
+    if (encode_maps_) encode_maps_(memory, call);
+    queue.Kernel(call);
+  }
+
+ private:
+  Task task_;
+  Kernel kernel_;
+  std::optional<DeviceWeights> weights_;
+  cuda::Buffer corrections_;
+  std::function<void(const Memory&, KernelCall&)> encode_maps_;
+};
+
+}  // namespace
+
+bool IsDepthwise(const Region& region, const Layer& layer) {
+  const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
+  return layer.op == Layer::Op::kConv && SizeOf(input.dtype) == 1 && layer.groups > 1 &&
+         layer.groups == input.channels && layer.groups == output.channels &&
+         layer.window.y.size <= 9 && layer.window.x.size <= 9;
+}
+
+bool SuitsTensorCores(const Region& region, const Layer& layer) {
+  return layer.op == Layer::Op::kConv && SizeOf(region.tensors[layer.input].dtype) == 1 &&
+         !IsDepthwise(region, layer);
+}
+
+int WidestTile(const Layer& conv) {
+  return conv.groups == 1 ? INT32_MAX : WeightLayout::kBandFilters;
+}
+
+int64_t Tiles(const Task& task, int rows, int channels) {
+  return CeilDiv(task.output_rows(), rows) * CeilDiv(task.output().padded_channels(), channels);
+}
+
+std::string KernelTactic::Revision(const Task& task, const Knobs& knobs,
+                                   const cuda::Gpu& gpu) const {
+  return Specify(task, knobs, gpu).Revision(gpu);
+}
+
+std::unique_ptr<Runner> KernelTactic::Build(const Task& task, const Knobs& knobs,
+                                            Toolchain& toolchain) const {
+  return std::make_unique<KernelRunner>(task, Specify(task, knobs, toolchain.gpu()), toolchain);
+}
+
+std::vector<Knobs> Cheapest(std::vector<std::pair<double, Knobs>> estimates, size_t most) {
+  std::sort(estimates.begin(), estimates.end());
+  estimates.erase(std::unique(estimates.begin(), estimates.end()), estimates.end());
+  std::vector<Knobs> chosen;
+  for (auto& [cost, knobs] : estimates) {
+    if (chosen.size() < most) chosen.push_back(std::move(knobs));
+  }
+  return chosen;
+}
+
+}  // namespace ci8

@@ -1,0 +1,50 @@
+#include "tactics/common/tactic.h"
+
+#include "support/error.h"
+
+namespace ci8 {
+
+const Tactic& CudnnTactic();
+const Tactic& DepthwiseTactic();
+const Tactic& DirectTactic();
+const Tactic& FmaTactic();
+const Tactic& MmaTactic();
+const Tactic& PointwiseTactic();
+const Tactic& PoolTactic();
+const Tactic& SoftmaxTactic();
+const Tactic& SplitKTactic();
+const Tactic& StemTactic();
+const Tactic& WgmmaTactic();
+
+const std::vector<const Tactic*>& AllTactics() {
+  static const auto* tactics = new std::vector<const Tactic*>{
+      &CudnnTactic(), &WgmmaTactic(),     &MmaTactic(),      &SplitKTactic(),
+      &StemTactic(),  &DepthwiseTactic(), &FmaTactic(),      &DirectTactic(),
+      &PoolTactic(),  &SoftmaxTactic(),   &PointwiseTactic()};
+  return *tactics;
+}
+
+const Tactic& FindTactic(const std::string& name) {
+  std::string known;
+  for (const Tactic* tactic : AllTactics()) {
+    if (name == tactic->name()) return *tactic;
+    known += Concat(known.empty() ? "" : ", ", tactic->name());
+  }
+  throw UsageError(Concat("there is no tactic '", name, "'; the tactics are ", known));
+}
+
+const Tactic& BaselineTactic(const Layer& layer) {
+  switch (TraitsOf(layer.op).family) {
+    case LayerTraits::kConvolution:
+      return DirectTactic();
+    case LayerTraits::kPooling:
+      return PoolTactic();
+    case LayerTraits::kSoftmax:
+      return SoftmaxTactic();
+    case LayerTraits::kPerElement:
+      break;
+  }
+  return PointwiseTactic();
+}
+
+}  // namespace ci8

@@ -1,0 +1,73 @@
+// A tactic is one way to run layers. To add one, write a file in tactics/ and list it in
+// tactic.cc.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "jit/source_builder.h"
+#include "jit/toolchain.h"
+#include "tactics/common/queue.h"
+#include "tactics/common/task.h"
+
+namespace ci8 {
+
+// Where a task finds its data on the device.
+struct Memory {
+  std::vector<CUdeviceptr> tensors;  // by the region's index
+  CUdeviceptr constants, workspace = 0;
+  bool backwards = false;  // see KernelParams
+
+  // Knows where the region's constants are, and none of the other tensors.
+  Memory(const Region& region, CUdeviceptr constants) : constants(constants) {
+    for (const Tensor& tensor : region.tensors) tensors.push_back(constants + tensor.data.offset);
+  }
+
+  template <class T>
+  const T* Data(Constant constant) const {
+    return reinterpret_cast<const T*>(constants + constant.offset);
+  }
+};
+
+// A task made ready to launch.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+  virtual int64_t workspace_size() const { return 0; }
+  virtual void Launch(const Memory& memory, Queue& queue) const = 0;
+};
+
+class Tactic {
+ public:
+  virtual ~Tactic() = default;
+  virtual const char* name() const = 0;
+
+  // How many layers it would run as one from `first` on; 0 if it cannot run that layer.
+  virtual int Takes(const Region& region, int first, const cuda::Gpu& gpu) const = 0;
+
+  // The settings worth timing, the most promising first.
+  virtual std::vector<Knobs> Candidates(const Task& task, Toolchain& toolchain) const = 0;
+
+  // How many of them to try when other tactics compete. NVRTC, which cuDNN uses too, sets the cold
+  // start and gains little from more threads.
+  virtual size_t Quota(const Task&, const cuda::Gpu&) const { return SIZE_MAX; }
+
+  // Changes whenever the code that a candidate runs does, so that the tuner times it again.
+  virtual std::string Revision(const Task& task, const Knobs& knobs,
+                               const cuda::Gpu& gpu) const = 0;
+
+  // Compiles, or throws. Called from several threads at once.
+  virtual std::unique_ptr<Runner> Build(const Task& task, const Knobs& knobs,
+                                        Toolchain& toolchain) const = 0;
+};
+
+const std::vector<const Tactic*>& AllTactics();
+
+// Throws UsageError, with the known names, if there is none.
+const Tactic& FindTactic(const std::string& name);
+
+// The plainest tactic for a layer, whose output the others must match.
+const Tactic& BaselineTactic(const Layer& layer);
+
+}  // namespace ci8

@@ -1,0 +1,140 @@
+#include "tactics/common/task.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/error.h"
+
+namespace ci8 {
+
+std::string Describe(const Tensor& tensor) {
+  std::string place;
+  if (!tensor.in_arena()) place = Concat(" ", kStorageNames[static_cast<int>(tensor.storage)]);
+  if (tensor.is_port() && !tensor.batched) place += " unbatched";
+  if (tensor.is_slice()) place = tensor.aligned() ? " slice" : " unaligned slice";
+  return Concat(NameOf(tensor.dtype), "[", tensor.height, ",", tensor.width, ",", tensor.channels,
+                place, "]");
+}
+
+const char* ShortName(const Step& step) {
+  return step.kind == Step::Kind::kAddTensor ? "add" : step.name();
+}
+
+namespace {
+
+using ci8::Describe;
+
+std::string Describe(const Window& window) {
+  const auto& [y, x] = window;
+  return Concat(y.size, "x", x.size, " stride ", y.stride, ",", x.stride, " dilation ", y.dilation,
+                ",", x.dilation, " pad ", y.pad_before, ",", x.pad_before, ",", y.pad_after, ",",
+                x.pad_after);
+}
+
+std::string Describe(const Region& region, const Step& step) {
+  auto bound = [](float at) { return std::isinf(at) ? "none" : at == 0 ? "0" : "given"; };
+  if (step.tensor >= 0) {
+    return Concat(ShortName(step), " ", Describe(region.tensors[step.tensor]),
+                  step.zero_point ? " shifted" : "");
+  }
+  if (step.kind == Step::Kind::kClamp)
+    return Concat("clamp ", bound(step.low), ",", bound(step.high));
+  if (step.kind == Step::Kind::kRound) return Concat("round ", step.low, ",", step.high);
+  return step.name();
+}
+
+std::string DescribeOp(const Layer& layer) {
+  const std::string name = TraitsOf(layer.op).name;
+  switch (layer.op) {
+    case Layer::Op::kConv:
+      return Concat(name, " ", Describe(layer.window), " groups ", layer.groups,
+                    layer.zero_point ? " shifted" : "", layer.given_weights >= 0 ? " given" : "");
+    case Layer::Op::kMaxPool:
+    case Layer::Op::kAveragePool:
+      return Concat(name, " ", Describe(layer.window), layer.count_padding ? " counted" : "");
+    case Layer::Op::kReshape:
+      return Concat(name, " ", layer.source_planar ? "chw" : "hwc", ",",
+                    layer.result_planar ? "chw" : "hwc");
+    case Layer::Op::kGather:
+      return Concat(name, " ", layer.phase_rows, "x", layer.phase_columns);
+    case Layer::Op::kPointwise:
+    case Layer::Op::kInterpolate:
+    case Layer::Op::kSoftmax:
+      break;
+  }
+  return name;
+}
+
+// Leaves out the rest of a slice's host.
+double OwnBytes(const Tensor& tensor, int batch) {
+  return (tensor.is_slice() ? tensor.Whole(tensor.dtype) : tensor).bytes(batch);
+}
+
+}  // namespace
+
+const Layer& Task::main() const {
+  for (int i = 1; i < span.count; ++i) {
+    if (layer(i).op == Layer::Op::kConv) return layer(i);
+  }
+  return layer();
+}
+
+std::vector<int> Task::Reads() const {
+  std::vector<int> known, reads;
+  for (int i = 0; i < span.count; ++i) {
+    for (int tensor : ReadsOf(layer(i))) {
+      if (std::count(known.begin(), known.end(), tensor)) continue;
+      known.push_back(tensor);
+      reads.push_back(tensor);
+    }
+    known.push_back(layer(i).output);
+  }
+  return reads;
+}
+
+std::string Task::Signature() const {
+  std::string text = Describe(input());
+  for (int i = 0; i < span.count; ++i) {
+    text += " -> " + DescribeOp(layer(i));
+    for (const Step& step : layer(i).epilogue) text += "; " + Describe(*region, step);
+    text += " -> " + Describe(region->tensors[layer(i).output]);
+  }
+  return text;
+}
+
+double Task::Bytes() const {
+  double bytes = OwnBytes(output(), batch);
+  for (int tensor : Reads()) {
+    // A stride beyond the window skips part of the input.
+    auto share = [](const Axis& axis) { return std::min(1.0, 1.0 * axis.size / axis.stride); };
+    const Window& window = layer().window;
+    bytes += OwnBytes(region->tensors[tensor], batch) *
+             (tensor == layer().input ? share(window.y) * share(window.x) : 1);
+  }
+  for (int i = 0; i < span.count; ++i) bytes += layer(i).weights.size;
+  return bytes;
+}
+
+double Task::Operations() const {
+  double operations = 0;
+  for (int i = 0; i < span.count; ++i) {
+    if (layer(i).op != Layer::Op::kConv) continue;
+    const Tensor& result = region->tensors[layer(i).output];
+    operations += 2.0 * batch * result.pixels() * result.channels * layer(i).window.taps() *
+                  region->tensors[layer(i).input].channels / layer(i).groups;
+  }
+  return operations;
+}
+
+bool FeedsOnlyNext(const Region& region, int layer) {
+  const int tensor = region.layers[layer].output;
+  const size_t next = layer + 1;
+  if (next == region.layers.size() || region.layers[next].input != tensor) return false;
+  int uses = 0;
+  for (size_t later = next; later < region.layers.size(); ++later) {
+    for (int read : ReadsOf(region.layers[later])) uses += region.HostOf(read) == tensor;
+  }
+  return uses == 1 && region.tensors[tensor].in_arena() && !region.tensors[tensor].is_slice();
+}
+
+}  // namespace ci8
