@@ -12,7 +12,7 @@ os.environ.setdefault("TOPHUB_LOCATION", "NONE")  # no test downloads tuning log
 pytest.register_assert_rewrite("support.running", "building")
 
 # Each suite runs in the environment that has its TVM.
-collect_ignore = [path.name for path in Path(__file__).parent.glob("test_*.py")]
+collect_ignore = [path.name for path in Path(__file__).parent.glob("*/") if path.name != "relay"]
 if not tvm_has_relay():
     collect_ignore = ["relay"]
 

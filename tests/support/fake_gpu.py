@@ -36,7 +36,12 @@ def build():
     from tvm_cudnn_int8._runtime.cuda_wheels import wheel_folders
 
     sources = sorted((ROOT / "tests/native/fake_gpu").iterdir())
-    inputs = [*sources, ROOT / "src/cuda/driver.h", ROOT / "src/kernels/common/params.h", Path(__file__)]
+    inputs = [
+        *sources,
+        ROOT / "src/cuda/driver.h",
+        ROOT / "src/kernels/common/params.h",
+        Path(__file__),
+    ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     folder = ROOT / "build/fake_gpu" / digest[:16]
     if folder.exists():

@@ -14,7 +14,7 @@ import pytest
 from support.processes import run_python
 
 pytestmark = pytest.mark.xdist_group("disk_cache")
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 MEGABYTE = 2**20
 
 

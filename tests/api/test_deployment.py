@@ -20,7 +20,7 @@ from support.commands import command_runner, relative_error, resnet_with_a_decli
 from support.models import images, residual_net, run_onnxruntime, small_resnet
 from support.processes import child_environment, run_python
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SAMPLES = images(4)
 
 

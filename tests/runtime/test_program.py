@@ -13,7 +13,7 @@ import tvm_cudnn_int8 as ci8
 from support.running import assert_meets_contract
 from tvm_cudnn_int8._runtime import ffi
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 SAVED = (FIXTURES / "program_v1.bin").read_bytes()
 EVERY_OP = (FIXTURES / "program_v2.bin").read_bytes()
 

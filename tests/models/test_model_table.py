@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
         pytest.skip("needs torch")
     folder = tmp_path_factory.mktemp("model_table")
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
         code = f"""
             import pathlib, torch
             from model_table.networks import CenterNet, UNet, Yolo

@@ -24,7 +24,7 @@ from support.models import images
 from support.processes import child_environment
 from tvm_cudnn_int8.importers import import_model
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PASSED_OVER = re.compile(r"^(make |.*(pip install|pytest|benchmarks/)).*\n", re.MULTILINE)
