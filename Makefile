@@ -40,6 +40,8 @@ lint: $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python cmake/check_includes.py
 	@echo clang-format --dry-run --Werror src tests/native examples
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_FILES)
 

@@ -16,12 +16,12 @@ from .quantize import quantize
 
 if TYPE_CHECKING:
     from . import relax, relay
-    from ._api import compile, load
-    from ._model import Model
+    from ._api import compile
+    from ._model import Model, load
 
 __all__ = ["DeclinedWarning", "Model", "Report", "compile", "load", "options", "quantize", "relax"]
 
-_HOMES = {"compile": "._api", "load": "._api", "Model": "._model"}
+_HOMES = {"compile": "._api", "load": "._model", "Model": "._model"}
 
 
 def __getattr__(name: str) -> Any:

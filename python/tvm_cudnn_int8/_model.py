@@ -1,7 +1,8 @@
-"""A compiled model."""
+"""A compiled model, and `load`."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import shutil
@@ -13,9 +14,11 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 
 from ._data.signature import Input, bind_arguments, check_named_sizes
 from ._options import given_options, options
+from ._plugin import register
 from ._report import Report
 from ._runtime import ffi
 from ._runtime.calls import GpuCaller, HostCaller, map_results, memory_errors
@@ -26,6 +29,8 @@ from ._runtime.ptx import imports_packer
 from ._runtime.targets import OLDEST_ARCH, parse_device
 from ._support.replacing import replacing
 
+register()
+
 _TVM_ALIGNMENT = 64  # what TVM's kernels assume of a tensor's address
 NEEDS_GPU = (
     "this library has ops that TVM compiled for CUDA, so it needs a GPU. "
@@ -33,9 +38,36 @@ NEEDS_GPU = (
 )
 
 
-def _unpickle(library: bytes, device: str | None, settings: Mapping[str, Any]) -> Model:
-    from ._api import load
+def options_for(device: str | None) -> contextlib.AbstractContextManager[None]:
+    if device is not None and parse_device(device) == tvm.cpu():
+        return options(executor="reference")
+    return options(executor=None if device is None else ffi.executor_in_force() or "cuda")
 
+
+def load(path: str | os.PathLike[str], *, device: str | None = None) -> Model:
+    """Loads a library that `Model.save` or TVM's `export_library` wrote.
+
+    A library is native code: load only those that you trust.
+
+    Args:
+        device: "cuda", "cuda:N" or "cpu". By default, the kind that it was compiled for.
+    """
+    file = Path(path).resolve()
+    ffi.require_library(file)
+    # The system's loader would answer a path that it has seen with the old contents.
+    with tempfile.TemporaryDirectory() as folder, options_for(device):
+        alias = Path(folder, "model.so")
+        alias.symlink_to(file)
+        try:
+            module = tvm_ffi.load_module(alias, keep_module_alive=False)
+        except RuntimeError as error:
+            if "load_from_bytes.cuda" in str(error):
+                raise ValueError(NEEDS_GPU) from None
+            raise
+    return Model(module, device, file)
+
+
+def _unpickle(library: bytes, device: str | None, settings: Mapping[str, Any]) -> Model:
     with tempfile.TemporaryDirectory() as folder, options(**settings):
         path = Path(folder, "model.so")
         path.write_bytes(library)

@@ -33,6 +33,7 @@ LoadedProgram::LoadedProgram(std::string bytes, Settings settings) : program_(st
   uint32_t version;
   std::memcpy(&version, program_.bytes().data() + 4, sizeof version);
   kind_ = KindOf(version);
+  for (const std::string& name : settings.tactics) FindTactic(name);
   if (settings.executor.empty()) settings.executor = program_.executor();
   executor_name_ = settings.executor;
   for (const Region& region : program_.regions()) executors_.emplace_back(region, settings);

@@ -7,7 +7,6 @@
 
 #include "support/error.h"
 #include "support/shared_library.h"
-#include "tactics/common/tactic.h"
 
 namespace ci8 {
 namespace {
@@ -55,7 +54,6 @@ Settings Settings::Read(const std::string& overrides) {
     throw UsageError(
         Concat("the executor is 'cuda' or 'reference', not '", settings.executor, "'"));
   }
-  for (const std::string& name : settings.tactics) FindTactic(name);
   std::sort(settings.tactics.begin(), settings.tactics.end());
   return settings;
 }

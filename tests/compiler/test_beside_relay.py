@@ -22,7 +22,8 @@ def test_nothing_of_relay_is_imported(tmp_path):
         import sys, tvm
         from tvm_cudnn_int8 import *
 
-        ours = {f"tvm_cudnn_int8.{name}" for name in ("relay", "_hooks.workarounds", "_runtime.tvm19")}
+        names = "relay", "_hooks.workarounds", "_runtime.tvm19"
+        ours = {f"tvm_cudnn_int8.{name}" for name in names}
         assert relax and not ours & {*sys.modules}
         """,
         tmp_path,

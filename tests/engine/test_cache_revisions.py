@@ -22,7 +22,7 @@ from support.fake_gpu import (
     stages,
 )
 from support.make_released_cache import ARCHIVE
-from tvm_cudnn_int8._tools.cache import export_cache, import_cache
+from tvm_cudnn_int8._tools.cache_files import export_cache, import_cache
 
 pytestmark = pytest.mark.xdist_group("fake_gpu")
 LAUNCHES = Rule().entry

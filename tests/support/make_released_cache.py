@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from support.fake_gpu import CUDNN_FAILED, ROOT, Rule, fake_process
-from tvm_cudnn_int8._tools.cache import export_cache
+from tvm_cudnn_int8._tools.cache_files import export_cache
 
 ARCHIVE = ROOT / "tests/fixtures/released/cache.zip"
 # So split_k wins, and cuDNN is rejected for a reason that passes.

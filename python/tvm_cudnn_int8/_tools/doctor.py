@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .._plugin import tvm_has_relay
-from . import cache
+from . import cache_files
 
 _OLDEST_ARCHITECTURE = 75
 _COMPUTE_CAPABILITY_ATTRIBUTES = 75, 76
@@ -106,10 +106,10 @@ def _tuning_cache(path: str) -> Finding:
     fix = "Set TVM_CUDNN_INT8_CACHE_DIR to a folder that only you can write to."
     if not path:
         return Finding("Cache", problem="There is no home folder to keep it in.", fix=fix)
-    cache, folder = Path(path), Path(path, cache.VERSION)
+    cache, folder = Path(path), Path(path, cache_files.VERSION)
     try:
-        sizes = [entry.stat().st_size for entry in cache.entries(cache)]
-        reason = cache.why_ignored(cache)
+        sizes = [entry.stat().st_size for entry in cache_files.entries(cache)]
+        reason = cache_files.why_ignored(cache)
         nearest = next(one for one in (folder, *folder.absolute().parents) if one.exists())
     except OSError as error:
         return Finding("Cache", None, path, f"It cannot be read: {error}", fix)

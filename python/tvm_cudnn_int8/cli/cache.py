@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from .._tools.cache import export_cache, import_cache
+from .._tools.cache_files import export_cache, import_cache
 from . import common
 from .output import print_json, say
 

@@ -10,7 +10,7 @@ from .._reasons import Reason
 from .._report import Declined, DeclinedWarning, Report, with_products
 from .ir.layers import BYTE_RANGES, Conv
 from .ir.op_graph import Node, OpGraph, Value
-from .lower import Builder
+from .lower import lower_region
 from .ops import Dequantize
 from .ops.base import origin
 from .partition.regions import Partition, Region, partition_graph
@@ -39,7 +39,7 @@ class ProgramBuilder:
 
     def add_region(self, region: Region) -> str:
         """Compiles a region, and returns the name of the function that runs it."""
-        builder = Builder(region)
+        builder = lower_region(region)
         self._in_float.update(builder.in_float)
         optimize(builder.graph, self._fusion)
         header, constants = serialize_region(builder.graph)

@@ -26,9 +26,9 @@ from .ir.layers import (
     LayerGraph,
     LayerOp,
     Port,
-    Tensor,
 )
 from .ir.steps import AddTensor, Affine, IntegerAffine, IntegerLookup, Step
+from .ir.tensors import Tensor
 
 FORMAT_VERSION = 2
 _PREAMBLE = struct.Struct("<4sIII")

@@ -11,31 +11,12 @@ from typing import get_args
 import numpy as np
 
 from .steps import Step, TensorStep, require_kinds
+from .tensors import Tensor
 
 BYTE_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
 INTEGER_RANGES = {**BYTE_RANGES, "int32": (-(2**31), 2**31 - 1)}
 FLOATS = ("float16", "float32")
 CHANNEL_ALIGNMENT = 16
-
-
-@dataclass(eq=False)
-class Tensor:
-    dtype: str
-    height: int
-    width: int
-    channels: int
-    storage: str = "arena"  # or the caller's dense "nhwc" or "nchw", or "constant"
-    batched: bool = True
-    within: tuple[Tensor, int] | None = None  # a slice's host, and its first channel there
-    data: np.ndarray | None = None  # a constant's, as HWC
-
-    @property
-    def hwc(self) -> tuple[int, int, int]:
-        return self.height, self.width, self.channels
-
-    def like(self, dtype: str | None = None, channels: int | None = None) -> Tensor:
-        """A new arena tensor that differs only as stated."""
-        return Tensor(dtype or self.dtype, self.height, self.width, channels or self.channels)
 
 
 @dataclass(frozen=True)

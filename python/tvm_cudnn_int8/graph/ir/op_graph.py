@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..._reasons import Cause, Reason
-
-if TYPE_CHECKING:
-    from ..ops.base import Op
 
 # At any rank: the channels come first after the batch axis, or last.
 NCHW, NHWC = "NCHW", "NHWC"
@@ -98,6 +95,43 @@ class Node:
 
     def activations(self) -> list[Value]:
         return [value for value in self.inputs if value.constant is None]
+
+
+class Op:
+    is_convolution = False
+    # A region is worth making only around a convolution or a dense layer.
+    is_anchor = False
+    # Its inputs and output have one layout, whichever that is.
+    is_elementwise = False
+    # It only moves or selects elements, so it works on the integers behind a dequantize.
+    keeps_quantization = False
+
+    def layouts(self, node: Node) -> tuple[str, str] | None:
+        """Those of the first input and the output, if the op fixes them."""
+        return None
+
+    def fold(self, node: Node) -> Constant | None:
+        """The result for constant inputs, if the op can work it out."""
+        return None
+
+    def check(self, node: Node) -> None:
+        """Raises Decline unless `lower` can take the node."""
+
+    def reads(self, node: Node) -> list[Value]:
+        """The inputs that have a batch axis."""
+        return node.activations()
+
+    def given_weights(self, node: Node) -> list[Value]:
+        """The values that a region must be passed whole for this node, which is claimed."""
+        return []
+
+    def is_view(self, node: Node) -> bool:
+        """Whether consumers read through the node to its input, in whichever region they are."""
+        return False
+
+    def lower(self, node: Node, builder: Any) -> Any:
+        """Adds layers through a `Builder`, and returns where the result is `Stored`."""
+        raise NotImplementedError
 
 
 @dataclass

@@ -8,12 +8,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from .layers import Tensor
+from .tensors import Tensor
 
 MAX_STEPS = 24
 

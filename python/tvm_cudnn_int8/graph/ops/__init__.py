@@ -1,7 +1,8 @@
 """The ops that front ends translate to. Each says when we take it and which layers it becomes."""
 
+from ..ir.op_graph import Op
 from .arithmetic import Add, BatchNorm, Divide, LeftShift, Multiply, RightShift, Subtract
-from .base import Op, Opaque
+from .base import Opaque
 from .concat import Concat
 from .convolution import Conv2d, Conv2dTranspose, Dense
 from .elementwise import Cast, Clip, Identity, LeakyRelu, RoundAway, Sigmoid, Silu, Tanh

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..._reasons import Cause
-from ..ir.layers import BYTE_RANGES, FLOATS, Tensor
-from ..ir.op_graph import Constant, Node, Value, as_hwc, axis_order
+from ..builder import Builder, Stored
+from ..ir.layers import BYTE_RANGES, FLOATS
+from ..ir.op_graph import Constant, Node, Op, Value, as_hwc, axis_order
 from ..ir.steps import (
     AddTensor,
     Affine,
@@ -21,11 +21,9 @@ from ..ir.steps import (
     Step,
     wrapped,
 )
-from .base import Op, by_channel, per_channel, require, require_float, with_rank_of
+from ..ir.tensors import Tensor
+from .base import by_channel, per_channel, require, require_float, with_rank_of
 from .elementwise import Cast, Elementwise, wrap_to
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
 
 
 def _constant_tensor(array: np.ndarray, value: Value) -> Tensor:

@@ -3,16 +3,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..._reasons import Cause, Reason
 from ..ir.layers import CHANNEL_ALIGNMENT, FLOATS, Window
-from ..ir.op_graph import NCHW, NHWC, Constant, Decline, Node, Value, axis_order
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
+from ..ir.op_graph import NCHW, NHWC, Decline, Node, Op, Value, axis_order
 
 MAX_WINDOW = 2**15
 _MAX_EXTENT = 2**24
@@ -21,42 +17,6 @@ _LAYOUTS = {
     **dict.fromkeys(("NCW", "NCHW", "NCDHW"), NCHW),
     **dict.fromkeys(("NWC", "NHWC", "NDHWC"), NHWC),
 }
-
-
-class Op:
-    is_convolution = False
-    # A region is worth making only around a convolution or a dense layer.
-    is_anchor = False
-    # Its inputs and output have one layout, whichever that is.
-    is_elementwise = False
-    # It only moves or selects elements, so it works on the integers behind a dequantize.
-    keeps_quantization = False
-
-    def layouts(self, node: Node) -> tuple[str, str] | None:
-        """Those of the first input and the output, if the op fixes them."""
-        return None
-
-    def fold(self, node: Node) -> Constant | None:
-        """The result for constant inputs, if the op can work it out."""
-        return None
-
-    def check(self, node: Node) -> None:
-        """Raises Decline unless `lower` can take the node."""
-
-    def reads(self, node: Node) -> list[Value]:
-        """The inputs that have a batch axis."""
-        return node.activations()
-
-    def given_weights(self, node: Node) -> list[Value]:
-        """The values that a region must be passed whole for this node, which is claimed."""
-        return []
-
-    def is_view(self, node: Node) -> bool:
-        """Whether consumers read through the node to its input, in whichever region they are."""
-        return False
-
-    def lower(self, node: Node, builder: Builder) -> Stored:
-        raise NotImplementedError
 
 
 @dataclass

@@ -3,19 +3,15 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..._reasons import Cause
+from ..builder import Builder, Stored, reshape
 from ..ir.layers import BYTE_RANGES, Join, Pointwise
-from ..ir.op_graph import NHWC, Constant, Node
+from ..ir.op_graph import NHWC, Constant, Node, Op
 from ..ir.steps import Affine
-from ..rearrange import reshape
-from .base import Op, layout_with_channels, require, require_rearrangeable
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
+from .base import layout_with_channels, require, require_rearrangeable
 
 
 def _as_int8(builder: Builder, name: str, part: Stored) -> Stored:

@@ -11,15 +11,12 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..builder import Builder, Stored
 from ..ir.layers import Axis, Conv, Gather, GivenWeights, Window
 from .sampling import flat_rows, gather
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
 
 Weights = np.ndarray | GivenWeights  # OHWI floats or integers, or the caller's
 

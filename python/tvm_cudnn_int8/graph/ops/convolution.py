@@ -3,11 +3,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..._reasons import Cause
+from ..builder import Builder, Stored
 from ..ir.layers import (
     BYTE_RANGES,
     FLOATS,
@@ -16,20 +16,17 @@ from ..ir.layers import (
     Gather,
     GivenWeights,
     Pointwise,
-    Tensor,
     Window,
 )
-from ..ir.op_graph import NCHW, NHWC, Decline, Node, Value
+from ..ir.op_graph import NCHW, NHWC, Decline, Node, Op, Value
 from ..ir.steps import Affine, Round, Step
+from ..ir.tensors import Tensor
 from .arithmetic import widened_bytes
-from .base import Op, origin, plain_layout, require, require_size, require_window
+from .base import origin, plain_layout, require, require_size, require_window
 from .conv_geometry import Geometry, Weights, count_shares
 from .elementwise import wrap_to
 from .phases import for_each_phase, phase_axis, phase_weights
 from .quantization import Dequantize
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
 
 _MAX_SHARES = 3  # enough for any byte less any zero point
 

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..builder import Builder, Stored
 from ..ir import steps
 from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Pointwise
-from ..ir.op_graph import Constant, Node
-from .base import Op, require, require_float
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
+from ..ir.op_graph import Constant, Node, Op
+from .base import require, require_float
 
 
 def wrap_to(dtype: str) -> list[steps.Step]:

@@ -1,16 +1,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..._reasons import Cause
+from ..builder import Builder, Stored
 from ..ir.layers import AveragePool, Axis, MaxPool, Window
-from ..ir.op_graph import NCHW, NHWC, Node, axis_order
+from ..ir.op_graph import NCHW, NHWC, Node, Op, axis_order
 from ..ir.steps import Affine
-from .base import Op, plain_layout, require, require_float, require_window
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
+from .base import plain_layout, require, require_float, require_window
 
 
 @dataclass

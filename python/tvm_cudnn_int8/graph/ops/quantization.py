@@ -2,18 +2,15 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..._reasons import Cause
+from ..builder import Builder, Stored
 from ..ir.layers import BYTE_RANGES
-from ..ir.op_graph import Constant, Decline, Node
+from ..ir.op_graph import Constant, Decline, Node, Op
 from ..ir.steps import Affine, Round, Step
-from .base import Op, per_channel, require, require_float32
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
+from .base import per_channel, require, require_float32
 
 
 @dataclass

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..._reasons import Cause
+from ..builder import Builder, Stored
 from ..ir.layers import BYTE_RANGES, FLOATS, Gather, Interpolate, Split
-from ..ir.op_graph import NCHW, NHWC, Constant, Decline, Node, axis_order
+from ..ir.op_graph import NCHW, NHWC, Constant, Decline, Node, Op, axis_order
 from ..ir.steps import Affine
-from .base import Op, channel_axis, plain_layout, require, require_float, require_layout
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
+from .base import channel_axis, plain_layout, require, require_float, require_layout
 
 
 def flat_rows(indices: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:

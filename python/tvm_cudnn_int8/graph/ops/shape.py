@@ -1,17 +1,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..._reasons import Cause
-from ..ir.op_graph import NCHW, NHWC, Constant, Node, axis_order
-from ..rearrange import permute, reshape
-from .base import Op, require, require_rearrangeable
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
+from ..builder import Builder, Stored, reshape
+from ..ir.op_graph import NCHW, NHWC, Constant, Node, Op, axis_order
+from .base import require, require_rearrangeable
+from .rearrange import permute
 
 
 class Reshape(Op):

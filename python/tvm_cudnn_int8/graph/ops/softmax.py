@@ -1,16 +1,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..._reasons import Cause
+from ..builder import Builder, Stored
 from ..ir import layers
-from ..ir.op_graph import Node, axis_order
-from ..rearrange import permute
-from .base import Op, layout_with_channels, require, require_float, require_rearrangeable
-
-if TYPE_CHECKING:
-    from ..lower import Builder, Stored
+from ..ir.op_graph import Node, Op, axis_order
+from .base import layout_with_channels, require, require_float, require_rearrangeable
+from .rearrange import permute
 
 
 @dataclass

@@ -11,8 +11,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..ir.layers import Join, Layer, LayerGraph, Pointwise, Split, Tensor
+from ..ir.layers import Join, Layer, LayerGraph, Pointwise, Split
 from ..ir.steps import Step, TensorStep, map_channels
+from ..ir.tensors import Tensor
 from .fuse import count_uses, extended
 from .simplify import simplified
 

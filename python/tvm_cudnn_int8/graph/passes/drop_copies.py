@@ -6,7 +6,8 @@ t -> conv
 
 from __future__ import annotations
 
-from ..ir.layers import LayerGraph, Pointwise, Tensor
+from ..ir.layers import LayerGraph, Pointwise
+from ..ir.tensors import Tensor
 
 
 def drop_copies(graph: LayerGraph) -> None:

@@ -16,8 +16,9 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from ..ir.layers import Layer, LayerGraph, Pointwise, Tensor
+from ..ir.layers import Layer, LayerGraph, Pointwise
 from ..ir.steps import Affine, MultiplySaved, MultiplyTensor, Save, Step, fits_one_layer
+from ..ir.tensors import Tensor
 from .simplify import simplified
 
 

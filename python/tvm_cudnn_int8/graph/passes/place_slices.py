@@ -12,7 +12,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 
-from ..ir.layers import CHANNEL_ALIGNMENT, Conv, Join, Layer, LayerGraph, Pointwise, Split, Tensor
+from ..ir.layers import CHANNEL_ALIGNMENT, Conv, Join, Layer, LayerGraph, Pointwise, Split
+from ..ir.tensors import Tensor
 
 
 def _place(tensor: Tensor) -> tuple[Tensor, int]:

@@ -1,40 +1,14 @@
-"""Reshapes and transposes of a stored value, in as few layers as the format allows."""
+"""Transposes a stored value, in as few layers as the format allows."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .ir.layers import Gather, Reshape
-from .ir.op_graph import NCHW, NHWC, Value, as_hwc
-
-if TYPE_CHECKING:
-    from .lower import Builder, Stored
-
-
-def _has_one_order(hwc: tuple[int, int, int]) -> bool:
-    """Whether CHW and HWC list the elements alike."""
-    return hwc[0] * hwc[1] == 1 or hwc[2] == 1
-
-
-def reshape(
-    builder: Builder, name: str, data: Stored, hwc: tuple[int, int, int], layout: str
-) -> Stored:
-    """Keeps the order of the elements: that of the data's layout becomes that of `layout`."""
-    planar = data.layout == NCHW
-    before = builder.writer(data.tensor)
-    if (
-        before
-        and isinstance(before.op, Reshape)
-        and (before.op.result_planar == planar or _has_one_order(data.tensor.hwc))
-    ):
-        data, planar = data.held_in(before.input), before.op.source_planar
-    op = Reshape(planar, layout == NCHW)
-    if data.tensor.hwc == hwc and (op.source_planar == op.result_planar or _has_one_order(hwc)):
-        return data.read_as(layout)
-    return builder.move(name, op, data, hwc).read_as(layout)
+from ..builder import Builder, Stored, reshape
+from ..ir.layers import Gather
+from ..ir.op_graph import NCHW, NHWC, Value, as_hwc
 
 
 def permute(
