@@ -10,7 +10,6 @@ from onnx import helper
 import tvm_cudnn_int8 as ci8
 from support.models import images, onnx_model, run_onnxruntime, small_resnet
 from support.running import operands_of
-from tvm_cudnn_int8._runtime.native import saved_report
 from tvm_cudnn_int8._reasons import Cause
 from tvm_cudnn_int8._runtime.native import saved_report
 
