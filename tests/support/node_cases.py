@@ -1,6 +1,7 @@
 """ONNX's own node tests, from the installed package, as models that we can compile."""
 
 import functools
+import re
 import warnings
 from typing import NamedTuple
 
@@ -78,7 +79,8 @@ def side_by_side(cases, most=40):
     by_opset = {}
     for name, case in cases.items():
         opsets = tuple((entry.domain, entry.version) for entry in case.model.opset_import)
-        by_opset.setdefault(opsets, []).append(onnx.compose.add_prefix(case.model, f"{name}:"))
+        prefix = re.sub(r"\W", "_", name) + "__"
+        by_opset.setdefault(opsets, []).append(onnx.compose.add_prefix(case.model, prefix))
     for models in by_opset.values():
         for start in range(0, len(models), most):
             whole, *others = models[start : start + most]
