@@ -51,6 +51,7 @@ REFUSED = {
 # One for each way in which TVM's own importer is wrong.
 SAMPLE = [
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "attention_4d_causal_nonpad_negative_offset_structural_empty",
     "bitshift_right_int32_shift_ge_width",
     "constant_pad_negative_pads/constants",
     "dropout_default_mask",
@@ -67,6 +68,7 @@ SAMPLE = [
     "mvn_zero_variance",
     "qlinearmatmul_3D_uint8_float16/constants",
     "reduce_max_empty_set/constants",
+    "reshape_allowzero_reordered/constants",
     "rotary_embedding/constants",
     "spacetodepth_crd_mode_example",
     "upsample_nearest/constants",

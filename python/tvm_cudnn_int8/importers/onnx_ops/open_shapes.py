@@ -36,6 +36,8 @@ _BROADCASTING = {
 
 def _reshape(inputs: Inputs, attrs: Attributes, read: Reader) -> relax.Expr | None:
     before, target = sizes_of(inputs[0]), None if inputs[1] is None else read(inputs[1])
+    if target and attrs.get("allowzero") and any(are_same(size, 0) for size in target):
+        return relax.op.zeros(target, dtype_of(inputs[0]))  # TVM's reshape would divide by 0
     if target is None or not any(map(is_open, before + target)):
         return None
     if not attrs.get("allowzero"):

@@ -87,13 +87,23 @@ def _of_floats(reduce: Reduction) -> Reduction:
     return widened
 
 
-def _extreme(reduce: Reduction) -> Reduction:
-    def also_of_booleans(data: relax.Expr, axes: list[int], keep: bool) -> relax.Expr:
-        if dtype_of(data) != "bool":
-            return reduce(data, axes, keep)
-        return cast(reduce(cast(data, "uint8"), axes, keep), "bool")
+def _is_pooling(data: relax.Expr, axes: list[int]) -> bool:
+    """Whether the axes are an image's, which the engine reduces by itself."""
+    rank = data.ty.ndim
+    return rank > 2 and sorted(axes) in (list(range(2, rank)), list(range(1, rank - 1)))
 
-    return also_of_booleans
+
+def _extreme(reduce: Reduction, infinity: float) -> Reduction:
+    def of_any_type(data: relax.Expr, axes: list[int], keep: bool) -> relax.Expr:
+        if dtype_of(data) == "bool":
+            return cast(reduce(cast(data, "uint8"), axes, keep), "bool")
+        if not is_float(data) or _is_pooling(data, axes):
+            return reduce(data, axes, keep)
+        # TVM starts from the furthest finite number, and so never gives this infinity.
+        has_other = _max(cast(op.not_equal(data, like(data, infinity)), "uint8"), axes, keep)
+        return op.where(cast(has_other, "bool"), reduce(data, axes, keep), like(data, infinity))
+
+    return of_any_type
 
 
 def _reduced_axes(inputs: Inputs, attrs: Attributes) -> list[int]:
@@ -113,8 +123,8 @@ def _reduce(reduce: Reduction, inputs: Inputs, attrs: Attributes) -> relax.Expr:
 
 def _reduce_mean(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     convert = functools.partial(_reduce, _mean)
-    # The engine takes the mean of an image, and sums in float32 by itself.
-    is_pooling = inputs[0].ty.ndim == 4 and sorted(_reduced_axes(inputs, attrs)) in ([1, 2], [2, 3])
+    # Rank 3 may be a sequence's features, which TVM would sum in 16 bits.
+    is_pooling = inputs[0].ty.ndim > 3 and _is_pooling(inputs[0], _reduced_axes(inputs, attrs))
     return (convert if is_pooling else in_float32(convert))(inputs, attrs)
 
 
@@ -193,8 +203,8 @@ CONVERTERS: dict[str, Converter] = {
     "Gemm": _gemm,
     "LogSoftmax": in_float32(_log_softmax),
     "MatMul": lambda inputs, _: _matmul(*inputs[:2]),
-    "ReduceMax": functools.partial(_reduce, _extreme(_max)),
+    "ReduceMax": functools.partial(_reduce, _extreme(_max, -math.inf)),
     "ReduceMean": _reduce_mean,
-    "ReduceMin": functools.partial(_reduce, _extreme(_min)),
+    "ReduceMin": functools.partial(_reduce, _extreme(_min, math.inf)),
     "Softmax": _softmax,
 }
