@@ -3,6 +3,7 @@
 #include <cctype>
 #include <cmath>
 
+#include "program/view.h"
 #include "support/error.h"
 
 namespace ci8 {
@@ -22,6 +23,24 @@ std::string TypeOf(const Tensor& tensor) {
 std::string TypeOf(const Axis& axis) {
   return Concat("Axis<", axis.size, ", ", axis.stride, ", ", axis.dilation, ", ", axis.pad_before,
                 ", ", axis.pad_after, ">");
+}
+
+std::string TypeOf(const Region& region, const View& view, size_t index) {
+  Tensor tensor = region.tensors[view.tensor];
+  // Such a constant lies as an arena tensor does, so it can be read in vectors.
+  if (tensor.storage == Storage::kConstant && tensor.channels % kChannelAlignment == 0) {
+    tensor.storage = Storage::kArena;
+  }
+  std::string type = Concat("View<", index, ", ", TypeOf(tensor), ", ", tensor.batched, ", ",
+                            view.pixel, ", ", view.channel);
+  for (size_t axis = 0; axis < view.axes.size(); ++axis) {
+    type += Concat(", ViewAxis<", RunLength(region, view, axis));
+    for (const auto& [size, pixel, channel, table] : view.axes[axis]) {
+      type += Concat(", Mode<", size, ", ", pixel, ", ", channel, ", ", table, ">");
+    }
+    type += ">";
+  }
+  return type + ">";
 }
 
 const char* BoundOf(float at) {
@@ -125,6 +144,19 @@ SourceBuilder& SourceBuilder::DefineLayer(const Region& region, const Layer& lay
       .Define(layer.window)
       .Define("kHasZeroPoint", layer.zero_point != 0)
       .Define("Epilogue", {region, layer.epilogue, input.dtype, output, 0, staged_step});
+}
+
+SourceBuilder& SourceBuilder::DefineViews(const Region& region, const Layer& layer) {
+  Append("}\n#include \"view.cuh\"\nnamespace ci8 {");
+  std::string names;
+  for (size_t i = 0; i < layer.views.size(); ++i) {
+    Append(Concat("using View", i, " = ", TypeOf(region, layer.views[i], i), ";"));
+    names += Concat(i ? ", View" : "View", i);
+  }
+  if (layer.result.tensor >= 0) {
+    Append(Concat("using ResultView = ", TypeOf(region, layer.result, kMaxViews), ";"));
+  }
+  return Append(Concat("using Views = ViewList<", names, ">;"));
 }
 
 SourceBuilder& SourceBuilder::Append(const std::string& code) {

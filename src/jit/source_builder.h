@@ -34,6 +34,9 @@ class SourceBuilder {
   // Input, Output, the window and Epilogue, for one layer.
   SourceBuilder& DefineLayer(const Region& region, const Layer& layer, int staged_step = -1);
 
+  // View0, View1 and so on; Views, a ViewList of them; and ResultView, if the layer has one.
+  SourceBuilder& DefineViews(const Region& region, const Layer& layer);
+
   SourceBuilder& Append(const std::string& code);
 
   // The whole source, with the kernel of `file`.cu under the name `file`.

@@ -12,9 +12,10 @@
 
 namespace ci8 {
 
-constexpr uint32_t kFormatVersion = 2;
+constexpr uint32_t kFormatVersion = 3;
 constexpr int kChannelAlignment = 16;
 constexpr size_t kMaxLayerSteps = 24;
+constexpr size_t kMaxViews = 8, kMaxBiases = 3, kMaxModes = 16;
 constexpr int kMaxTableSize = 256;
 // Kernels count pixels (batch x height x width) in 32 bits, with room for a ragged last tile.
 constexpr int64_t kMaxPixels = 2'000'000'000;
@@ -107,6 +108,34 @@ struct Window {
   bool padded() const { return y.padded() || x.padded(); }
 };
 
+// One digit of an index. It moves a place by its strides, or by an entry of its view's tables.
+struct Mode {
+  int size = 1, pixel = 0, channel = 0;
+  int table = -1;  // its first entry
+};
+
+// A tensor, read as an array with other axes. An element is (stored - zero_point) * scale.
+struct View {
+  int tensor = -1, pixel = 0, channel = 0, zero_point = 0;
+  float scale = 1;
+  std::vector<std::vector<Mode>> axes;  // the last mode of each is the fastest
+  Constant tables;                      // int32 pairs of pixel and channel; pixel -1 is outside
+
+  int64_t size(int axis) const {
+    int64_t count = 1;
+    for (const Mode& mode : axes[axis]) count *= mode.size;
+    return count;
+  }
+};
+
+enum class Reduction { kSum, kSumSquares, kMax, kMin, kArgMax, kArgMin };
+inline constexpr const char* kReductionNames[] = {"sum", "sum_squares", "max",
+                                                  "min", "argmax",      "argmin"};
+
+inline bool FindsIndex(Reduction kind) {
+  return kind == Reduction::kArgMax || kind == Reduction::kArgMin;
+}
+
 struct Layer {
   using Op = LayerOp;
 
@@ -134,9 +163,17 @@ struct Layer {
   // A gather may read each pixel of its input as this many, which lie one after another in its
   // channels.
   int phase_rows = 1, phase_columns = 1;
-  double fill = 0;  // a gather's value at index -1
+  double fill = 0;  // the value of a gather or a rearrangement outside its input
 
-  float scale = 1;  // of a softmax's input
+  float scale = 1;  // of a softmax's or a norm's input, or of attention's scores
+
+  std::vector<View> views;  // if there are any, the first is of `input`
+  View result;              // where attention puts its results in `output`
+  Reduction reduction = Reduction::kSum;
+
+  // A norm's, beside `groups`.
+  bool over_pixels = false, centered = false;
+  float epsilon = 0;
 };
 
 // A tensor that the caller passes, with its shape after any batch axis as the model has it.
@@ -180,10 +217,11 @@ inline int GroupDepth(const Layer& conv, const Tensor& input) {
   return conv.groups == 1 ? input.padded_channels() : input.channels / conv.groups;
 }
 
-// The tensors that a layer reads: its input, any given weights, and those of its steps.
+// The tensors that a layer reads: its input, any given weights, and those of its views and steps.
 inline std::vector<int> ReadsOf(const Layer& layer) {
   std::vector<int> reads{layer.input};
   if (layer.given_weights >= 0) reads.push_back(layer.given_weights);
+  for (size_t i = 1; i < layer.views.size(); ++i) reads.push_back(layer.views[i].tensor);
   for (const Step& step : layer.epilogue) {
     if (step.tensor >= 0) reads.push_back(step.tensor);
   }

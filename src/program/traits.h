@@ -83,11 +83,27 @@ enum class LayerOp {
   kGather,
   kInterpolate,
   kSoftmax,
+  kRearrange,
+  kEmbedding,
+  kReduce,
+  kNormalize,
+  kProduct,
+  kAttention,
 };
 
 struct LayerTraits {
   // The ops of a family share a baseline tactic.
-  enum Family { kConvolution, kPooling, kSoftmax, kPerElement };
+  enum Family {
+    kConvolution,
+    kPooling,
+    kSoftmax,
+    kPerElement,
+    kCopy,
+    kReduction,
+    kNorm,
+    kProduct,
+    kAttention
+  };
   // The field of the layer that gives the value outside its input.
   enum Outside { kZeroPoint, kFill };
 
@@ -110,6 +126,12 @@ constexpr LayerTraits TraitsOf(LayerOp op) {
     case O::kGather:      return {"gather",       T::kPerElement,  T::kFill};
     case O::kInterpolate: return {"interpolate",  T::kPerElement,  T::kZeroPoint};
     case O::kSoftmax:     return {"softmax",      T::kSoftmax,     T::kZeroPoint};
+    case O::kRearrange:   return {"rearrange",    T::kCopy,        T::kFill};
+    case O::kEmbedding:   return {"embedding",    T::kCopy,        T::kZeroPoint};
+    case O::kReduce:      return {"reduce",       T::kReduction,   T::kZeroPoint};
+    case O::kNormalize:   return {"normalize",    T::kNorm,        T::kZeroPoint};
+    case O::kProduct:     return {"product",      T::kProduct,     T::kZeroPoint};
+    case O::kAttention:   return {"attention",    T::kAttention,   T::kZeroPoint};
   }
   // clang-format on
   return {};

@@ -9,11 +9,6 @@ namespace {
 
 using Op = Layer::Op;
 
-bool Holds(const Tensor& tensor, int zero_point) {
-  if (tensor.dtype == DType::kInt8) return zero_point <= 127;
-  return tensor.dtype == DType::kUInt8 ? zero_point >= 0 : zero_point == 0;
-}
-
 void ValidateConvAxis(const Axis& axis, int input, int output) {
   const int64_t slack = int64_t{input} + axis.pad_before + axis.pad_after - axis.extent();
   Require(slack >= 0 && output == slack / axis.stride + 1, "a convolution has a wrong output size");
@@ -72,6 +67,13 @@ void ValidateIndices(const Region& region, Constant table, int lowest, int64_t i
           "an index misses the input");
 }
 
+void ValidateFill(const Tensor& input, const Layer& layer) {
+  const double most = IsFloat(input.dtype) ? std::numeric_limits<float>::max() : INT32_MAX;
+  Require(std::abs(layer.fill) <= most &&
+              (SizeOf(input.dtype) > 1 || (layer.fill >= -128 && Holds(input, layer.fill))),
+          "a fill is outside its type");
+}
+
 void ValidateResampling(const Region& region, const Layer& layer) {
   const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
   const int lowest = layer.op == Op::kGather ? -1 : 0;
@@ -86,15 +88,13 @@ void ValidateResampling(const Region& region, const Layer& layer) {
   Require(layer.op == Op::kGather || (layer.row_fractions.size == layer.rows.size &&
                                       layer.column_fractions.size == layer.columns.size),
           "fractions have a wrong size");
-  const double most = IsFloat(input.dtype) ? std::numeric_limits<float>::max() : INT32_MAX;
-  Require(std::abs(layer.fill) <= most &&
-              (SizeOf(input.dtype) > 1 || (layer.fill >= -128 && Holds(input, layer.fill))),
-          "a fill is outside its type");
+  ValidateFill(input, layer);
 }
 
 void ValidateOp(const Region& region, const Layer& layer) {
   const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
-  Require(input.batched && output.batched, "a layer lacks the batch axis");
+  Require((input.batched || !layer.views.empty()) && output.batched,
+          "a layer lacks the batch axis");
   Require(Holds(input, layer.zero_point), "a zero point is outside its type");
   switch (layer.op) {
     case Op::kConv:
@@ -115,6 +115,21 @@ void ValidateOp(const Region& region, const Layer& layer) {
     case Op::kGather:
     case Op::kInterpolate:
       return ValidateResampling(region, layer);
+    case Op::kRearrange:
+      ValidateFill(input, layer);
+      return ValidateRearrange(region, layer);
+    case Op::kEmbedding:
+      return ValidateEmbedding(region, layer);
+    case Op::kReduce:
+      return ValidateReduce(region, layer);
+    case Op::kNormalize:
+      return Require(
+          input.SameShape(output) && input.channels % layer.groups == 0 && layer.epsilon >= 0,
+          "a norm does not fit its input");
+    case Op::kProduct:
+      return ValidateProduct(region, layer);
+    case Op::kAttention:
+      return ValidateAttention(region, layer);
   }
 }
 

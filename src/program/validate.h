@@ -15,6 +15,17 @@ inline void Require(bool holds, const char* why) {
   if (!holds) throw Damaged(why);
 }
 
+inline bool Holds(const Tensor& tensor, int zero_point) {
+  if (tensor.dtype == DType::kInt8) return zero_point <= 127;
+  return tensor.dtype == DType::kUInt8 ? zero_point >= 0 : zero_point == 0;
+}
+
+void ValidateRearrange(const Region& region, const Layer& layer);
+void ValidateEmbedding(const Region& region, const Layer& layer);
+void ValidateReduce(const Region& region, const Layer& layer);
+void ValidateProduct(const Region& region, const Layer& layer);
+void ValidateAttention(const Region& region, const Layer& layer);
+
 // Throws unless every executor can run the region without leaving its buffers.
 void Validate(const Region& region);
 

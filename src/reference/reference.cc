@@ -6,6 +6,7 @@
 
 #include "program/arena.h"
 #include "reference/image.h"
+#include "reference/views.h"
 
 namespace ci8 {
 namespace reference {
@@ -105,30 +106,45 @@ Values Softmax(const Layer& layer, const Image& image, int64_t pixel) {
   return values;
 }
 
-Values Compute(const Layer& layer, const Image& image, int64_t pixel) {
-  switch (layer.op) {
-    case Layer::Op::kMaxPool:
-    case Layer::Op::kAveragePool:
-      return Pool(layer, image, pixel);
-    case Layer::Op::kReshape:
-      return Reshape(layer, image, pixel);
-    case Layer::Op::kGather:
-      return Gather(layer, image, pixel);
-    case Layer::Op::kInterpolate:
-      return Interpolate(layer, image, pixel);
-    case Layer::Op::kSoftmax:
-      return Softmax(layer, image, pixel);
-    case Layer::Op::kPointwise:
-    case Layer::Op::kConv:  // never here: it is computed a whole layer at a time
-      break;
-  }
+Values Copy(const Layer& layer, const Image& image, int64_t pixel) {
   return image.Load(layer.input, pixel);
 }
 
 void RunLayer(const Layer& layer, const Image& image) {
-  if (layer.op == Layer::Op::kConv) return RunConv(layer, image);
-  for (int64_t pixel = 0; pixel < image.tensor(layer.output).pixels(); ++pixel) {
-    image.Finish(layer, pixel, Compute(layer, image, pixel));
+  using Op = Layer::Op;
+  auto by_pixel = [&](auto compute) {
+    for (int64_t pixel = 0; pixel < image.tensor(layer.output).pixels(); ++pixel) {
+      image.Finish(layer, pixel, compute(layer, image, pixel));
+    }
+  };
+  switch (layer.op) {
+    case Op::kConv:
+      return RunConv(layer, image);
+    case Op::kMaxPool:
+    case Op::kAveragePool:
+      return by_pixel(Pool);
+    case Op::kPointwise:
+      return by_pixel(Copy);
+    case Op::kReshape:
+      return by_pixel(Reshape);
+    case Op::kGather:
+      return by_pixel(Gather);
+    case Op::kInterpolate:
+      return by_pixel(Interpolate);
+    case Op::kSoftmax:
+      return by_pixel(Softmax);
+    case Op::kRearrange:
+      return RunRearrange(layer, image);
+    case Op::kEmbedding:
+      return RunEmbedding(layer, image);
+    case Op::kReduce:
+      return RunReduce(layer, image);
+    case Op::kNormalize:
+      return RunNormalize(layer, image);
+    case Op::kProduct:
+      return RunProduct(layer, image);
+    case Op::kAttention:
+      return RunAttention(layer, image);
   }
 }
 

@@ -22,6 +22,12 @@ bool IsQuickToRun(const ci8::Region& region) {
     const ci8::Tensor& output = region.tensors[layer.output];
     const double per_pixel = 1.0 * layer.window.taps() * output.channels + layer.weights.size;
     work += output.pixels() * per_pixel;
+    for (const ci8::View& view : layer.views) {
+      // A product or an attention reads each view again for each row of another.
+      double elements = view.axes.size() == 3 ? layer.views[0].size(1) : 1;
+      for (size_t axis = 0; axis < view.axes.size(); ++axis) elements *= view.size(axis);
+      work += elements;
+    }
   }
   return work < 4e6;
 }

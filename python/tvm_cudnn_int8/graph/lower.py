@@ -9,6 +9,7 @@ from .ir.layers import Pointwise, Port
 from .ir.op_graph import NCHW, Value
 from .ir.tensors import Tensor
 from .partition.regions import Region
+from .patterns import PATTERNS
 
 
 def _port(value: Value) -> Port:
@@ -33,7 +34,8 @@ def lower_region(region: Region) -> Builder:
         builder.graph.inputs.append(_weights_port(value))
         builder.given_weights[value] = builder.graph.inputs[-1].tensor
     for node in region.nodes:
-        builder.store(node.output, node.op.lower(node, builder))
+        recognized = next(filter(None, (pattern(node, builder) for pattern in PATTERNS)), None)
+        builder.store(node.output, recognized or node.op.lower(node, builder))
     for value in region.outputs:
         assert value.producer
         stored, port = builder.read(value, value.layout), _port(value)

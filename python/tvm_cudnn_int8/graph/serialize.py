@@ -18,6 +18,7 @@ import numpy as np
 
 from .ir.layers import (
     CHANNEL_ALIGNMENT,
+    Attention,
     Conv,
     Gather,
     GivenWeights,
@@ -26,11 +27,13 @@ from .ir.layers import (
     LayerGraph,
     LayerOp,
     Port,
+    ViewOp,
 )
 from .ir.steps import AddTensor, Affine, IntegerAffine, IntegerLookup, Step
 from .ir.tensors import Tensor
+from .ir.views import View
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _PREAMBLE = struct.Struct("<4sIII")
 _ALIGNMENT = 256
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -121,7 +124,30 @@ class _RegionWriter:
             fields["corrections"] = self.array(corrections, "int32")
         return fields
 
-    def op(self, op: LayerOp) -> Json:
+    def view(self, view: View, tensor: Tensor | None = None) -> Json:
+        entries = [np.empty((0, 2))]
+        axes: list[list[Json]] = [[] for _ in view.axes]
+        for saved, modes in zip(axes, view.axes, strict=True):
+            for mode in modes:
+                if np.ndim(mode.pixel):
+                    saved.append({"size": mode.size, "table": sum(map(len, entries))})
+                    entries.append(np.stack([mode.pixel, mode.channel], 1))
+                else:
+                    saved.append(vars(mode))
+        return {
+            **vars(view),
+            "tensor": self.index(tensor or view.tensor),
+            "scale": float(_float32(view.scale)),
+            "axes": axes,
+            "tables": self.array(np.concatenate(entries), "int32"),
+        }
+
+    def op(self, op: LayerOp, output: Tensor) -> Json:
+        if isinstance(op, ViewOp):
+            fields = {**vars(op), "views": list(map(self.view, op.views))}
+            if isinstance(op, Attention):  # fusing may have given the layer another output
+                fields["result"] = self.view(op.result, output)
+            return fields
         if isinstance(op, Conv):
             return self.conv(op)
         if not isinstance(op, Gather | Interpolate):
@@ -148,7 +174,7 @@ class _RegionWriter:
             "input": self.index(layer.input),
             "output": self.index(layer.output),
             "epilogue": [self.step(step, layer.output.channels) for step in layer.epilogue],
-            **self.op(layer.op),
+            **self.op(layer.op, layer.output),
         }
 
     def tensor(self, tensor: Tensor) -> Json:

@@ -15,6 +15,15 @@ struct StepParams {
   float first, second;  // an integer step's hold the bits of integers
 };
 
+// What view.cuh reads. The last is that of a layer's result.
+constexpr int kMaxKernelViews = 9;
+
+struct ViewParams {
+  const void* data;
+  const int* tables;
+  float zero_point, scale;
+};
+
 struct KernelParams {
   const void* input;
   void* output;
@@ -26,10 +35,12 @@ struct KernelParams {
   int batch;
   int zero_point;
   unsigned fill;  // what lies outside the input, repeated to four bytes
-  float scale;    // a softmax's
+  float scale;    // as in Layer
   // Work from the last pixel to the first, to start on what the layer before left in L2.
   int backwards;
+  float epsilon;  // a norm's
   StepParams steps[kMaxKernelSteps];
+  ViewParams views[kMaxKernelViews];
 };
 
 struct alignas(64) TensorMap {

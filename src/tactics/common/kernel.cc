@@ -9,7 +9,8 @@
 namespace ci8 {
 namespace {
 
-static_assert(kMaxTableSize <= kMaxTableBytes && kMaxLayerSteps <= kMaxKernelSteps);
+static_assert(kMaxTableSize <= kMaxTableBytes && kMaxLayerSteps <= kMaxKernelSteps &&
+              kMaxViews < kMaxKernelViews);
 
 // A kernel that starts early fills the multiprocessors that fall free first. If more than their
 // share of persistent blocks fitted there, others would stay idle for the whole layer.
@@ -92,6 +93,13 @@ void SetOp(KernelParams& params, const Region& region, const Layer& layer, const
       FillWord(region.tensors[layer.input].dtype,
                TraitsOf(layer.op).outside == LayerTraits::kFill ? layer.fill : layer.zero_point);
   params.scale = layer.scale;
+  params.epsilon = layer.epsilon;
+  auto of = [&](const View& view) -> ViewParams {
+    return {cuda::Pointer(memory.tensors[view.tensor]), memory.Data<int>(view.tables),
+            static_cast<float>(view.zero_point), view.scale};
+  };
+  std::transform(layer.views.begin(), layer.views.end(), params.views, of);
+  if (layer.result.tensor >= 0) params.views[kMaxViews] = of(layer.result);
 }
 
 int SetSteps(KernelParams& params, int index, const std::vector<Step>& steps,

@@ -11,6 +11,11 @@ const Tactic& FmaTactic();
 const Tactic& MmaTactic();
 const Tactic& PointwiseTactic();
 const Tactic& PoolTactic();
+const Tactic& AttentionTactic();
+const Tactic& NormalizeTactic();
+const Tactic& ProductTactic();
+const Tactic& RearrangeTactic();
+const Tactic& ReduceTactic();
 const Tactic& SoftmaxTactic();
 const Tactic& SplitKTactic();
 const Tactic& StemTactic();
@@ -18,9 +23,10 @@ const Tactic& WgmmaTactic();
 
 const std::vector<const Tactic*>& AllTactics() {
   static const auto* tactics = new std::vector<const Tactic*>{
-      &CudnnTactic(), &WgmmaTactic(),     &MmaTactic(),      &SplitKTactic(),
-      &StemTactic(),  &DepthwiseTactic(), &FmaTactic(),      &DirectTactic(),
-      &PoolTactic(),  &SoftmaxTactic(),   &PointwiseTactic()};
+      &CudnnTactic(),     &WgmmaTactic(),     &MmaTactic(),       &SplitKTactic(),
+      &StemTactic(),      &DepthwiseTactic(), &FmaTactic(),       &DirectTactic(),
+      &PoolTactic(),      &SoftmaxTactic(),   &PointwiseTactic(), &AttentionTactic(),
+      &NormalizeTactic(), &ProductTactic(),   &RearrangeTactic(), &ReduceTactic()};
   return *tactics;
 }
 
@@ -41,6 +47,16 @@ const Tactic& BaselineTactic(const Layer& layer) {
       return PoolTactic();
     case LayerTraits::kSoftmax:
       return SoftmaxTactic();
+    case LayerTraits::kCopy:
+      return RearrangeTactic();
+    case LayerTraits::kReduction:
+      return ReduceTactic();
+    case LayerTraits::kNorm:
+      return NormalizeTactic();
+    case LayerTraits::kProduct:
+      return ProductTactic();
+    case LayerTraits::kAttention:
+      return AttentionTactic();
     case LayerTraits::kPerElement:
       break;
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "program/view.h"
 #include "support/error.h"
 
 namespace ci8 {
@@ -43,7 +44,25 @@ std::string Describe(const Region& region, const Step& step) {
   return step.name();
 }
 
-std::string DescribeOp(const Layer& layer) {
+std::string Describe(const Region& region, const View& view) {
+  std::string text =
+      Concat(Describe(region.tensors[view.tensor]), view.zero_point ? " shifted" : "");
+  for (size_t axis = 0; axis < view.axes.size(); ++axis) {
+    text += Concat(" by ", RunLength(region, view, axis));
+    for (const auto& [size, pixel, channel, table] : view.axes[axis]) {
+      text += table < 0 ? Concat(" ", size, ":", pixel, ",", channel) : Concat(" ", size, ":table");
+    }
+  }
+  return text;
+}
+
+std::string DescribeViews(const Region& region, const Layer& layer) {
+  std::string text;
+  for (const View& view : layer.views) text += " (" + Describe(region, view) + ")";
+  return text;
+}
+
+std::string DescribeOp(const Region& region, const Layer& layer) {
   const std::string name = TraitsOf(layer.op).name;
   switch (layer.op) {
     case Layer::Op::kConv:
@@ -57,6 +76,18 @@ std::string DescribeOp(const Layer& layer) {
                     layer.result_planar ? "chw" : "hwc");
     case Layer::Op::kGather:
       return Concat(name, " ", layer.phase_rows, "x", layer.phase_columns);
+    case Layer::Op::kRearrange:
+    case Layer::Op::kEmbedding:
+    case Layer::Op::kProduct:
+      return name + DescribeViews(region, layer);
+    case Layer::Op::kReduce:
+      return Concat(name, " ", kReductionNames[static_cast<int>(layer.reduction)],
+                    DescribeViews(region, layer));
+    case Layer::Op::kNormalize:
+      return Concat(name, " groups ", layer.groups, layer.over_pixels ? " over pixels" : "",
+                    layer.centered ? " centered" : "");
+    case Layer::Op::kAttention:
+      return Concat(name, DescribeViews(region, layer), " to ", Describe(region, layer.result));
     case Layer::Op::kPointwise:
     case Layer::Op::kInterpolate:
     case Layer::Op::kSoftmax:
@@ -95,7 +126,7 @@ std::vector<int> Task::Reads() const {
 std::string Task::Signature() const {
   std::string text = Describe(input());
   for (int i = 0; i < span.count; ++i) {
-    text += " -> " + DescribeOp(layer(i));
+    text += " -> " + DescribeOp(*region, layer(i));
     for (const Step& step : layer(i).epilogue) text += "; " + Describe(*region, step);
     text += " -> " + Describe(region->tensors[layer(i).output]);
   }
@@ -118,6 +149,11 @@ double Task::Bytes() const {
 double Task::Operations() const {
   double operations = 0;
   for (int i = 0; i < span.count; ++i) {
+    const std::vector<View>& views = layer(i).views;
+    if (layer(i).op == Layer::Op::kProduct || layer(i).op == Layer::Op::kAttention) {
+      const int64_t depth = views[0].size(2) + (views.size() > 2 ? views[2].size(2) : 0);
+      operations += 2.0 * batch * views[0].size(0) * views[0].size(1) * views[1].size(1) * depth;
+    }
     if (layer(i).op != Layer::Op::kConv) continue;
     const Tensor& result = region->tensors[layer(i).output];
     operations += 2.0 * batch * result.pixels() * result.channels * layer(i).window.taps() *

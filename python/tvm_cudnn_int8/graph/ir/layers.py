@@ -6,12 +6,13 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import get_args
+from typing import Literal, get_args
 
 import numpy as np
 
 from .steps import Step, TensorStep, require_kinds
 from .tensors import Tensor
+from .views import View
 
 BYTE_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
 INTEGER_RANGES = {**BYTE_RANGES, "int32": (-(2**31), 2**31 - 1)}
@@ -128,6 +129,60 @@ class Split:
     first: int
 
 
+@dataclass(frozen=True)
+class Normalize:
+    """Divides (input - zero_point) * scale, less its mean if centered, by its root mean square.
+
+    Means are over each of `groups` runs of channels, in one pixel or over all of them.
+    """
+
+    groups: int
+    over_pixels: bool
+    centered: bool
+    epsilon: float
+    scale: float = 1.0
+    zero_point: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class ViewOp:
+    """Reads its tensors through views. The layer's input is the first one's."""
+
+    views: tuple[View, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrange(ViewOp):
+    """The stored element of the first view that is inside, or `fill`. Each is flat, as HWC."""
+
+    fill: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding(ViewOp):
+    """The stored rows of a table [rows, channels] that indices [pixels] pick."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(ViewOp):
+    """Over the last axis of one view [outputs, reduced]."""
+
+    kind: Literal["sum", "sum_squares", "max", "min", "argmax", "argmin"]
+
+
+@dataclass(frozen=True, eq=False)
+class Product(ViewOp):
+    """Of [groups, rows, depth] and [groups, columns, depth], less their zero points, unscaled."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(ViewOp):
+    """softmax(scale * query . key + biases) . value. `result` places it in the layer's output."""
+
+    result: View
+    scale: float
+
+
 LayerOp = (
     Conv
     | MaxPool
@@ -137,6 +192,12 @@ LayerOp = (
     | Gather
     | Interpolate
     | Softmax
+    | Normalize
+    | Rearrange
+    | Embedding
+    | Reduce
+    | Product
+    | Attention
     | Join
     | Split
 )
@@ -147,7 +208,7 @@ class Yields(Enum):
 
     INPUT_VALUES = auto()  # so they keep to the range of the input's type
     SUMS = auto()  # any int32
-    FRACTIONS = auto()
+    FRACTIONS = auto()  # or anything else
 
 
 YIELDS: dict[type, Yields] = {
@@ -159,6 +220,12 @@ YIELDS: dict[type, Yields] = {
     Gather: Yields.INPUT_VALUES,
     Interpolate: Yields.FRACTIONS,
     Softmax: Yields.FRACTIONS,
+    Normalize: Yields.FRACTIONS,
+    Rearrange: Yields.INPUT_VALUES,
+    Embedding: Yields.FRACTIONS,
+    Reduce: Yields.FRACTIONS,
+    Product: Yields.SUMS,
+    Attention: Yields.FRACTIONS,
     Join: Yields.INPUT_VALUES,
     Split: Yields.INPUT_VALUES,
 }
@@ -175,6 +242,8 @@ class Layer:
 
     def sources(self) -> list[Tensor]:
         """What the op reads, weights aside."""
+        if isinstance(self.op, ViewOp):
+            return [view.tensor for view in self.op.views]
         return [self.input, *(self.op.rest if isinstance(self.op, Join) else ())]
 
     def reads(self) -> list[Tensor]:
@@ -185,6 +254,10 @@ class Layer:
         self.input, *rest = (substitutes.get(tensor, tensor) for tensor in self.sources())
         if isinstance(self.op, Join):
             self.op = Join(tuple(rest))
+        elif isinstance(self.op, ViewOp):
+            pairs = zip(self.op.views, (self.input, *rest), strict=True)
+            views = tuple(dataclasses.replace(view, tensor=tensor) for view, tensor in pairs)
+            self.op = dataclasses.replace(self.op, views=views)
         self.epilogue = [
             dataclasses.replace(step, tensor=substitutes.get(step.tensor, step.tensor))
             if isinstance(step, TensorStep)

@@ -1,0 +1,61 @@
+#include "program/read.h"
+
+namespace ci8::saved {
+
+Step ReadStep(const Json& json, const Region& region) {
+  using Kind = Step::Kind;
+  Step step;
+  step.kind = KindNamed<Kind>(json.at("kind"));
+  switch (step.kind) {
+    case Kind::kAffine:
+      step.bias = Finite(json.at("bias"));
+      [[fallthrough]];
+    case Kind::kLeakyRelu:
+      step.scale = Finite(json.at("scale"));
+      break;
+    case Kind::kChannelAffine:
+    case Kind::kIntegerAffine:
+      step.scales = ReadRange(json.at("scales"), region.constants_size);
+      step.biases = ReadRange(json.at("biases"), region.constants_size);
+      break;
+    case Kind::kAddTensor:
+    case Kind::kIntegerAddTensor:
+      step.scale = step.is_integer() ? Int32(json.at("scale")) : double{Finite(json.at("scale"))};
+      [[fallthrough]];
+    case Kind::kMultiplyTensor:
+      step.tensor = TensorIndex(json.at("tensor"), region);
+      [[fallthrough]];
+    case Kind::kMultiplySaved:
+      step.zero_point = ZeroPoint(json);
+      break;
+    case Kind::kClamp:
+      step.low = json.at("low").is_null() ? -INFINITY : Finite(json.at("low"));
+      step.high = json.at("high").is_null() ? INFINITY : Finite(json.at("high"));
+      break;
+    case Kind::kIntegerLookup:
+      step.table = ReadRange(json.at("table"), region.constants_size);
+      step.signed_table = json.at("signed").get<bool>();
+      [[fallthrough]];
+    case Kind::kRound:
+      step.low = Integer(json.at("low"), -kMaxWindow, kMaxWindow);
+      step.high = Integer(json.at("high"), -kMaxWindow, kMaxWindow);
+      break;
+    case Kind::kIntegerClamp:
+      step.low = Int32(json.at("low"));
+      step.high = Int32(json.at("high"));
+      break;
+    case Kind::kIntegerShift:
+      step.bits = Integer(json.at("bits"), 0, 31);
+      break;
+    case Kind::kSigmoid:
+    case Kind::kTanh:
+    case Kind::kRoundAway:
+    case Kind::kTruncate:
+    case Kind::kRoundFloat16:
+    case Kind::kSave:
+      break;
+  }
+  return step;
+}
+
+}  // namespace ci8::saved
