@@ -51,6 +51,7 @@ REFUSED = {
 # One for each way in which TVM's own importer is wrong.
 SAMPLE = [
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "attention_4d_causal_fp16",
     "attention_4d_causal_nonpad_negative_offset_structural_empty",
     "bitshift_right_int32_shift_ge_width",
     "constant_pad_negative_pads/constants",

@@ -78,8 +78,11 @@ def expand_function_bodies(
 ) -> None:
     opset = standard_opset(model)
 
+    stepwise: set[str] = set()
+
     def schema_of(node: onnx.NodeProto) -> Schema | None:
-        return None if has_converter(node) else _schema_with_body(node, opset)
+        is_kept = has_converter(node) and stepwise.isdisjoint(node.output)
+        return None if is_kept else _schema_with_body(node, opset)
 
     while any(map(schema_of, model.graph.node)):
         types, nodes = _types(model), []
@@ -88,7 +91,13 @@ def expand_function_bodies(
                 nodes.append(node)
                 continue
             try:
-                nodes += _inlined(node, _body(schema, node, opset, types), schema)
+                body = list(_inlined(node, _body(schema, node, opset, types), schema))
             except (ValueError, RuntimeError) as error:
                 raise refusal(node, cause_of(error)) from error
+            nodes += body
+            stepwise.difference_update(node.output)
+            first = types.get("".join(node.input[:1]), onnx.TypeProto())
+            if first.tensor_type.elem_type == onnx.TensorProto.FLOAT16:
+                # The standard's float16 attention rounds each step of its softmax.
+                stepwise.update(inner.output[0] for inner in body if inner.op_type == "Softmax")
         replace_nodes(model.graph, nodes)
