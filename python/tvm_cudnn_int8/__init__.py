@@ -13,13 +13,25 @@ from . import _plugin
 from ._options import options
 from ._report import DeclinedWarning, Report
 from .quantize import quantize
+from .quantize.verdict import AccuracyWarning, accuracy_of
 
 if TYPE_CHECKING:
     from . import relax, relay
     from ._api import compile
     from ._model import Model, load
 
-__all__ = ["DeclinedWarning", "Model", "Report", "compile", "load", "options", "quantize", "relax"]
+__all__ = [
+    "AccuracyWarning",
+    "DeclinedWarning",
+    "Model",
+    "Report",
+    "accuracy_of",
+    "compile",
+    "load",
+    "options",
+    "quantize",
+    "relax",
+]
 
 _HOMES = {"compile": "._api", "load": "._model", "Model": "._model"}
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import shlex
 from pathlib import Path
 from typing import Any
 
 from .._data.arrays import holds_arrays
 from .._data.photo_files import list_skipped
 from .._support.replacing import check_destination
+from ..quantize.verdict import float16_flag, most_harmful
 from . import common
 from .output import percent, print_json, print_table, say, write_page
-
-_SUGGESTED_LAYERS = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,16 +24,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _suggestion(result: dict[str, Any]) -> str:
-    worst = [layer["name"] for layer in result["layers"] if layer["precision"] == "int8"]
-    return shlex.join(["--float16", *worst[:_SUGGESTED_LAYERS]]) if worst else ""
+    """With the layers that are float16 already, since it replaces the flag that made them so."""
+    layers = result["layers"]
+    worst = most_harmful({x["label"]: x["effect"] for x in layers if x["precision"] == "int8"})
+    already = [layer["label"] for layer in layers if layer["precision"] == "float16"]
+    return float16_flag([*already, *worst]) if worst else ""
 
 
 def _print(result: dict[str, Any]) -> None:
     print_table(
-        ("Layer", "Op", "Type", ">Own error", ">dB", ">Accumulated"),
+        ("Layer", "Op", "Type", ">Effect", ">Own error", ">dB", ">Accumulated"),
         (
             (
-                *(layer[key] for key in ("name", "op", "precision")),
+                *(layer[key] for key in ("label", "op", "precision")),
+                percent(layer["effect"]),
                 percent(layer["error"]),
                 "-" if layer["snr_db"] is None else f"{layer['snr_db']:.1f}",
                 percent(layer["accumulated_error"]),
@@ -51,7 +53,7 @@ def _print(result: dict[str, Any]) -> None:
         classes = "" if same is None else f", and the same class on {same:.1%}"
         error = f"{percent(output['error'])} error on {result['samples']} samples"
         say(f"Output {output['name']}: {error}{classes}.")
-    if suggestion := _suggestion(result):
+    if suggestion := result["suggestion"]:
         say(f"If that is not enough, quantize again with: {suggestion}")
 
 
@@ -78,12 +80,12 @@ def run(arguments: argparse.Namespace) -> None:
     samples = open_samples(source, inputs, **common.photo_settings(arguments))
     result = {**compare(original, quantized, samples), "skipped": samples.skipped}
     result["skipped_files"] = list_skipped(samples.skipped_files)
+    result["suggestion"] = _suggestion(result)
     if arguments.html:  # first, since a reader such as `head` may end the printing
         write_page(
             arguments.html,
             "compare.html",
             names=(arguments.model.name, arguments.quantized.name),
-            suggestion=_suggestion(result),
             **result,
         )
     if arguments.json:

@@ -6,8 +6,10 @@ import argparse
 from pathlib import Path
 
 from .._data.photo_files import list_skipped
+from .._report import first_few
 from .._support.replacing import check_destination
 from ..quantize.settings import METHODS, Settings
+from ..quantize.verdict import describe_samples
 from . import common
 from .output import print_json, say
 
@@ -42,7 +44,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="LAYER",
-        help="keep these layers in float16; a name as `compare` shows it, or a pattern with *",
+        help="keep these layers in float16; a name as `compare` shows it, a pattern with *, "
+        "or a kind: depthwise, grouped, pointwise, transposed, convolution or dense",
+    )
+    parser.add_argument(
+        "--target",
+        type=float,
+        metavar="SHARE",
+        help="move layers to float16 until the share with the same class, the mean cosine, or 1 "
+        "less the relative error is at least this, such as 0.99",
     )
     for step in ("bias-correction", "equalization"):
         parser.add_argument(f"--no-{step}", action="store_true", help=f"skip {step}")
@@ -52,6 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from .._data.onnx_file import describe_inputs
+    from ..quantize.accuracy import describe_output
     from ..quantize.pipeline import run_pipeline, save_onnx
     from ..quantize.samples import open_samples
     from ..quantize.session import silence_onnxruntime
@@ -65,6 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
         float16=tuple(arguments.float16),
         bias_correction=not arguments.no_bias_correction,
         equalization=not arguments.no_equalization,
+        target=arguments.target,
     )
     model = common.read_network(arguments.model, dict(arguments.input_shape))
     photos = common.photo_settings(arguments)
@@ -83,8 +95,17 @@ def run(arguments: argparse.Namespace) -> None:
                 "skipped_files": list_skipped(samples.skipped_files),
                 "int8_layers": result.int8_layers,
                 "float16_layers": result.float16_layers,
+                "accuracy": result.accuracy,
             }
         )
         return
     say(f"{len(result.int8_layers)} layers are int8, and {len(result.float16_layers)} float16.")
-    say(f"Calibrated on {samples.count} samples. Wrote {arguments.output}.")
+    accuracy = result.accuracy
+    if accuracy["float16_layers"]:
+        say(f"In float16: {first_few(accuracy['float16_layers'], 8)}.")
+    for output in accuracy["outputs"]:
+        say(f"On {describe_samples(accuracy)}, {describe_output(output)}.")
+    if accuracy["target_met"]:
+        say(f"The target of {arguments.target} is reached.")
+    used = samples.count - accuracy["samples"] * accuracy["held_back"]
+    say(f"Calibrated on {used} samples. Wrote {arguments.output}.")

@@ -29,6 +29,8 @@ def quantize(
     float16: Sequence[str] = (),
     bias_correction: bool = True,
     equalization: bool = True,
+    target: float | None = None,
+    metric: Callable[[Any, Any], float] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     resize: int | str | None = None,
     mean: float | Sequence[float] | None = None,
@@ -36,6 +38,9 @@ def quantize(
     bgr: bool = False,
 ) -> onnx.ModelProto:
     """Quantizes a float model to standard Q/DQ ONNX. No GPU is needed.
+
+    It holds some samples back, and measures the result on them. `accuracy_of` gives the figures,
+    and a poor result gives an `AccuracyWarning`.
 
     Args:
         model: an ONNX model, or the path of a model in any format that `compile` reads.
@@ -45,9 +50,14 @@ def quantize(
         method: how ranges are chosen: "mse" (the default), "percentile", "entropy" or "minmax".
         percentile: the share of magnitudes, in percent, that "percentile" does not clip.
         symmetric: keeps every zero point 0, at the price of half the steps after a ReLU.
-        float16: the layers to keep in float16, by name or by a pattern such as "head.*".
+        float16: the layers to keep in float16, by name, by a pattern such as "head.*", or by a
+            kind such as "depthwise".
         bias_correction: takes each layer's mean error out of its bias.
         equalization: rescales channels between layers, so that one scale suits them all.
+        target: the least share of samples with the same class, mean cosine, or 1 less the relative
+            error, or else the least `metric`. Layers go to float16 until it is reached.
+        metric: a function of the float model's and the quantized model's outputs for one batch,
+            each an array or a tuple of them. Higher is better, and the mean is reported.
         input_shapes: shapes by input name, in place of those that the model states.
         resize: for photos, the short side before the centre crop, "stretch" or "letterbox".
         mean: for photos, whose pixels run from 0 to 1. By default, ImageNet's.
@@ -68,6 +78,8 @@ def quantize(
         float16=(float16,) if isinstance(float16, str) else tuple(float16),
         bias_correction=bias_correction,
         equalization=equalization,
+        target=target,
+        metric=metric,
     )
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise TypeError(f"the model to quantize is a path or an ONNX model, not {type(model)}")

@@ -21,12 +21,17 @@ class RelativeError:
         expected, actual = (array.astype(np.float32, copy=False) for array in (expected, actual))
         if expected.min(initial=0) < MASKED:
             expected, actual = expected[expected >= MASKED], actual[expected >= MASKED]
-        self._noise += float(np.square(actual - expected).sum())
-        self._signal += float(np.square(expected).sum())
+        with np.errstate(all="ignore"):
+            self._noise += float(np.square(actual - expected).sum())
+            self._signal += float(np.square(expected).sum())
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self._noise + self._signal)
 
     @property
     def share(self) -> float | None:
-        if not math.isfinite(self._noise + self._signal):
+        if not self.is_finite:
             raise ValueError("a model's values are not finite on these inputs")
         return math.sqrt(self._noise / self._signal) if self._signal else None
 

@@ -41,7 +41,7 @@ def _windows(layer: Layer, data: np.ndarray, most: int, random: np.random.Genera
         after = total - before
     counts = (len(data), *((sizes + before + after - reach) // strides + 1))
     image, *places = np.unravel_index(pick(math.prod(counts)), counts)
-    taps = np.indices(kernel).reshape(rank, -1)
+    taps = np.indices(kernel.tolist()).reshape(rank, -1)
     flat, is_inside = image[None], np.ones((taps.shape[1], len(image)), bool)
     for axis in range(rank):
         at = places[axis] * strides[axis] + taps[axis, :, None] * dilations[axis] - before[axis]

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import os
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from .._support.replacing import replacing
+from .accuracy import Judge, describe_output
 from .calibration import measure_extremes
 from .channels import ChannelFinder
 from .equalization import choose_factors
+from .halving import LARGEST_HALVED, find_halved
 from .moments import measure_moments
 from .names import label_layers, select_layers
 from .network import Network
@@ -20,11 +25,14 @@ from .placement import Placement, decodes_boxes
 from .prepare import fold, is_quantized, normalize
 from .records import record_factors
 from .rescaling import rescale
-from .rewrite import Calibration, write_quantized
+from .rewrite import Calibration
+from .sample_checks import check_scale, check_values
 from .samples import Samples
 from .scales import choose_grids
+from .search import Search
 from .settings import Settings
-from .subsets import first_batch
+from .subsets import first_batch, hold_back
+from .verdict import ACCURACY_KEY, AccuracyWarning, most_harmful, shortfall
 from .weights import round_layer
 
 
@@ -33,6 +41,7 @@ class Quantized:
     model: onnx.ModelProto
     int8_layers: list[str]
     float16_layers: list[str]
+    accuracy: dict[str, Any]
 
 
 def calibrate(
@@ -47,7 +56,10 @@ def calibrate(
     found = list(finder.find()) if settings.equalization else []
     axes = {value: axis for channels in found for value, axis in channels.axes.items()}
     stored = {value: axes.get(value) for group in placement.groups for value in group.tensors}
-    extremes = measure_extremes(network.model, stored, samples)
+    floats = find_halved(network, placement)
+    extremes = measure_extremes(network.model, dict.fromkeys(floats) | stored, samples)
+    halved = [value for value in floats if extremes[value].magnitude.max() < LARGEST_HALVED]
+    extremes = {value: extremes[value] for value in stored}
     chosen = [choose_factors(one, placement.groups, extremes, settings.symmetric) for one in found]
     rescaled = rescale(finder, zip(found, (factors for factors, _ in chosen), strict=True))
     headrooms = {rescaled.tensors[v][0]: room for _, rooms in chosen for v, room in rooms.items()}
@@ -68,13 +80,14 @@ def calibrate(
         layer: round_layer(layer, grid, moments.pop(layer, None), settings.bias_correction)
         for layer, grid in inputs.items()
     }
-    return Calibration(grids, rounded, rescaled.factors)
+    return Calibration(grids, rounded, halved, rescaled.factors)
 
 
-def run_pipeline(model: onnx.ModelProto, samples: Samples, settings: Settings) -> Quantized:
+def run_pipeline(model: onnx.ModelProto, all_samples: Samples, settings: Settings) -> Quantized:
     if is_quantized(model):
         raise ValueError("the model is quantized already")
-    feeds = first_batch(samples)
+    feeds = first_batch(all_samples)
+    doubts = check_values(all_samples)
     original = normalize(model, feeds)
     labels = label_layers(original)
     network = Network(fold(original), feeds)
@@ -82,11 +95,36 @@ def run_pipeline(model: onnx.ModelProto, samples: Samples, settings: Settings) -
         raise ValueError("the model has no float convolution or dense layer with constant weights")
     decoding = [name for name, layer in network.layers.items() if decodes_boxes(layer)]
     float16 = select_layers([*settings.float16, *decoding], network.layers, labels)
-    int8 = [name for name in network.layers if name not in float16]
+    for doubt in doubts or check_scale(network, all_samples):
+        warnings.warn(doubt, AccuracyWarning, stacklevel=3)
+
+    samples, held_back = hold_back(all_samples)
     calibration = calibrate(network, float16, samples, settings)
-    result = write_quantized(network, calibration, float16, settings.symmetric)
+    search = Search(
+        network, calibration, Judge(original, settings.metric), samples, held_back, settings
+    )
+    mix = search.run(float16)
+    accuracy = {
+        "samples": mix.measured.samples,
+        "held_back": held_back is not None,
+        "outputs": mix.measured.outputs,
+        "metric": mix.measured.metric,
+        "poor": bool(mix.measured.poor_outputs),
+        "target": settings.target,
+        "target_met": search.target_met,
+        "float16_layers": [labels.get(name, name) for name in mix.float16],
+    }
+    harmful = most_harmful({k: v for k, v in search.effects.items() if k not in mix.float16})
+    to_try = [labels.get(name, name) for name in (*mix.float16, *harmful)] if harmful else []
+    poor = [] if search.target_met else list(map(describe_output, mix.measured.poor_outputs))
+    if warning := shortfall(accuracy, mix.measured.figure, poor, to_try):
+        warnings.warn(warning, AccuracyWarning, stacklevel=3)
+
+    result = search.write(mix.float16)
     record_factors(result, calibration.factors)
-    return Quantized(ir.to_proto(result), int8, float16)
+    result.metadata_props[ACCURACY_KEY] = json.dumps(accuracy)
+    int8 = [name for name in network.layers if name not in mix.float16]
+    return Quantized(ir.to_proto(result), int8, mix.float16, accuracy)
 
 
 def save_onnx(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:

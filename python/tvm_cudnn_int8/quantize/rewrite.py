@@ -23,6 +23,7 @@ class Calibration:
 
     grids: Mapping[ir.Value, Grid] = field(default_factory=dict)
     layers: Mapping[Layer, Rounded] = field(default_factory=dict)
+    halved: Collection[ir.Value] = ()
     factors: LayerFactors = field(default_factory=dict)
 
 
@@ -83,6 +84,9 @@ def write_quantized(
         else:
             grid = calibration.grids[layer.input]
             _write_int8(editor, layer, calibration.layers[layer], grid, symmetric)
+    for value in calibration.halved:
+        half = editor.follow(editor.values[name_of(value)], "Cast", to=ir.DataType.FLOAT16)
+        editor.follow(half, "Cast", to=ir.DataType.FLOAT)
     for value, grid in calibration.grids.items():
         if placement.is_stored(value):
             readers = [copies[n] for n in value.consumers() if not placement.reads_unrounded(n)]
