@@ -10,7 +10,7 @@ from support.running import layers_of
 def cudnn_graph(net, y):
     """That of the one convolution, with its result kept in the arena where it can be."""
     if str(y.expr.ty.dtype) != "int32":
-        y = net.pool("max", y, (1, 1), (1, 1))
+        y = net.in_arena(y)
     (graph,) = (layer["cudnn"] for layer in layers_of(ci8.compile(net.module(y))) if layer["cudnn"])
     return graph
 
@@ -56,7 +56,7 @@ def test_int32_output_never_passes_through_a_float():
 
 def test_rounding_before_a_skip_is_an_int8_tensor():
     net = Net()
-    skip = net.pool("max", net.quantized_input(1, 16, 4, 4), (1, 1), (1, 1))
+    skip = net.in_arena(net.quantized_input(1, 16, 4, 4))
     y = net.round_trip(net.conv_layer(net.quantized_input(1, 16, 4, 4), 16))
     graph = cudnn_graph(net, net.quantize(net.add(y, skip), 0.1))
     virtual = [t["dtype"] for t in graph["tensors"] if t["role"] == "virtual"]
@@ -87,6 +87,6 @@ def test_floats_are_summed_in_float32_by_the_convolution_alone(dtype):
 def test_a_slice_has_the_strides_of_its_host():
     net = Net()
     x = net.quantized_input(1, 16, 4, 4)
-    other = net.round_trip(net.pool("max", net.quantized_input(1, 32, 4, 4), (1, 1), (1, 1)), 0.1)
+    other = net.round_trip(net.in_arena(net.quantized_input(1, 32, 4, 4)), 0.1)
     graph = cudnn_graph(net, net.concat([other, net.round_trip(net.conv_layer(x, 16), 0.1)]))
     assert tensor(graph, "output") == ("int8", [1, 16, 4, 4], [768, 1, 192, 48])

@@ -46,11 +46,11 @@ def test_convolution(backend, size, channels, filters, window, stride, tail):
     y = net.conv_layer(x, filters, (window,) * 2, stride=(stride,) * 2, padding=(window // 2,) * 4)
     if tail == "skip":
         # Through a pool of one pixel, so that the skip lies in the arena as it does in the network.
-        skip = net.pool("max", net.quantized_input(batch, filters, size, size), (1, 1), (1, 1))
+        skip = net.in_arena(net.quantized_input(batch, filters, size, size))
         y = net.add(y, skip)
     if tail != "plain":
         y = net.relu(y)
-    stored = net.pool("max", net.quantize(y, net.fitting_scale(y)), (1, 1), (1, 1))
+    stored = net.in_arena(net.quantize(y, net.fitting_scale(y)))
     model = check(backend, net, stored)
     (conv,) = (layer for layer in layers_of(model) if layer["cudnn"])
     assert conv["cudnn"]["steps_left"] == 0

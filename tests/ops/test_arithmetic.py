@@ -65,7 +65,7 @@ def test_padding_holds_the_zero_point(backend):
 def test_ties_go_to_even_before_the_zero_point(backend, zero_point, expected):
     net = Net()
     y = net.quantize(sums_of(net, [1, 3, 5, -1, -3, -5]), 2.0, zero_point)
-    stored = net.pool("max", y, (1, 1), (1, 1))  # so that cuDNN does the rounding
+    stored = net.in_arena(y)  # so that cuDNN does the rounding
     assert check_exact(backend, net, stored)[1].ravel().tolist() == expected
 
 
@@ -76,8 +76,8 @@ def test_saturation_before_the_skip_is_kept_and_not_added(backend, rounds_first,
     y = sums_of(net, [132, 200])
     y = net.round_trip(y, 1.0) if rounds_first else y
     skip = net.dequantize(net.input(np.array([-3, -100], np.int8).reshape(1, 1, 1, 2)), 1.0)
-    skip = net.pool("max", skip, (1, 1), (1, 1))
-    y = net.pool("max", net.quantize(net.add(y, skip), 1.0), (1, 1), (1, 1))
+    skip = net.in_arena(skip)
+    y = net.in_arena(net.quantize(net.add(y, skip), 1.0))
     assert check_exact(backend, net, y)[1].ravel().tolist() == expected
 
 

@@ -57,7 +57,7 @@ def test_skip_is_read_only_once_a_slow_layer_has_written_it(backend):
     x = net.features(64, 2, 2, batch=1)
     skip = net.pool("max", net.resize(x, (256, 256)), (128, 128), (128, 128))
     y = net.quantize(net.relu(net.add(net.exact_conv(x, 64), skip)), 2**-4)
-    model, _ = check_exact(backend, net, net.pool("max", y, (1, 1), (1, 1)))
+    model, _ = check_exact(backend, net, net.in_arena(y))
     assert ops_of(model)[2:6] == ["gather", "max_pool", "conv", "max_pool"]
     for _ in range(1 if backend == "reference" else 20):
         assert not model(*map(np.zeros_like, net.arrays)).any()
@@ -132,7 +132,7 @@ def test_depthwise(backend, shape, size, stored, attributes):
     net = Net()
     x = net.quantized_input(*shape, *stored)
     y = net.conv_layer(x, shape[1], size, groups=shape[1], **attributes)
-    check(backend, net, net.pool("max", quantized(net, y, zero_point=-7), (1, 1), (1, 1)))
+    check(backend, net, net.in_arena(quantized(net, y, zero_point=-7)))
 
 
 @every_conv_tactic
@@ -191,7 +191,7 @@ def test_all_256_steps_after_a_relu_are_stored_as_uint8(backend, dtype, zero_poi
     x = net.round_trip(net.input(steps * np.float32(0.01)), 0.01, zero_point, dtype)
     y = net.relu(net.add(net.conv_layer(x, 64, (3, 3), padding=(1,) * 4), x))
     integers = net.quantize(y, net.fitting_scale(y, 255), zero_point, dtype)
-    model = check(backend, net, net.pool("max", integers, (1, 1), (1, 1)))
+    model = check(backend, net, net.in_arena(integers))
     signature = layers_of(model)[1]["signature"]
     assert signature.startswith("uint8") and "shifted" not in signature
 

@@ -17,7 +17,7 @@ def test_first_and_last_image_of_a_huge_batch(batch, channels, size):
     """The tuner also compares every candidate with the direct kernel on all the images between."""
     net = Net(any_batch=True)
     y = net.conv_layer(net.quantized_input(2, channels, size, size), channels)
-    y = net.pool("max", net.quantize(y, net.fitting_scale(y)), (1, 1), (1, 1))
+    y = net.in_arena(net.quantize(y, net.fitting_scale(y)))
     model = ci8.compile(net.module(y))
     x = np.zeros((batch, channels, size, size), np.int8)
     x[[0, -1]] = net.arrays[0]

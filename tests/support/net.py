@@ -249,6 +249,10 @@ class Net:
         reduce = np.nanmax if kind == "max" else np.nanmean
         return self.term(expr, self.from_nhwc(reduce([seen for _, seen in taps], axis=0)))
 
+    def in_arena(self, x):
+        """A pool that changes nothing, which keeps the caller's tensors from the layer beside it."""
+        return self.pool("max", x, (1, 1), (1, 1))
+
     def _spatial_axes(self, x):
         first = 2 if self.layout == "NCHW" else 1
         return tuple(range(first, first + x.value.ndim - 2))
