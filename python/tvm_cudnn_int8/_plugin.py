@@ -29,7 +29,7 @@ def register_with_relay() -> None:
     if "tvm.relay" in sys.modules:  # not in TVM's runtime-only mode
         from .relay import hooks
 
-        workarounds.cure_compiler()
+        workarounds.apply_to_compiler()
         hooks.install()
 
 

@@ -97,6 +97,17 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+def test_each_promise_names_a_test_that_exists():
+    page = (ROOT / "docs" / "reliability.md").read_text("utf-8")
+    rows = re.findall(r"^\| (?!Promise).* \| (.*) \|$", page, re.MULTILINE)
+    assert len(rows) > 30
+    for row in rows:
+        named = re.findall(r"`(\S+)::(\w+)`", row)
+        assert named, row
+        for path, test in named:
+            assert f"def {test}(" in (ROOT / "tests" / path).read_text("utf-8"), test
+
+
 def test_links_lead_somewhere():
     broken = []
     for page in PAGES:

@@ -1,6 +1,6 @@
 """What TVM 0.19 needs to work with today's numpy, onnx and TensorFlow.
 
-| Failure                                              | Cure                                    |
+| Failure                                              | Workaround                              |
 |------------------------------------------------------|-----------------------------------------|
 | TVM's LLVM and TensorFlow's abort in one process     | TVM's symbols are not made global       |
 | `from_tensorflow` rejects MatMul's gradient hints    | They are dropped                        |
@@ -9,7 +9,7 @@
 | `from_onnx` uses `onnx.mapping`, which is gone       | It gets a stand-in while it runs        |
 | `relay.build` downloads tuning logs, or fails to     | Not for `-libs=cudnn`; one quiet try    |
 
-Each cure looks for its failure first, and changes nothing where that is absent. None changes numpy,
+Each looks for its failure first, and changes nothing where that is absent. None changes numpy,
 onnx or TensorFlow for other code. An abort cannot be tried out, so the first looks for its cause:
 TensorFlow is installed, and TVM would show it the symbols of another LLVM.
 """
@@ -150,7 +150,7 @@ def _spare_tuning_downloads() -> None:
     tophub.check_backend = check_backend
 
 
-def cure_compiler() -> None:
+def apply_to_compiler() -> None:
     _drop_gradient_hints()
     _remove_prelude_before_quantizing()
     _restore_numpy_math()
