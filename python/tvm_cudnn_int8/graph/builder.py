@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from .ir.layers import BYTE_RANGES, Layer, LayerGraph, LayerOp, Pointwise, Reshape
-from .ir.op_graph import NCHW, Node, Value
+import numpy as np
+
+from .ir.factoring import as_view
+from .ir.layers import BYTE_RANGES, FLOATS, Layer, LayerGraph, LayerOp, Move, Part, Pointwise
+from .ir.op_graph import NHWC, Node, Value, as_hwc
+from .ir.places import Places, compact
 from .ir.steps import Affine, RoundFloat16, Step, fingerprint
 from .ir.tensors import Tensor
+from .ir.views import View
 
 
 @dataclass(frozen=True)
 class Stored:
     """A value of the model is (tensor - zero_point) * scale, with its axes read as `layout`.
 
-    The tensor's type may be narrower than the value's.
+    The tensor's type may be narrower than the value's. If a `Move` writes it, it is only an index
+    map so far: the next move or view starts from that move's sources, and unread moves are dropped.
     """
 
     tensor: Tensor
@@ -34,6 +41,13 @@ class Stored:
         return dataclasses.replace(self, layout=layout)
 
 
+def constant_tensor(array: np.ndarray) -> Part:
+    """Holds once what the array repeats along an axis."""
+    data = compact(np.atleast_1d(array))
+    tensor = Tensor(str(data.dtype), *as_hwc(data.shape), "constant", data=data)
+    return Part(tensor, Places.of(tensor).reshape(data.shape).broadcast_to(array.shape or (1,)))
+
+
 class Builder:
     """Makes `graph`, and is what ops lower themselves through."""
 
@@ -46,6 +60,7 @@ class Builder:
         self._written_by: dict[Tensor, int] = {}
         self._pointwise_results: dict[Hashable, Tensor] = {}
         self._reused: set[Tensor] = set()
+        self._laid_out: dict[Hashable, Tensor] = {}
 
     def store(self, value: Value, stored: Stored) -> None:
         self._stored[value] = stored
@@ -58,7 +73,121 @@ class Builder:
         stored = self._stored[value]
         if layout is None or layout == stored.layout:
             return stored
-        return reshape(self, "relayout", stored, value.hwc(layout), layout)
+        key = stored.tensor, value.one_image, stored.layout
+        if key not in self._laid_out:
+            move = self.elements(value)[1]
+            self._laid_out[key] = self._in_order("relayout", move, value.order(layout))
+        return stored.held_in(self._laid_out[key]).read_as(layout)
+
+    def as_move(self, data: Stored, fill: float | None = None) -> Move:
+        """Where the tensor's elements come from. The move's fill is `fill`, if that is given."""
+        writer = self.writer(data.tensor)
+        if writer and isinstance(move := writer.op, Move) and not writer.epilogue:
+            if fill is None or fill == move.fill:
+                return move
+            if not move.has_fill():
+                return Move(move.parts, fill)
+        own = Part(data.tensor, Places.of(data.tensor))
+        return Move((own,), data.zero_point if fill is None else fill)
+
+    def elements(
+        self, value: Value, data: Stored | None = None, fill: float | None = None
+    ) -> tuple[Stored, Move]:
+        """What the value's elements mean, and where they lie, with the axes of one image."""
+        data = data or self.read(value)
+        order = value.order(data.layout)
+        nested, back = [value.one_image[axis] for axis in order], np.argsort(order).tolist()
+        return data, self.as_move(data, fill).map(lambda at: at.reshape(nested).transpose(back))
+
+    def _in_order(self, name: str, move: Move, order: Sequence[int]) -> Tensor:
+        """A tensor that nests the move's axes in that order."""
+        move = move.map(lambda places: places.transpose(order)).trimmed()
+        (source, places), hwc = move.parts[0], as_hwc(move.shape)
+        if source.hwc == hwc and source.storage != "constant" and places.is_in_order(source):
+            return source
+        return self.add(name, move, source, Tensor(source.dtype, *hwc))
+
+    def copied(self, name: str, move: Move, order: Sequence[int]) -> Move:
+        """The same elements, in one tensor that nests the axes in that order."""
+        tensor = self._in_order(name, move, order)
+        nested = Places.of(tensor).reshape([move.shape[axis] for axis in order])
+        return Move((Part(tensor, nested.transpose(np.argsort(order).tolist())),), move.fill)
+
+    def arrange(self, node: Node, data: Stored, move: Move) -> Stored:
+        """The node's output, from a move with its axes. The elements mean what `data`'s do."""
+        tensor = self._in_order(node.name, move, node.output.order())
+        return data.held_in(tensor).read_as(node.output.layout)
+
+    def placed(self, tensor: Tensor, places: np.ndarray | Places | None, node: Node) -> Stored:
+        """The node's output, as elements of a tensor that holds the values themselves.
+
+        `places` lists pixel * channels + channel for one image. With None, they lie in order.
+        """
+        if isinstance(places, np.ndarray):
+            places = Places.from_flat(places, tensor)
+        places = (places or Places.of(tensor)).reshape(node.output.one_image)
+        return self.arrange(node, Stored(tensor, NHWC), Move((Part(tensor, places),)))
+
+    def operand(self, value: Value, output: Value, whole: bool = False) -> Stored:
+        """A value that broadcasts against `output`, as a step of its layer can read it.
+
+        If `whole`, it has the output's shape, as the layer's input must.
+        """
+        order, full = output.order(), output.one_image
+        shape = list(full if whole else (1,) * (output.rank - value.rank) + value.one_image)
+        if any(shape[axis] > 1 for axis in order[:-2]):  # the height broadcasts only as a whole
+            shape = [full[axis] if axis in order[:-2] else n for axis, n in enumerate(shape)]
+        if tuple(shape) == value.one_image:
+            return self.read(value, output.layout)
+        data, move = self.elements(value)
+        tensor = self._in_order("broadcast", move.map(lambda at: at.broadcast_to(shape)), order)
+        return data.held_in(tensor).read_as(output.layout)
+
+    def _constant(self, value: Value, shape: Sequence[int] | None) -> tuple[Stored, Move]:
+        assert value.constant
+        array, scale = value.constant.values, value.constant.scale
+        is_bytes = str(array.dtype) in BYTE_RANGES and (scale is None or scale.size == 1)
+        if not is_bytes:
+            dtype = value.dtype if value.dtype in FLOATS else "int32"
+            array, scale = value.constant.real().astype(dtype), None
+        sizes = zip(reversed(array.shape), reversed(shape or ()), strict=False)
+        if any(size > wanted for size, wanted in sizes):  # it is expanded along the batch
+            user = next(node.output for node in value.consumers if node.output in self._computed)
+            array = user.one_image_of(array)
+        part = constant_tensor(array)
+        return Stored(part.tensor, NHWC, 1.0 if scale is None else scale.item()), Move((part,))
+
+    def view(
+        self,
+        value: Value,
+        axes: Sequence[Sequence[int]],
+        shape: Sequence[int] | None = None,
+        data: Stored | None = None,
+    ) -> View:
+        """One image of a value or a constant, broadcast to `shape`, with its axes grouped.
+
+        Axes of size 1 may be left out. It takes a copy if no view of the sources has those axes.
+        """
+        data, move = self._constant(value, shape) if value.constant else self.elements(value, data)
+        full = tuple(shape or move.shape)
+        order = [axis % len(full) for group in axes for axis in group]
+        order = [*(axis for axis in range(len(full)) if axis not in order), *order]
+        sizes = [math.prod(full[axis] for axis in group) for group in axes]
+
+        def of_sources(move: Move) -> View | None:
+            if len(move.parts) > 1 or move.has_fill():
+                return None
+            tensor, places = move.parts[0]
+            places = places.broadcast_to(full).transpose(order).reshape(sizes)
+            return as_view(tensor, places, data.zero_point, data.scale)
+
+        own = (1,) * (len(full) - len(move.shape)) + move.shape
+        name = value.producer.name if value.producer else "input"
+        view = of_sources(move) or of_sources(
+            self.copied(name, move.map(lambda places: places.reshape(own)), order)
+        )
+        assert view
+        return view
 
     def add(
         self, name: str, op: LayerOp, source: Tensor, result: Tensor, steps: Sequence[Step] = ()
@@ -122,26 +251,3 @@ class Builder:
                 break
             value = value.producer.inputs[0]
         return alone, tensor.dtype not in BYTE_RANGES, self._written_by.get(tensor, -1)
-
-
-def _has_one_order(hwc: tuple[int, int, int]) -> bool:
-    """Whether CHW and HWC list the elements alike."""
-    return hwc[0] * hwc[1] == 1 or hwc[2] == 1
-
-
-def reshape(
-    builder: Builder, name: str, data: Stored, hwc: tuple[int, int, int], layout: str
-) -> Stored:
-    """Keeps the order of the elements: that of the data's layout becomes that of `layout`."""
-    planar = data.layout == NCHW
-    before = builder.writer(data.tensor)
-    if (
-        before
-        and isinstance(before.op, Reshape)
-        and (before.op.result_planar == planar or _has_one_order(data.tensor.hwc))
-    ):
-        data, planar = data.held_in(before.input), before.op.source_planar
-    op = Reshape(planar, layout == NCHW)
-    if data.tensor.hwc == hwc and (op.source_planar == op.result_planar or _has_one_order(hwc)):
-        return data.read_as(layout)
-    return builder.move(name, op, data, hwc).read_as(layout)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import tvm
 from tvm import relax
 
-from ..graph.ir.op_graph import Constant, Node, OpGraph, Value
+from ..graph.ir.op_graph import Constant, Multiple, Node, OpGraph, Value
 from .translate import translate
 
 _NUMPY_TYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)")
@@ -25,10 +25,18 @@ def describe(expr: relax.Expr) -> Value:
     return Value(shape, str(ty.dtype), expr)
 
 
-def _symbol(size: tvm.ir.Expr) -> str:
+def _symbol(size: tvm.ir.Expr) -> int | str:
     """A size such as N * 2048 // 2048, which a reshape to -1 leaves, is the batch N."""
     simplest = tvm.sym.Analyzer().simplify(size)
-    return simplest.name if isinstance(simplest, tvm.ir.Var) else str(simplest)
+    if isinstance(simplest, tvm.tirx.IntImm):
+        return int(simplest)
+    if isinstance(simplest, tvm.ir.Var):
+        return Multiple(simplest.name)
+    if isinstance(simplest, tvm.tirx.Mul):
+        variable, factor = simplest.a, simplest.b
+        if isinstance(variable, tvm.ir.Var) and isinstance(factor, tvm.tirx.IntImm) and factor > 0:
+            return Multiple(variable.name, int(factor))
+    return str(simplest)
 
 
 def _is_tuple(binding: relax.Binding) -> bool:

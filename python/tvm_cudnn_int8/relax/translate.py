@@ -14,6 +14,7 @@ from ..graph import ops
 from ..graph.ir.layers import Axis, Window
 from ..graph.ir.op_graph import Decline, axis_order
 from ..graph.ops.base import plain_layout, require, require_layout
+from . import movement
 
 # The op, and the expressions that are its tensors.
 Translation = tuple[ops.Op, Sequence[relax.Expr]]
@@ -185,6 +186,7 @@ _TRANSLATORS: dict[str, Translator] = {
     "strided_slice": _strided_slice,
     "pad": _pad,
     "image.resize2d": _resize,
+    **movement.TRANSLATORS,
 }
 # Ops that give a tuple, of which each part becomes a node.
 _PART_TRANSLATORS = {"split": _split_part, "batch_norm": _batch_norm_part}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from .places import Places
 from .steps import Step, TensorStep, require_kinds
 from .tensors import Tensor
 from .views import View
@@ -129,6 +130,37 @@ class Split:
     first: int
 
 
+class Part(NamedTuple):
+    tensor: Tensor
+    places: Places
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """The element of the one part that is inside, or `fill`. It is saved as other ops.
+
+    The places have one shape, with any axes, and list the output as HWC.
+    """
+
+    parts: tuple[Part, ...]
+    fill: float = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parts[0].places.shape
+
+    def map(self, change: Callable[[Places], Places]) -> Move:
+        return Move(tuple(Part(tensor, change(places)) for tensor, places in self.parts), self.fill)
+
+    def has_fill(self) -> bool:
+        return sum(part.places.count_inside() for part in self.parts) < self.parts[0].places.size
+
+    def trimmed(self) -> Move:
+        """Without the parts that give nothing."""
+        parts = tuple(part for part in self.parts if part.places.count_inside())
+        return Move(parts or self.parts[:1], self.fill)
+
+
 @dataclass(frozen=True)
 class Normalize:
     """Divides (input - zero_point) * scale, less its mean if centered, by its root mean square.
@@ -198,6 +230,7 @@ LayerOp = (
     | Reduce
     | Product
     | Attention
+    | Move
     | Join
     | Split
 )
@@ -226,6 +259,7 @@ YIELDS: dict[type, Yields] = {
     Reduce: Yields.FRACTIONS,
     Product: Yields.SUMS,
     Attention: Yields.FRACTIONS,
+    Move: Yields.INPUT_VALUES,
     Join: Yields.INPUT_VALUES,
     Split: Yields.INPUT_VALUES,
 }
@@ -244,6 +278,8 @@ class Layer:
         """What the op reads, weights aside."""
         if isinstance(self.op, ViewOp):
             return [view.tensor for view in self.op.views]
+        if isinstance(self.op, Move):
+            return [part.tensor for part in self.op.parts]
         return [self.input, *(self.op.rest if isinstance(self.op, Join) else ())]
 
     def reads(self) -> list[Tensor]:
@@ -254,6 +290,9 @@ class Layer:
         self.input, *rest = (substitutes.get(tensor, tensor) for tensor in self.sources())
         if isinstance(self.op, Join):
             self.op = Join(tuple(rest))
+        elif isinstance(self.op, Move):
+            places = (part.places for part in self.op.parts)
+            self.op = Move(tuple(map(Part, (self.input, *rest), places)), self.op.fill)
         elif isinstance(self.op, ViewOp):
             pairs = zip(self.op.views, (self.input, *rest), strict=True)
             views = tuple(dataclasses.replace(view, tensor=tensor) for view, tensor in pairs)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,55 @@ from ..._reasons import Cause, Reason
 
 # At any rank: the channels come first after the batch axis, or last.
 NCHW, NHWC = "NCHW", "NHWC"
+# A constant that is expanded along an open batch is worked out for this many images.
+_TRIAL_BATCH = 2
+
+
+class Multiple(str):
+    """A symbolic size that is a whole number of times one variable. As text, it is its formula."""
+
+    variable: str
+    factor: int
+
+    def __new__(cls, variable: str, factor: int = 1) -> Multiple:
+        size = super().__new__(cls, variable if factor == 1 else f"{variable} * {factor}")
+        size.variable, size.factor = variable, factor
+        return size
+
+
+def for_each_image(size: int | str, batch: int | str) -> int:
+    """The size over the batch, or 0 if that is no fixed whole number."""
+    if isinstance(size, Multiple) and isinstance(batch, Multiple):
+        return for_each_image(size.factor, batch.factor) if size.variable == batch.variable else 0
+    if isinstance(size, int) and isinstance(batch, int) and batch:
+        return 0 if size % batch else size // batch
+    return int(size == batch)
+
+
+def trial_shape(shape: Sequence[int | str] | None) -> tuple[int, ...] | None:
+    """That of a constant's array. Only one axis may be open."""
+    sizes = [n.factor * _TRIAL_BATCH if isinstance(n, Multiple) else n for n in shape or ()]
+    known = tuple(size for size in sizes if isinstance(size, int))
+    if shape is None or len(known) < len(shape) or sum(isinstance(n, str) for n in shape) > 1:
+        return None
+    return known
+
+
+class Images(NamedTuple):
+    """Where the batch lies in a value: along `axis`, on which each image has `size` indices.
+
+    The images take turns there, with `run` indices each.
+    """
+
+    batch: int | str
+    axis: int = 0
+    size: int = 1
+    run: int = 1
 
 
 def axis_order(rank: int, layout: str) -> tuple[int, ...]:
-    """The axes after the batch as the arena nests them, which is with the channels last."""
-    return (*range(2, rank), 1) if layout == NCHW else tuple(range(1, rank))
+    """The axes after the first as the arena nests them, which is with the channels last."""
+    return (*range(2, rank), 1) if layout == NCHW and rank > 1 else tuple(range(1, rank))
 
 
 def as_hwc(sizes: Sequence[int]) -> tuple[int, int, int]:
@@ -48,6 +92,14 @@ class Constant:
         scale = None if self.scale is None else self.scale.transpose(axes)
         return Constant(self.values.transpose(axes), scale)
 
+    def rearranged(self, change: Callable[[np.ndarray], np.ndarray]) -> Constant:
+        values, scale = change(self.values), self.scale
+        if scale is not None and scale.size == 1:
+            return Constant(values, scale.reshape((1,) * values.ndim))
+        if scale is not None:
+            scale = change(np.broadcast_to(scale, self.values.shape))
+        return Constant(values, scale)
+
 
 @dataclass(eq=False)
 class Value:
@@ -59,29 +111,71 @@ class Value:
     producer: Node | None = field(default=None, repr=False)
     consumers: list[Node] = field(default_factory=list, repr=False)
     layout: str = NCHW  # how we read the shape
+    images: Images | None = None  # of a claimed node's output. Any other's first axis is its batch
 
     @property
     def rank(self) -> int:
         return len(self.shape or ())
 
     @property
-    def batch(self) -> int | str:
+    def _images(self) -> Images:
         assert self.shape
-        return self.shape[0]
+        return self.images or Images(self.shape[0])
+
+    @property
+    def batch(self) -> int | str:
+        return self._images.batch
+
+    @property
+    def batch_axis(self) -> int:
+        """The axis whose size is a multiple of the batch. For a batch of 1 it means nothing."""
+        return self._images.axis
+
+    @property
+    def batch_run(self) -> int:
+        return self._images.run
+
+    @property
+    def has_batch_first(self) -> bool:
+        """Whether the first axis is the batch alone, as in a port."""
+        return self.images is None or (self.images.axis, self.images.size) == (0, 1)
+
+    @property
+    def one_image(self) -> tuple[int, ...]:
+        """The shape for a batch of 1. A constant has no images, and gives its array's."""
+        if self.constant:
+            return self.constant.values.shape
+        _, axis, size, _ = self._images
+        return tuple(size if at == axis else int(n) for at, n in enumerate(self.shape or ()))
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        """The sizes after the batch axis."""
-        assert self.shape
-        return tuple(int(size) for size in self.shape[1:])
+        """One image's sizes after the first axis."""
+        return self.one_image[1:]
+
+    def order(self, layout: str | None = None) -> tuple[int, ...]:
+        """All axes, as the arena nests them."""
+        return 0, *axis_order(self.rank, layout or self.layout)
 
     def sizes(self, layout: str | None = None) -> tuple[int, ...]:
         """The spatial sizes, and then the channels."""
-        shape = self.image_shape
-        return tuple(shape[axis - 1] for axis in axis_order(self.rank, layout or self.layout))
+        return tuple(self.one_image[axis] for axis in self.order(layout)[1:])
 
     def hwc(self, layout: str | None = None) -> tuple[int, int, int]:
-        return as_hwc(self.sizes(layout))
+        return as_hwc((self.one_image[0], *self.sizes(layout)))
+
+    def one_image_of(self, array: np.ndarray) -> np.ndarray:
+        """Of a constant that broadcasts against this value, with its rank. All must be alike."""
+        array = array.reshape((1,) * (self.rank - array.ndim) + array.shape)
+        batch, axis, size, run = self._images
+        if batch == 1 or array.shape[axis] == 1:
+            return array
+        before, after = array.shape[:axis], array.shape[axis + 1 :]
+        turns = array.reshape(*before, size // run, -1, run, *after)
+        first = turns.take([0], axis + 1)
+        if (turns != first).any():
+            raise Decline("its constant varies along the batch axis", Cause.BATCH_AXIS)
+        return first.reshape(*before, size, *after)
 
 
 @dataclass(eq=False)
@@ -109,6 +203,36 @@ class Op:
     def layouts(self, node: Node) -> tuple[str, str] | None:
         """Those of the first input and the output, if the op fixes them."""
         return None
+
+    def natural_layout(self, node: Node) -> str | None:
+        """The output's, if no neighbour fixes it."""
+        return None
+
+    @property
+    def needs_batch_first(self) -> bool:
+        """Whether the first axis of what it reads and writes must be the batch alone."""
+        return not self.is_elementwise and type(self).batch_axis is Op.batch_axis
+
+    def batch_axis(self, node: Node) -> int:
+        """The output's. Raises Decline if the op would mix images.
+
+        It is not asked for a batch of 1, where every op keeps images apart. By default, axes line
+        up as in broadcasting.
+        """
+        axes = {value.batch_axis - value.rank for value in self.reads(node)}
+        if len(axes) > 1:
+            raise Decline("its inputs differ in their batch axis", Cause.BATCH_AXIS)
+        return node.output.rank + axes.pop()
+
+    def batch_run(self, node: Node) -> int:
+        """See `Images`. Only an op that splits or lengthens the batch axis changes it."""
+        assert node.output.shape
+        size, reads = node.output.shape[self.batch_axis(node)], self.reads(node)
+        for value in reads:
+            assert value.shape
+            if (value.shape[value.batch_axis], value.batch_run) != (size, reads[0].batch_run):
+                raise Decline("it changes the batch axis", Cause.BATCH_AXIS)
+        return reads[0].batch_run
 
     def fold(self, node: Node) -> Constant | None:
         """The result for constant inputs, if the op can work it out."""

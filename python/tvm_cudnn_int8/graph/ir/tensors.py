@@ -22,6 +22,10 @@ class Tensor:
     def hwc(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
 
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
     def like(self, dtype: str | None = None, channels: int | None = None) -> Tensor:
         """A new arena tensor that differs only as stated."""
         return Tensor(dtype or self.dtype, self.height, self.width, channels or self.channels)

@@ -11,7 +11,7 @@ import numpy as np
 from .tensors import Tensor
 
 MAX_VIEWS = 8
-_MAX_MODES = 16
+MAX_MODES = 16
 _PIXEL = 2**32  # a place is coded as pixel * _PIXEL + channel, so that places add as numbers do
 
 
@@ -116,7 +116,7 @@ def view_of(
                 return None
             rest, along = parts
         digits: list[_Places] = []
-        while len(digits) + 1 < _MAX_MODES and (parts := _fastest_digit(along)):
+        while len(digits) + 1 < MAX_MODES and (parts := _fastest_digit(along)):
             along, digit = parts
             digits.insert(0, digit)
         modes, offsets = zip(*map(_mode, (along, *digits)), strict=True)

@@ -8,14 +8,16 @@ from .convolution import Conv2d, Conv2dTranspose, Dense
 from .elementwise import Cast, Clip, Identity, LeakyRelu, RoundAway, Sigmoid, Silu, Tanh
 from .pooling import AveragePool2d, Max, MaxPool2d, Mean
 from .quantization import Dequantize, Quantize
-from .sampling import Pad, Resize, Slice
-from .shape import Reshape, Transpose
+from .sampling import Pad, Repeat, Resize, Slice
+from .shape import Broadcast, Reshape, Transpose
 from .softmax import Softmax
+from .take import Take
 
 __all__ = [
     "Add",
     "AveragePool2d",
     "BatchNorm",
+    "Broadcast",
     "Cast",
     "Clip",
     "Concat",
@@ -35,6 +37,7 @@ __all__ = [
     "Opaque",
     "Pad",
     "Quantize",
+    "Repeat",
     "Reshape",
     "Resize",
     "RightShift",
@@ -44,6 +47,7 @@ __all__ = [
     "Slice",
     "Softmax",
     "Subtract",
+    "Take",
     "Tanh",
     "Transpose",
 ]

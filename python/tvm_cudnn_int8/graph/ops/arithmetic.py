@@ -10,7 +10,7 @@ import numpy as np
 from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir.layers import BYTE_RANGES, FLOATS
-from ..ir.op_graph import Constant, Node, Op, Value, as_hwc, axis_order
+from ..ir.op_graph import Constant, Node, Op, Value, as_hwc
 from ..ir.steps import (
     AddTensor,
     Affine,
@@ -29,10 +29,9 @@ from .elementwise import Cast, Elementwise, wrap_to
 def _constant_tensor(array: np.ndarray, value: Value) -> Tensor:
     """For a constant that varies across the image."""
     array = with_rank_of(array, value)
-    require(len(array) == 1, "its constant varies along the batch axis", Cause.BATCH_AXIS)
-    array = array.transpose(0, *axis_order(value.rank, value.layout))[0]
+    array = array.transpose(value.order())
     if max(array.shape[:-2], default=1) > 1:  # the axes of the height broadcast only together
-        array = np.broadcast_to(array, value.sizes()[:-2] + array.shape[-2:])
+        array = np.broadcast_to(array, (value.one_image[0], *value.sizes())[:-2] + array.shape[-2:])
     dtype = "float32" if value.dtype in FLOATS else "int32"
     return Tensor(dtype, *as_hwc(array.shape), "constant", data=array)
 
@@ -77,10 +76,6 @@ class _Binary(Elementwise):
             self._constant_steps(node)
             return
         self.check_tensors(node)
-        for value in tensors:
-            require(value.rank == output.rank, "its operands differ in rank")
-            height = value.hwc(output.layout)[0]
-            require(height in (1, output.hwc()[0]), "it broadcasts over depth or height alone")
 
     def lower(self, node: Node, builder: Builder) -> Stored:
         if len(node.activations()) == 1:
@@ -90,7 +85,7 @@ class _Binary(Elementwise):
                 node.inputs,
                 key=lambda v: (v.shape == node.output.shape, builder.gain_from_fusing(v)),
             )
-            stored = builder.read(other, node.output.layout)
+            stored = builder.operand(other, node.output)
             steps = self.with_tensor(node, stored, other is node.inputs[0])
         return builder.pointwise(node, main, [*steps, *wrap_to(node.output.dtype)])
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from ..._reasons import Cause, Reason
 from ..ir.layers import CHANNEL_ALIGNMENT, FLOATS, Window
-from ..ir.op_graph import NCHW, NHWC, Decline, Node, Op, Value, axis_order
+from ..ir.op_graph import NCHW, NHWC, Decline, Node, Op, Value
 
 MAX_WINDOW = 2**15
 _MAX_EXTENT = 2**24
+_MAX_REARRANGED = 2**28
 _MAX_PADDED_ELEMENTS = 2**31 - 1
 _LAYOUTS = {
     **dict.fromkeys(("NCW", "NCHW", "NCDHW"), NCHW),
@@ -63,9 +64,11 @@ def require_size(height: int, width: int, channels: int) -> None:
 
 
 def require_rearrangeable(value: Value) -> None:
-    """On the way to another order of its axes, a whole image may lie along one."""
+    """An index map may take a number for each element."""
     require(
-        math.prod(value.image_shape) <= _MAX_EXTENT, "it rearranges over 2^24 elements", Cause.LIMIT
+        math.prod(value.one_image) <= _MAX_REARRANGED,
+        "it rearranges over 2^28 elements",
+        Cause.LIMIT,
     )
 
 
@@ -87,7 +90,7 @@ def require_window(window: Window, layout: str) -> None:
 
 
 def channel_axis(value: Value, layout: str | None = None) -> int:
-    return axis_order(value.rank, layout or value.layout)[-1]
+    return value.order(layout)[-1]
 
 
 def layout_with_channels(axis: int, value: Value) -> str | None:
@@ -98,16 +101,16 @@ def layout_with_channels(axis: int, value: Value) -> str | None:
 def with_rank_of(array: np.ndarray, value: Value) -> np.ndarray:
     require(array.ndim <= value.rank, "its constant has more dimensions than its input")
     require(np.isfinite(array).all(), "its constant is not finite")
-    return array.reshape((1,) * (value.rank - array.ndim) + array.shape)
+    return value.one_image_of(array)
 
 
 def by_channel(array: np.ndarray, value: Value) -> np.ndarray | float | None:
     """A constant that broadcasts against `value`, as one number or one for each channel."""
-    shape = with_rank_of(array, value).shape
+    array = with_rank_of(array, value)
     flat = array.reshape(-1).astype(np.float64)
     if (flat == flat[0]).all():
         return float(flat[0])
-    return flat if shape[channel_axis(value)] == flat.size else None
+    return flat if array.shape[channel_axis(value)] == flat.size else None
 
 
 def per_channel(array: np.ndarray, value: Value) -> np.ndarray | float:

@@ -1,17 +1,18 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..._reasons import Cause
-from ..builder import Builder, Stored, reshape
-from ..ir.layers import BYTE_RANGES, Join, Pointwise
-from ..ir.op_graph import NHWC, Constant, Node, Op
+from ..builder import Builder, Stored, constant_tensor
+from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Join, Move, Part, Pointwise
+from ..ir.op_graph import Constant, Node, Op, Value, trial_shape
+from ..ir.places import Places
 from ..ir.steps import Affine
-from .base import layout_with_channels, require, require_rearrangeable
+from ..ir.views import MAX_VIEWS
+from .base import channel_axis, require
 
 
 def _as_int8(builder: Builder, name: str, part: Stored) -> Stored:
@@ -39,6 +40,33 @@ def _join(builder: Builder, name: str, parts: list[Stored], dtype: str) -> Store
     return builder.compute(name, join, first, first.tensor.like(dtype, sum(counts)), steps)
 
 
+def _stored_like(array: np.ndarray, data: Stored) -> np.ndarray | None:
+    """A constant in the type and at the scale of the data, if that loses nothing."""
+    dtype, steps = data.tensor.dtype, array / data.scale + data.zero_point
+    with np.errstate(over="ignore"):
+        stored = steps if dtype in FLOATS else np.clip(np.rint(steps), *INTEGER_RANGES[dtype])
+        stored = stored.astype(dtype)
+    again = (stored.astype(np.float64) - data.zero_point) * data.scale
+    return stored if (again.astype(np.float32) == array.astype(np.float32)).all() else None
+
+
+def _side_by_side(moves: list[Move], axis: int) -> Move:
+    """Of moves that have one fill, and together no more sources than a layer can read."""
+    by_source = [dict(move.parts) for move in moves]
+    parts = []
+    for source in dict.fromkeys(source for places in by_source for source in places):
+        pieces = [
+            places.get(source) or Places.outside(move.shape)
+            for places, move in zip(by_source, moves, strict=True)
+        ]
+        parts.append(Part(source, Places.concatenate(pieces, axis)))
+    return Move(tuple(parts), moves[0].fill)
+
+
+def _count_sources(moves: list[Move]) -> int:
+    return len({part.tensor for move in moves for part in move.parts})
+
+
 @dataclass
 class Concat(Op):
     axis: int
@@ -47,25 +75,57 @@ class Concat(Op):
     def fold(self, node: Node) -> Constant | None:
         parts = [value.constant for value in node.inputs if value.constant]
         arrays = [part.values if part.scale is None else part.real() for part in parts]
-        return Constant(np.concatenate(arrays, self.axis))
+        joined = np.concatenate(arrays, self.axis)
+        return Constant(joined) if joined.shape == trial_shape(node.output.shape) else None
+
+    def batch_run(self, node: Node) -> int:
+        if self.axis % node.output.rank != self.batch_axis(node):
+            return super().batch_run(node)
+        runs = {None if value.constant else value.batch_run for value in node.inputs}
+        require(len(runs) == 1, "it is along the batch axis", Cause.BATCH_AXIS)
+        return node.inputs[0].batch_run
+
+    def _constants(self, node: Node) -> dict[Value, np.ndarray]:
+        return {v: node.output.one_image_of(v.constant.real()) for v in node.inputs if v.constant}
 
     def check(self, node: Node) -> None:
-        require(len(node.activations()) == len(node.inputs), "one of its parts is a constant")
-        require(self.axis % node.output.rank, "it is along the batch axis", Cause.BATCH_AXIS)
-        if layout_with_channels(self.axis, node.output) is None:
-            require_rearrangeable(node.output)
+        self._constants(node)
+
+    def _alike(self, node: Node, builder: Builder) -> tuple[Stored, list[Move]]:
+        """The parts, stored in one way."""
+        stored = {value: builder.read(value) for value in node.activations()}
+        constants, data = self._constants(node), next(iter(stored.values()))
+        forms = {(part.tensor.dtype, part.scale, part.zero_point) for part in stored.values()}
+        if len(forms) > 1 or any(_stored_like(c, data) is None for c in constants.values()):
+            dtype = node.output.dtype
+            stored = {v: builder.widened(node.name, part, dtype) for v, part in stored.items()}
+            data = next(iter(stored.values()))
+        moves = []
+        for value in node.inputs:
+            if value in stored:
+                moves.append(builder.elements(value, stored[value], data.zero_point)[1])
+            elif (array := constants[value]).size:
+                exact = _stored_like(array, data)
+                part = constant_tensor(array.astype(data.tensor.dtype) if exact is None else exact)
+                moves.append(Move((part,), data.zero_point))
+        return data, moves
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        output, layout = node.output, layout_with_channels(self.axis, node.output)
+        output, axis = node.output, self.axis % node.output.rank
         if len(node.inputs) == 1:
             return builder.read(node.inputs[0])
-        if layout:
-            parts = [builder.read(value, layout) for value in node.inputs]
-            return _join(builder, node.name, parts, output.dtype)
-        # This axis and those after it become the channels.
-        cut, parts = self.axis % output.rank - 1, []
-        for value in node.inputs:
-            hwc = 1, math.prod(value.image_shape[:cut]), math.prod(value.image_shape[cut:])
-            parts.append(reshape(builder, node.name, builder.read(value), hwc, NHWC))
-        joined = _join(builder, node.name, parts, output.dtype)
-        return reshape(builder, node.name, joined, output.hwc(), output.layout)
+        if axis == channel_axis(output) and len(node.activations()) == len(node.inputs):
+            parts = [builder.read(value, output.layout) for value in node.inputs]
+            forms = {(part.scale, part.zero_point) for part in parts}
+            # Slices of one tensor cost less as one move, and other parts are written in place.
+            if len(forms) > 1 or _count_sources([builder.as_move(part) for part in parts]) > 1:
+                return _join(builder, node.name, parts, output.dtype)
+        data, moves = self._alike(node, builder)
+        while _count_sources(moves) > MAX_VIEWS:
+            end = max(n for n in range(len(moves)) if _count_sources(moves[:n]) <= MAX_VIEWS)
+            # The next part may have too many sources of its own.
+            some = slice(end) if _count_sources(moves[:end]) > 1 else slice(end, end + 1)
+            moves[some] = [
+                builder.copied(node.name, _side_by_side(moves[some], axis), output.order())
+            ]
+        return builder.arrange(node, data, _side_by_side(moves, axis))

@@ -327,6 +327,12 @@ class Dense(Conv2d):
     def layouts(self, node: Node) -> tuple[str, str]:
         return (NCHW, NCHW) if node.output.rank == 2 else (NHWC, NHWC)
 
+    def batch_axis(self, node: Node) -> int:
+        axis = node.inputs[0].batch_axis
+        require(axis < node.inputs[0].rank - 1, "it sums over the batch axis", Cause.BATCH_AXIS)
+        require(node.inputs[1].rank == 2, "its weights are not a matrix")
+        return axis
+
     def check(self, node: Node) -> None:
         require(node.inputs[1].rank == 2, "its weights are not a matrix")
         super().check(node)

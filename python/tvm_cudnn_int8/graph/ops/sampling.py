@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from ..._reasons import Cause
 from ..builder import Builder, Stored
-from ..ir.layers import BYTE_RANGES, FLOATS, Gather, Interpolate, Split
-from ..ir.op_graph import NCHW, NHWC, Constant, Decline, Node, Op, axis_order
+from ..ir.layers import BYTE_RANGES, FLOATS, Gather, Interpolate
+from ..ir.op_graph import Constant, Decline, Node, Op, for_each_image, trial_shape
+from ..ir.places import Places
 from ..ir.steps import Affine
 from .base import channel_axis, plain_layout, require, require_float, require_layout
 
@@ -42,37 +44,41 @@ class _Sampling(Op):
         """The data in a form that can hold the fill, and the fill in that form."""
         return data, data.zero_point
 
-    def _sources(self, node: Node, axis: int) -> np.ndarray:
-        return self.sources(node, axis, node.inputs[0].image_shape[axis - 1])
+    def keeps(self, axis: int) -> bool:
+        """Whether the order along an axis stays, given that its size does."""
+        return True
 
-    def _layout(self, node: Node) -> str:
-        """One in which the channels that remain are neighbours."""
-        for layout in (node.output.layout, NCHW, NHWC):
-            channels = self._sources(node, channel_axis(node.output, layout))
-            if channels[0] >= 0 and (np.diff(channels) == 1).all():
-                return layout
-        raise Decline("it rearranges both the first axis after the batch and the last")
+    def batch_axis(self, node: Node) -> int:
+        axis = node.inputs[0].batch_axis
+        require(self.keeps(axis), "it changes the batch axis", Cause.BATCH_AXIS)
+        return axis
+
+    def _sources(self, node: Node) -> list[np.ndarray]:
+        return [self.sources(node, *each) for each in enumerate(node.inputs[0].one_image)]
+
+    def fold(self, node: Node) -> Constant | None:
+        constant, shape = node.inputs[0].constant, trial_shape(node.output.shape)
+        assert constant
+        try:
+            sources = self._sources(node)
+        except Decline:
+            return None
+        if tuple(map(len, sources)) != shape or any((along < 0).any() for along in sources):
+            return None
+        return constant.rearranged(lambda array: array[np.ix_(*sources)])
 
     def check(self, node: Node) -> None:
-        for axis, count in enumerate(node.output.image_shape, 1):
-            require(
-                len(self._sources(node, axis)) == count,
-                "its output has an unexpected shape",
-                Cause.SHAPE,
-            )
-        self._layout(node)
+        counts = tuple(map(len, self._sources(node)))
+        require(counts == node.output.one_image, "its output has an unexpected shape", Cause.SHAPE)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        value, layout = node.inputs[0], self._layout(node)
-        data, fill = self.filled(node, builder, builder.read(value, layout))
-        *spatial, channels = (self._sources(node, a) for a in axis_order(value.rank, layout))
-        if len(channels) < data.tensor.channels:
-            hwc = *data.tensor.hwc[:2], len(channels)
-            data = builder.move(node.name, Split(int(channels[0])), data, hwc)
-        if not spatial:
-            return data
-        rows = flat_rows(np.ix_(*spatial[:-1]), value.sizes(layout)[:-2])
-        return gather(builder, node.name, data, Gather(rows, spatial[-1], fill))
+        value, sources = node.inputs[0], self._sources(node)
+        data, fill = self.filled(node, builder, builder.read(value))
+        pads = any(along.min() < 0 for along in sources)
+        data, move = builder.elements(value, data, fill if pads else None)
+        for axis, along in enumerate(sources):
+            move = move.map(functools.partial(Places.take, indices=along, axis=axis))
+        return builder.arrange(node, data, move)
 
 
 @dataclass
@@ -82,22 +88,28 @@ class Slice(_Sampling):
     def sources(self, node: Node, axis: int, size: int) -> np.ndarray:
         return np.arange(size)[self.ranges.get(axis, slice(None))]
 
-    def fold(self, node: Node) -> Constant | None:
-        constant = node.inputs[0].constant
-        assert constant
-        values, scale = constant.values, constant.scale
-        index = tuple(self.ranges.get(axis, slice(None)) for axis in range(values.ndim))
-        scale = None if scale is None else np.broadcast_to(scale, values.shape)[index]
-        return Constant(values[index], scale)
+    def keeps(self, axis: int) -> bool:
+        part = self.ranges.get(axis, slice(None))
+        return not part.start and part.step in (None, 1)
 
-    def check(self, node: Node) -> None:
-        batch = self.ranges.get(0, slice(None))
-        require(
-            not batch.start and batch.step in (None, 1),
-            "it changes the batch axis",
-            Cause.BATCH_AXIS,
-        )
-        super().check(node)
+
+@dataclass
+class Repeat(_Sampling):
+    """To the output's shape, which has the input's rank: each element, or else each whole axis."""
+
+    each_element: bool
+
+    def sources(self, node: Node, axis: int, size: int) -> np.ndarray:
+        shape = node.output.one_image if node.activations() else trial_shape(node.output.shape)
+        require(shape and len(shape) == node.inputs[0].rank, "it changes the rank")
+        assert shape
+        return (np.repeat if self.each_element else np.tile)(np.arange(size), shape[axis] // size)
+
+    def batch_run(self, node: Node) -> int:
+        data = node.inputs[0]
+        assert data.shape and node.output.shape
+        times = for_each_image(node.output.shape[data.batch_axis], data.shape[data.batch_axis])
+        return data.batch_run * (times if self.each_element else 1)
 
 
 @dataclass
@@ -114,6 +126,9 @@ class Pad(_Sampling):
         if self.mode == "constant":
             return np.pad(indices, widths, constant_values=-1)
         return np.pad(indices, widths, self.mode)  # type: ignore[call-overload]
+
+    def fold(self, node: Node) -> Constant | None:
+        return None
 
     def filled(self, node: Node, builder: Builder, data: Stored) -> tuple[Stored, float]:
         dtype = node.output.dtype
@@ -152,12 +167,16 @@ class Resize(_Sampling):
     method: str
     coordinates: str
     rounding: str
+    needs_batch_first = True
 
     def __post_init__(self) -> None:
         self.keeps_quantization = self.method == "nearest_neighbor"
 
     def layouts(self, node: Node) -> tuple[str, str]:
         return plain_layout(self.layout), plain_layout(self.layout)
+
+    def fold(self, node: Node) -> Constant | None:
+        return None
 
     def _positions(self, size: int, count: int) -> np.ndarray:
         """Where each output index lies on the input."""
@@ -174,7 +193,7 @@ class Resize(_Sampling):
         return np.clip(positions[self.coordinates], 0, size - 1)
 
     def sources(self, node: Node, axis: int, size: int) -> np.ndarray:
-        if axis == channel_axis(node.output):
+        if axis in (0, channel_axis(node.output)):
             return np.arange(size)
         positions = self._positions(size, node.output.image_shape[axis - 1])
         rounding = self.rounding or ("round" if self.coordinates == "align_corners" else "floor")

@@ -1,73 +1,132 @@
+"""Ops that give an array other axes."""
+
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..._reasons import Cause
-from ..builder import Builder, Stored, reshape
-from ..ir.op_graph import NCHW, NHWC, Constant, Node, Op, axis_order
-from .base import require, require_rearrangeable
-from .rearrange import permute
+from ..builder import Builder, Stored
+from ..ir.op_graph import (
+    NCHW,
+    NHWC,
+    Constant,
+    Decline,
+    Node,
+    Op,
+    axis_order,
+    for_each_image,
+    trial_shape,
+)
+from ..ir.places import Places
+from .base import channel_axis, layout_with_channels, require_rearrangeable
 
 
-class Reshape(Op):
-    """To the output's shape: also a flatten, a squeeze and their like."""
+class Rearranging(Op):
+    """Each element of the output is one of the first input's. It only changes an index map."""
 
     keeps_quantization = True
 
-    def fold(self, node: Node) -> Constant | None:
-        constant, shape = node.inputs[0].constant, node.output.shape
-        if constant is None or shape is None or any(isinstance(size, str) for size in shape):
-            return None
-        sizes = [int(size) for size in shape]
-        scale = constant.scale
-        if scale is not None:
-            scale = np.broadcast_to(scale, constant.values.shape).reshape(sizes)
-        return Constant(constant.values.reshape(sizes), scale)
+    def rearranged(self, node: Node, places: Places) -> Places:
+        """From those of the input to those of the output, for one image."""
+        raise NotImplementedError
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        data, layout = builder.read(node.inputs[0]), node.output.layout
-        return reshape(builder, node.name, data, node.output.hwc(), layout)
+        data, move = builder.elements(node.inputs[0])
+        return builder.arrange(node, data, move.map(lambda places: self.rearranged(node, places)))
+
+
+class Reshape(Rearranging):
+    """To the output's shape: also a flatten, a squeeze and their like."""
+
+    def fold(self, node: Node) -> Constant | None:
+        constant, shape = node.inputs[0].constant, trial_shape(node.output.shape)
+        if constant is None or shape is None or math.prod(shape) != constant.values.size:
+            return None
+        return constant.rearranged(lambda array: array.reshape(shape))
+
+    def natural_layout(self, node: Node) -> str | None:
+        data, sizes = node.inputs[0], (node.inputs[0].shape, node.output.shape)
+        old, new = (shape[-1] if shape else "" for shape in sizes)
+        if isinstance(old, str) or isinstance(new, str) or min(old, new) <= 1:
+            return None
+        is_last = data.layout == NHWC or (data.rank == 2 and old == new)
+        return NHWC if is_last and max(old, new) % min(old, new) == 0 else None
+
+    def _batch(self, node: Node) -> tuple[int, int]:
+        """The axis and the run. As many elements of one image stay side by side as before."""
+        data, shape = node.inputs[0], node.output.shape or ()
+        run = data.batch_run * math.prod(data.one_image[data.batch_axis + 1 :])
+        for axis, size in reversed(list(enumerate(shape))):
+            if (each := for_each_image(size, data.batch)) and each % run == 0:
+                return axis, run
+            if isinstance(size, str) or not size or run % size:
+                break
+            run //= size
+        raise Decline("it changes the batch axis", Cause.BATCH_AXIS)
+
+    def batch_axis(self, node: Node) -> int:
+        return self._batch(node)[0]
+
+    def batch_run(self, node: Node) -> int:
+        return self._batch(node)[1]
+
+    def check(self, node: Node) -> None:
+        require_rearrangeable(node.output)
+
+    def rearranged(self, node: Node, places: Places) -> Places:
+        return places.reshape(node.output.one_image)
 
 
 @dataclass
-class Transpose(Op):
+class Transpose(Rearranging):
     """Between NCHW and NHWC it costs nothing: the arena's layout is the same for both."""
 
     axes: tuple[int, ...]  # not negative
-    keeps_quantization = True
 
-    def _source_order(self, layout: str) -> tuple[int, ...]:
-        """The order of the input's axes in a result with this layout."""
-        return tuple(self.axes[axis] for axis in axis_order(len(self.axes), layout))
-
-    def _free_changes(self) -> list[tuple[str, str]]:
-        return [
+    def layouts(self, node: Node) -> tuple[str, str] | None:
+        rank = len(self.axes)
+        free = [
             (source, result)
             for source in (NCHW, NHWC)
             for result in (NCHW, NHWC)
-            if axis_order(len(self.axes), source) == self._source_order(result)
+            if axis_order(rank, source) == tuple(self.axes[a] for a in axis_order(rank, result))
         ]
+        return free[0] if len(free) == 1 else None
 
-    def layouts(self, node: Node) -> tuple[str, str] | None:
-        changes = self._free_changes() if len(self.axes) > 1 else []
-        return changes[0] if len(changes) == 1 else None
+    def natural_layout(self, node: Node) -> str | None:
+        data = node.inputs[0]
+        if data.rank <= 2:
+            return None
+        return layout_with_channels(self.axes.index(channel_axis(data)), node.output) or data.layout
 
     def fold(self, node: Node) -> Constant | None:
         assert node.inputs[0].constant
         return node.inputs[0].constant.transpose(list(self.axes))
 
+    def batch_axis(self, node: Node) -> int:
+        return self.axes.index(node.inputs[0].batch_axis)
+
     def check(self, node: Node) -> None:
-        require(self.axes[0] == 0, "it moves the batch axis", Cause.BATCH_AXIS)
-        if not self._free_changes():
+        if not self.layouts(node):
             require_rearrangeable(node.output)
 
-    def lower(self, node: Node, builder: Builder) -> Stored:
-        value, changes = node.inputs[0], dict(self._free_changes())
-        data = builder.read(value)
-        if changes and data.layout not in changes:
-            data = builder.read(value, next(iter(changes)))
-        layout = changes.get(data.layout, node.output.layout)
-        orders = axis_order(value.rank, data.layout), self._source_order(layout)
-        return permute(builder, node.name, data, value, *orders).read_as(layout)
+    def rearranged(self, node: Node, places: Places) -> Places:
+        return places.transpose(self.axes)
+
+
+class Broadcast(Rearranging):
+    """To the output's shape."""
+
+    is_elementwise = True
+
+    def fold(self, node: Node) -> Constant | None:
+        constant, shape = node.inputs[0].constant, trial_shape(node.output.shape)
+        if constant is None or shape is None:
+            return None
+        return constant.rearranged(lambda array: np.broadcast_to(array, shape))
+
+    def rearranged(self, node: Node, places: Places) -> Places:
+        return places.broadcast_to(node.output.one_image)

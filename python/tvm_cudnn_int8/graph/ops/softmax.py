@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir import layers
-from ..ir.op_graph import Node, Op, axis_order
-from .base import layout_with_channels, require, require_float, require_rearrangeable
-from .rearrange import permute
+from ..ir.op_graph import Node, Op
+from .base import require, require_float
 
 
 @dataclass
@@ -16,22 +15,20 @@ class Softmax(Op):
     is_anchor: bool = False
     is_elementwise = True
 
+    def batch_axis(self, node: Node) -> int:
+        axis = node.inputs[0].batch_axis
+        require(self.axis % node.output.rank != axis, "it is over the batch axis", Cause.BATCH_AXIS)
+        return axis
+
     def check(self, node: Node) -> None:
         require_float(node.output)
-        require(self.axis % node.output.rank, "it is over the batch axis", Cause.BATCH_AXIS)
-        if layout_with_channels(self.axis, node.output) is None:
-            require_rearrangeable(node.output)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        value, layout = node.inputs[0], layout_with_channels(self.axis, node.output)
-        data = builder.read(value, layout)
-        if layout:
-            return builder.layer(node, layers.Softmax(data.scale), data, [])
-        layout, order = data.layout, axis_order(value.rank, data.layout)
-        cut = order.index(self.axis % value.rank) + 1
-        rotated = order[cut:] + order[:cut]
-        data = permute(builder, node.name, data, value, order, rotated)
-        data = builder.compute(
-            node.name, layers.Softmax(data.scale), data, data.tensor.like(value.dtype)
-        )
-        return permute(builder, node.name, data, value, rotated, order).read_as(layout)
+        data, move = builder.elements(node.inputs[0])
+        order = node.inputs[0].order(data.layout)
+        axis = self.axis % len(order)
+        move = builder.copied(node.name, move, [*(a for a in order if a != axis), axis])
+        rows, places = move.parts[0]
+        op, result = layers.Softmax(data.scale), rows.like(node.output.dtype)
+        result = builder.compute(node.name, op, data.held_in(rows), result).tensor
+        return builder.placed(result, places, node)

@@ -6,16 +6,20 @@ from ..._reasons import Cause
 from ..ir.layers import FLOATS, INTEGER_RANGES
 from ..ir.op_graph import Node, Value
 from ..ops.base import Opaque, require, require_size
+from .batches import locate_images
 
 
-def _check_tensor(value: Value) -> None:
+def _check_type(value: Value) -> None:
     require(
         value.dtype in (*INTEGER_RANGES, *FLOATS), f"it has a tensor of {value.dtype}", Cause.DTYPE
     )
-    require(value.rank >= 2, "it has a tensor with no known axes besides the batch")
+    require(value.shape, "it has a tensor with no known axes")
+
+
+def _check_sizes(value: Value) -> None:
     assert value.shape
     require(
-        all(isinstance(size, int) for size in value.shape[1:]),
+        all(isinstance(n, int) or axis == value.batch_axis for axis, n in enumerate(value.shape)),
         "a size other than the batch is not known at compile time",
         Cause.SHAPE,
     )
@@ -24,12 +28,15 @@ def _check_tensor(value: Value) -> None:
 
 
 def check_node(node: Node) -> None:
-    """Raises Decline, with the reason, unless the node can be lowered."""
+    """Raises Decline, with the reason, unless the node can be lowered. Sets its output's images."""
     if not isinstance(node.op, Opaque):
+        reads = node.op.reads(node)
         require(node.activations(), "all its inputs are constants")
-        require(node.op.is_elementwise or not node.inputs[0].constant, "its input is a constant")
-        for value in (*node.op.reads(node), node.output):
-            _check_tensor(value)
-        for value in node.op.reads(node):
-            require(value.batch == node.output.batch, "it changes the batch axis", Cause.BATCH_AXIS)
+        require(not any(value.constant for value in reads), "its input is a constant")
+        for value in (*reads, node.output):
+            _check_type(value)
+        for value in reads:
+            _check_sizes(value)
+        node.output.images = locate_images(node)
+        _check_sizes(node.output)
     node.op.check(node)

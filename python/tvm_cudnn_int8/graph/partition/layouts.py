@@ -21,14 +21,21 @@ def infer_layouts(graph: OpGraph) -> None:
             settled.add(value)
             queue.append(value)
 
+    def spread() -> None:
+        while queue:
+            value = queue.popleft()
+            for neighbour in (value.producer, *value.consumers):
+                if neighbour is not None and neighbour.op.is_elementwise:
+                    for other in (*neighbour.inputs, neighbour.output):
+                        settle(other, value.layout)
+
     fixed = [(node, layouts) for node in graph.nodes if (layouts := node.op.layouts(node))]
     for node, (_, layout) in fixed:
         settle(node.output, layout)
     for node, (layout, _) in fixed:
         settle(node.inputs[0], layout)
-    while queue:
-        value = queue.popleft()
-        for neighbour in (value.producer, *value.consumers):
-            if neighbour is not None and neighbour.op.is_elementwise:
-                for other in (*neighbour.inputs, neighbour.output):
-                    settle(other, value.layout)
+    spread()
+    for node in graph.nodes:
+        if node.output not in settled and (natural := node.op.natural_layout(node)):
+            settle(node.output, natural)
+            spread()

@@ -8,10 +8,15 @@ from dataclasses import dataclass, field
 from ..._reasons import Cause, Reason
 from ..ir.op_graph import Decline, Node, OpGraph, Value
 from ..ops import Opaque
+from .batches import first_to_move_the_batch
 from .claim import check_node
 from .layouts import infer_layouts
 
 _LONELY = Reason("it is not connected to a convolution or dense layer", Cause.ISOLATED)
+_MOVES_BATCH = Reason(
+    "it moves or changes the batch axis, and the region ends before that is first again",
+    Cause.BATCH_AXIS,
+)
 
 
 @dataclass(eq=False)
@@ -30,7 +35,7 @@ class Partition:
 
 
 class _Partitioner:
-    def __init__(self, graph: OpGraph) -> None:
+    def __init__(self, graph: OpGraph, refused: set[Node]) -> None:
         self.nodes = graph.nodes
         self.claimed: set[Node] = set()
         self.reasons: dict[Node, Reason] = {}
@@ -40,8 +45,11 @@ class _Partitioner:
                 continue
             try:
                 check_node(node)
+                if node in refused:
+                    raise Decline(*_MOVES_BATCH)
                 self.claimed.add(node)
             except Decline as why:
+                node.output.images = None
                 self.reasons[node] = why.reason
         self.views = {node for node in self.claimed if node.op.is_view(node)}
         # What no anchor could reach must not count as ours, or leaving it would cut a region.
@@ -151,4 +159,12 @@ class _Partitioner:
 
 def partition_graph(graph: OpGraph) -> Partition:
     infer_layouts(graph)
-    return _Partitioner(graph).run()
+    refused: set[Node] = set()
+    while True:
+        partition = _Partitioner(graph, refused).run()
+        regions = [item for item in partition.schedule if isinstance(item, Region)]
+        ports = (value for region in regions for value in (*region.inputs, *region.outputs))
+        # What follows a refused node takes its own first axis for the batch.
+        if not (culprits := first_to_move_the_batch(ports)):
+            return partition
+        refused |= culprits

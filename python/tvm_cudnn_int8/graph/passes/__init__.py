@@ -10,6 +10,7 @@ from .fold_padding import fold_padding
 from .fuse import fuse_pointwise
 from .hoist import hoist_over_gathers
 from .place_slices import place_slices
+from .resolve_moves import resolve_moves
 from .simplify import finish_epilogues, simplify_epilogues
 from .tabulate import tabulate
 
@@ -28,5 +29,5 @@ _FUSIONS = [
 def optimize(graph: LayerGraph, fusion: bool) -> None:
     fusions = _FUSIONS if fusion else []
     last = [place_slices, finish_epilogues, tabulate]
-    for rewrite in (drop_unused, simplify_epilogues, *fusions, *last):
+    for rewrite in (drop_unused, resolve_moves, simplify_epilogues, *fusions, *last):
         rewrite(graph)

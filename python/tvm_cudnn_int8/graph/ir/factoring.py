@@ -1,0 +1,71 @@
+"""Turns index maps into the views that the runtime reads, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from .places import Places, compact
+from .tensors import Tensor
+from .views import MAX_MODES, Mode, View, view_of
+
+
+def _lines(term: np.ndarray, anchor: tuple[int, ...]) -> list[np.ndarray]:
+    """Through one element, along each axis. They keep the array's rank."""
+    spots = [slice(at, at + 1) if size > 1 else slice(1) for at, size in zip(anchor, term.shape)]  # noqa: B905
+    return [term[(*spots[:axis], slice(None), *spots[axis + 1 :])] for axis in range(term.ndim)]
+
+
+def as_view(tensor: Tensor, places: Places, zero_point: int = 0, scale: float = 1.0) -> View | None:
+    """As `view_of`, without spelling out every element's place."""
+    inside = places.pixel >= 0
+    anchor = tuple(map(int, np.unravel_index(inside.argmax(), inside.shape)))
+    pixels, channels = _lines(places.pixel, anchor), _lines(places.channel, anchor)
+    if (inside != functools.reduce(np.logical_and, (line >= 0 for line in pixels))).any():
+        return None
+    origin = []
+    for term, lines in ((places.pixel, pixels), (places.channel, channels)):
+        origin.append(int(lines[0].flat[anchor[0] if term.shape[0] > 1 else 0]))
+        if ((term != sum(line - origin[-1] for line in lines) + origin[-1]) & inside).any():
+            return None
+    axes, (pixel, channel) = [], origin
+    for size, *terms in zip(places.shape, pixels, channels, strict=True):
+        along = view_of(tensor, Places((size,), *(term.ravel() for term in terms)).flat(tensor))
+        assert along
+        axes += along.axes
+        pixel, channel = pixel + along.pixel - origin[0], channel + along.channel - origin[1]
+    return View(tensor, tuple(axes), pixel, channel, zero_point, scale)
+
+
+def as_flat_view(tensor: Tensor, places: Places, result: Tensor) -> View:
+    """With one axis, for an array that is laid out as `result`."""
+    view = as_view(tensor, places.reshape((result.pixels, result.channels)))
+    if view:
+        modes = tuple(mode for modes in view.axes for mode in modes if mode.size > 1)
+        if 0 < len(modes) <= MAX_MODES:
+            return dataclasses.replace(view, axes=(modes,))
+    view = view_of(tensor, places.flat(tensor).ravel())
+    assert view
+    return view
+
+
+def places_of(view: View) -> Places:
+    """Of a view that is nowhere outside."""
+
+    def offsets(mode: Mode, name: str) -> np.ndarray:
+        step = getattr(mode, name)
+        return np.asarray(step if np.ndim(step) else np.arange(mode.size) * step, np.int32)
+
+    def term(name: str) -> np.ndarray:
+        lines = (
+            functools.reduce(np.add.outer, (offsets(mode, name) for mode in modes), np.int32(0))
+            for modes in view.axes
+        )
+        grids = np.meshgrid(
+            *(compact(np.ravel(line)) for line in lines), indexing="ij", sparse=True
+        )
+        return sum(grids[1:], grids[0] + getattr(view, name))
+
+    return Places(view.shape, term("pixel"), term("channel"))

@@ -1,0 +1,33 @@
+"""Translates the Relax calls that repeat, flip or pick elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tvm import relax
+
+from ..graph import ops
+from ..graph.ops.base import require
+
+Translation = tuple[ops.Op, Sequence[relax.Expr]]
+
+
+def _axis(call: relax.Call) -> int:
+    rank, axis = call.args[0].ty.ndim, call.attrs.axis
+    require(rank == 1 or (rank > 0 and axis is not None), "it has no axis")
+    return int(axis or 0) % rank
+
+
+def _repeat(call: relax.Call) -> Translation:
+    _axis(call)
+    return ops.Repeat(each_element=True), call.args
+
+
+TRANSLATORS: dict[str, Callable[[relax.Call], Translation]] = {
+    "broadcast_to": lambda call: (ops.Broadcast(), call.args[:1]),
+    "flatten": lambda call: (ops.Reshape(), call.args),
+    "flip": lambda call: (ops.Slice({_axis(call): slice(None, None, -1)}), call.args),
+    "repeat": _repeat,
+    "take": lambda call: (ops.Take(_axis(call), str(call.attrs.mode)), call.args),
+    "tile": lambda call: (ops.Repeat(each_element=False), call.args),
+}
