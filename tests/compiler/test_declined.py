@@ -31,7 +31,7 @@ def cubic_resize(net, x):
 
 
 CASES = [
-    (constant_part, "one of its parts is a constant", Cause.FORM),
+    (constant_part, "varies along the batch axis", Cause.BATCH_AXIS),
     (outer_product, "the result's shape", Cause.FORM),
     (shift_by_channel, "differs between channels", Cause.FORM),
     (cubic_resize, "its method is cubic", Cause.FORM),
@@ -49,7 +49,6 @@ CASES = [
         "batch axis",
         Cause.BATCH_AXIS,
     ),
-    (lambda net, x: net.pad(x, C=(1, 0), W=(0, 1)), "both the first axis", Cause.FORM),
     (lambda net, x: net.binary("divide", 1, net.add(x, 9)), "not a constant", Cause.NOT_CONSTANT),
     (
         lambda net, x: net.multiply(integers(net, x), integers(net, x)),

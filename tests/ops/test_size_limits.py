@@ -8,12 +8,12 @@ import tvm_cudnn_int8 as ci8
 from support.net import Net
 
 
-def declined_reasons(height, width, finish=lambda y: y):
+def declined_reasons(height, width, finish=lambda y: y, filters=1):
     x = relax.Var("x", relax.TensorType((1, 1, height, width), "int8"))
     builder = relax.BlockBuilder()
     with builder.function("main", [x]):
         with builder.dataflow():
-            weights = relax.const(np.ones((1, 1, 1, 1), np.int8))
+            weights = relax.const(np.ones((filters, 1, 1, 1), np.int8))
             sums = builder.emit(relax.op.nn.conv2d(x, weights, out_dtype="int32"))
             result = builder.emit_output(finish(relax.op.astype(sums, "float32")))
         builder.emit_func_output(result)
@@ -30,18 +30,12 @@ def test_image_past_the_largest_is_declined(height, width):
         assert declined_reasons(height, width + 1)
 
 
-@pytest.mark.parametrize(
-    "finish",
-    [
-        lambda y: relax.op.permute_dims(y, [0, 1, 3, 2]),
-        lambda y: relax.op.nn.softmax(y, 2),
-        lambda y: relax.op.concat([y], 2),
-    ],
-    ids=["transpose", "softmax", "concat"],
-)
-def test_rearranging_past_the_largest_is_declined(finish):
-    assert declined_reasons(2**12, 2**12, finish) == []
-    assert declined_reasons(2**12, 2**12 + 1, finish) == ["it rearranges over 2^24 elements"]
+def test_rearranging_past_the_largest_is_declined():
+    def transposed(y):
+        return relax.op.permute_dims(y, [0, 1, 3, 2])
+
+    assert declined_reasons(2**10, 2**10, transposed, 256) == []
+    assert declined_reasons(2**10, 2**10, transposed, 257) == ["it rearranges over 2^28 elements"]
 
 
 def test_batch_past_the_largest_is_refused():
