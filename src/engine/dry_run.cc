@@ -106,6 +106,7 @@ std::string CompileKernels(const Program& program, int batch, int architecture, 
         for (const Knobs& knobs : candidates) {
           const KernelSpec spec = tactic->Specify(task, knobs, gpu);
           add(spec, tactic->name(), task, knobs);
+          for (const KernelSpec& earlier : spec.earlier) add(earlier, tactic->name(), task, knobs);
           if (task.main().given_weights >= 0) {
             add(SpecifyPacking(region, task.main(), *spec.layout, gpu), tactic->name(), task,
                 knobs);

@@ -1,8 +1,91 @@
-#include "support/error.h"
+#include <algorithm>
+#include <numeric>
+
+#include "program/view.h"
 #include "tactics/common/kernel_tactic.h"
 
 namespace ci8 {
 namespace {
+
+constexpr int kThreads = 256, kPartialBytes = 8;
+constexpr int kBusyThreads = 1024;                  // on a multiprocessor
+constexpr int kFewestLoads = 4, kMostLoads = 1024;  // of a thread; the most bounds a sum's error
+
+// How the kernel walks a view, in the terms of reduce.cu.
+struct Walk {
+  bool split_is_fastest;
+  int along = 1, across = 1;
+  int64_t slots, length;
+
+  explicit Walk(const Task& task) {
+    View view = task.layer().views[0];
+    const int channels = task.output().channels, widest = 16 / SizeOf(task.input().dtype);
+    length = view.size(1);
+    auto distance = [&](int axis) {
+      const Mode& fastest = view.axes[axis].back();
+      const Place step = OffsetOf(*task.region, view, axis, fastest.size > 1);
+      const int64_t pixel = task.input().storage == Storage::kNchw ? 1 : task.input().pitch();
+      const int64_t channel = task.input().storage == Storage::kNchw ? task.input().pixels() : 1;
+      return fastest.size > 1 ? std::abs(step.pixel * pixel + step.channel * channel) : INT64_MAX;
+    };
+    split_is_fastest = distance(1) <= distance(0);
+    // A ragged last load stays within the padded channels.
+    if (view.axes[1].size() == 1 && view.axes[1][0].table < 0 && split_is_fastest) {
+      view.axes[1][0].size = RoundUp(length, kChannelAlignment);
+    }
+    const int run = std::gcd(RunLength(*task.region, view, split_is_fastest),
+                             split_is_fastest ? widest : std::gcd(widest, channels));
+    if (run >= 4 && task.input().aligned()) (split_is_fastest ? along : across) = run;
+    slots = channels <= 2 ? channels : RoundUp(channels, 4);
+  }
+
+  // A block's results are whole quads, and its loads whole sectors.
+  int WidestSplit() const {
+    if (split_is_fastest) return kThreads / std::min<int64_t>(slots, 4);
+    return kThreads / (across > 1 ? 4 : 16);
+  }
+
+  // The walk of a second kernel over the partial results.
+  Walk Resumed(int64_t slices) const {
+    Walk walk = *this;
+    walk.split_is_fastest = true, walk.along = walk.across = 1, walk.length = slices;
+    return walk;
+  }
+};
+
+int SplitFor(int64_t wanted, int64_t most) {
+  int split = 1;
+  while (split < wanted && 2 * split <= most) split *= 2;
+  return split;
+}
+
+KernelSpec SpecifyWalk(const Task& task, const Walk& walk, int split, int64_t slices,
+                       bool resumes) {
+  const Layer& layer = task.layer();
+  const Reduction kind = layer.reduction;
+  const DType result = FindsIndex(kind) ? DType::kInt32 : DType::kFloat32;
+  KernelSpec spec;
+  spec.file = "reduce";
+  spec.threads = kThreads;
+  spec.blocks = CeilDiv(task.output_rows() * walk.slots, kThreads / split * walk.across) * slices;
+  spec.definitions.DefineViews(*task.region, layer)
+      .Define("Output", task.output())
+      .Define("Epilogue", {*task.region, layer.epilogue, result, task.output()})
+      .Define("kSums", kind == Reduction::kSum || kind == Reduction::kSumSquares)
+      .Define("kSquares", kind == Reduction::kSumSquares)
+      .Define("kNegates", kind == Reduction::kMin || kind == Reduction::kArgMin)
+      .Define("kFindsIndex", FindsIndex(kind))
+      .Define("kThreads", kThreads)
+      .Define("kSplit", split)
+      .Define("kSplitIsFastest", walk.split_is_fastest)
+      .Define("kAlong", walk.along)
+      .Define("kAcross", walk.across)
+      .Define("kSlots", walk.slots)
+      .Define("kLength", walk.length)
+      .Define("kSlices", slices)
+      .Define("kResumes", resumes);
+  return spec;
+}
 
 class Reduce final : public KernelTactic {
  public:
@@ -12,8 +95,41 @@ class Reduce final : public KernelTactic {
     return &BaselineTactic(region.layers[first]) == this;
   }
 
-  KernelSpec Specify(const Task&, const Knobs&, const cuda::Gpu&) const override {
-    throw Unsupported("this op has no kernel yet");
+  std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
+    const Walk walk(task);
+    const int64_t items = task.output_rows() * walk.slots / walk.across;
+    const int64_t loads = CeilDiv(walk.length, walk.along);
+    const int64_t idle = CeilDiv(kBusyThreads * gpu.multiprocessors, items);
+    const int64_t wanted = std::max(std::min(idle, CeilDiv(loads, kFewestLoads)),
+                                    walk.split_is_fastest ? std::min<int64_t>(loads, 4) : 1);
+    std::vector<Knobs> proposed;
+    auto propose = [&](int split, int64_t slices) {
+      slices = std::max({slices, CeilDiv(loads, split * kMostLoads), int64_t{1}});
+      const Knobs knobs{{"split", split}, {"slices", slices}};
+      if (!std::count(proposed.begin(), proposed.end(), knobs)) proposed.push_back(knobs);
+    };
+    const int split = SplitFor(wanted, walk.WidestSplit()), narrow = std::max(split / 4, 1);
+    // A second kernel costs as much as a few batches of loads.
+    const int64_t each = CeilDiv(loads, split);
+    if (each > 16) propose(split, wanted / split);
+    if (each <= 128) propose(split, 1);
+    propose(narrow, each > 16 ? wanted / narrow : 1);
+    propose(SplitFor(std::min(4 * wanted, loads), walk.WidestSplit()),
+            each > 16 ? wanted / split : 1);
+    return proposed;
+  }
+
+  KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
+    const Walk walk(task);
+    const int64_t slices = knobs.at("slices");
+    const KernelSpec first = SpecifyWalk(task, walk, knobs.at("split"), slices, false);
+    if (slices == 1) return first;
+    const Walk resumed = walk.Resumed(slices);
+    const int split = SplitFor(CeilDiv(slices, kFewestLoads), resumed.WidestSplit());
+    KernelSpec spec = SpecifyWalk(task, resumed, split, 1, true);
+    spec.earlier = {first};
+    spec.workspace_bytes = task.output_rows() * walk.slots * slices * kPartialBytes;
+    return spec;
   }
 };
 

@@ -1,4 +1,5 @@
 #include "tactics/common/kernel_tactic.h"
+#include "tactics/common/row_teams.h"
 
 namespace ci8 {
 namespace {
@@ -11,12 +12,17 @@ class Softmax final : public KernelTactic {
     return &BaselineTactic(region.layers[first]) == this;
   }
 
-  KernelSpec Specify(const Task& task, const Knobs&, const cuda::Gpu& gpu) const override {
-    const int channels = task.output().channels;
-    const int split = channels > 512 ? 256 : channels > 64 ? 32 : 4;
-    KernelSpec spec = KernelSpec::Flat("softmax", task.output_rows() * split, gpu);
-    if (split > 32) spec.threads = split, spec.blocks = task.output_rows();
-    spec.definitions.DefineLayer(*task.region, task.layer()).Define("kSplit", split);
+  std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
+    const Rows rows{task.output_rows(), task.output().padded_channels(),
+                    16 / SizeOf(task.input().dtype)};
+    std::vector<Knobs> proposed = ProposeTeams(rows, 1, 2, gpu);
+    if (proposed.empty()) proposed.push_back({{"vector", rows.vector}, {"lanes", 1024}});
+    return proposed;
+  }
+
+  KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
+    KernelSpec spec = SpecifyTeams("softmax", task.output_rows(), knobs);
+    spec.definitions.DefineLayer(*task.region, task.layer());
     return spec;
   }
 };

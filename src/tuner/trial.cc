@@ -64,6 +64,7 @@ struct Allowance {
 
 // Float sums depend on their order, so their error goes with their terms and not with the result.
 float NoiseOf(const Task& task, bool tf32) {
+  if (task.main().op == Layer::Op::kReduce || task.main().op == Layer::Op::kNormalize) return 1e-5f;
   const DType dtype = task.region->tensors[task.main().input].dtype;
   if (task.main().op != Layer::Op::kConv || !IsFloat(dtype)) return 0;
   return dtype == DType::kFloat16 || tf32 ? 1e-3f : 1e-5f;

@@ -27,6 +27,7 @@ struct ViewParams {
 struct KernelParams {
   const void* input;
   void* output;
+  void* workspace;
   const signed char* weights;
   const int* corrections;
   // A gather's or an interpolation's, for rows and then columns.

@@ -59,9 +59,11 @@ KernelSpec KernelSpec::Flat(std::string file, int64_t count, const cuda::Gpu& gp
 }
 
 std::string KernelSpec::Revision(const cuda::Gpu& gpu) const {
-  return Digest(Concat(CubinKey(definitions.Build(file, gpu.feature_level), gpu.architecture),
-                       blocks, " ", threads, " ", shared_bytes, " ", most_resident, " ",
-                       grid_unit));
+  std::string before;
+  for (const KernelSpec& kernel : earlier) before += kernel.Revision(gpu);
+  return Digest(
+      Concat(before, CubinKey(definitions.Build(file, gpu.feature_level), gpu.architecture), blocks,
+             " ", threads, " ", shared_bytes, " ", most_resident, " ", grid_unit));
 }
 
 Kernel::Kernel(const KernelSpec& spec, Toolchain& toolchain) {

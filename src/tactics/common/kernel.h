@@ -18,6 +18,9 @@ struct KernelSpec {
   // If set, blocks loop over tiles, and the grid is cut to what the GPU holds at once, to at
   // most `most_resident` a multiprocessor, and to a multiple of `grid_unit`.
   int most_resident = 0, grid_unit = 1;
+  // Kernels that run first with the same arguments, and leave their results in the workspace.
+  std::vector<KernelSpec> earlier;
+  int64_t workspace_bytes = 0;
 
   // The rest is for convolutions.
   std::optional<WeightLayout> layout;

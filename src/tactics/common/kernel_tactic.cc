@@ -10,7 +10,11 @@ namespace {
 class KernelRunner final : public Runner {
  public:
   KernelRunner(const Task& task, const KernelSpec& spec, Toolchain& toolchain)
-      : task_(task), kernel_(spec, toolchain), encode_maps_(spec.encode_maps) {
+      : task_(task),
+        kernel_(spec, toolchain),
+        encode_maps_(spec.encode_maps),
+        workspace_size_(spec.workspace_bytes) {
+    for (const KernelSpec& kernel : spec.earlier) earlier_.emplace_back(kernel, toolchain);
     if (spec.layout) weights_.emplace(*task.region, task.main(), *spec.layout, toolchain);
     if (spec.make_corrections) {
       const std::vector<int32_t> corrections = spec.make_corrections();
@@ -18,11 +22,14 @@ class KernelRunner final : public Runner {
     }
   }
 
+  int64_t workspace_size() const override { return workspace_size_; }
+
   void Launch(const Memory& memory, Queue& queue) const override {
     KernelCall call = kernel_.call();
     KernelParams& params = call.params;
     params.input = cuda::Pointer(memory.tensors[task_.layer().input]);
     params.output = cuda::Pointer(memory.tensors[task_.last().output]);
+    params.workspace = cuda::Pointer(memory.workspace);
     params.batch = task_.batch;
     params.backwards = memory.backwards;
     SetOp(params, *task_.region, task_.main(), memory);
@@ -35,15 +42,22 @@ class KernelRunner final : public Runner {
     }
     if (corrections_.get()) params.corrections = reinterpret_cast<const int*>(corrections_.get());
     if (encode_maps_) encode_maps_(memory, call);
+    for (const Kernel& kernel : earlier_) {
+      KernelCall first = kernel.call();
+      first.params = params;
+      queue.Kernel(first);
+    }
     queue.Kernel(call);
   }
 
  private:
   Task task_;
   Kernel kernel_;
+  std::vector<Kernel> earlier_;
   std::optional<DeviceWeights> weights_;
   cuda::Buffer corrections_;
   std::function<void(const Memory&, KernelCall&)> encode_maps_;
+  int64_t workspace_size_;
 };
 
 }  // namespace
