@@ -250,7 +250,7 @@ class Net:
         return self.term(expr, self.from_nhwc(reduce([seen for _, seen in taps], axis=0)))
 
     def in_arena(self, x):
-        """A pool that changes nothing, which keeps the caller's tensors from the layer beside it."""
+        """A pool that changes nothing, and keeps the caller's tensors from the layer beside it."""
         return self.pool("max", x, (1, 1), (1, 1))
 
     def _spatial_axes(self, x):
