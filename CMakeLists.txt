@@ -31,7 +31,7 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 add_compile_options(-Werror=switch -Werror=missing-field-initializers)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*/*
-     src/program/weight_layout.h)
+     src/program/operators.h src/program/weight_layout.h)
 add_custom_command(
   OUTPUT kernel_sources.cc
   COMMAND "${CMAKE_COMMAND}" "-DSOURCES=${kernel_sources}" -DOUTPUT=kernel_sources.cc

@@ -8,6 +8,8 @@ namespace ci8 {
 namespace {
 
 std::string NameOf(DLDataType type) {
+  // TVM 0.19 calls it an integer of one bit, and stores it in a byte too.
+  if (type.code == kDLBool || (type.code == kDLUInt && type.bits == 1)) return "bool";
   const char* kind = type.code == kDLInt     ? "int"
                      : type.code == kDLUInt  ? "uint"
                      : type.code == kDLFloat ? "float"
@@ -59,16 +61,16 @@ Call CheckArguments(const Region& region, const std::vector<const DLTensor*>& te
     const Port& port = port_of(i);
     const bool batched = region.tensors[port.tensor].batched;
     const DType dtype = region.tensors[port.tensor].dtype;
+    const char* type = region.tensors[port.tensor].is_bool ? "bool" : NameOf(dtype);
     auto refuse = [&](const std::string& why) {
       return UsageError(Concat(i < inputs ? "input " : "output ", i < inputs ? i : i - inputs,
                                " of ", region.name, " ", why));
     };
     const int64_t* shape = tensor.shape;
-    if (NameOf(tensor.dtype) != NameOf(dtype) || tensor.ndim == 0 ||
-        (batched && shape[0] != batch) ||
+    if (NameOf(tensor.dtype) != type || tensor.ndim == 0 || (batched && shape[0] != batch) ||
         !std::equal(port.shape.begin(), port.shape.end(), shape + batched, shape + tensor.ndim)) {
       throw refuse(
-          Concat("must be ", NameOf(dtype),
+          Concat("must be ", type,
                  Join(batched ? std::to_string(batch) : "", port.shape.begin(), port.shape.end()),
                  ", and is ", NameOf(tensor.dtype), Join("", shape, shape + tensor.ndim)));
     }

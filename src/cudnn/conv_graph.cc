@@ -83,8 +83,9 @@ class Builder {
     graph_.leaves_tail = !graph_.tail.empty() || !output.aligned() ||
                          (output.dtype == DType::kInt32 && !sums_integers);
     if (!graph_.leaves_tail) return;
-    const bool wants_integers =
-        steps.empty() ? output.dtype == DType::kInt32 : steps[0].is_integer();
+    const bool wants_integers = steps.empty()
+                                    ? output.dtype == DType::kInt32
+                                    : steps[0].is_integer() || steps[0].kind == Step::Kind::kSave;
     const bool halves = taken == steps.size()
                             ? output.dtype == DType::kFloat16
                             : taken > 0 && steps[taken - 1].kind == Step::Kind::kRoundFloat16;

@@ -1,5 +1,6 @@
 #include "jit/source_builder.h"
 
+#include <algorithm>
 #include <cctype>
 #include <cmath>
 
@@ -51,9 +52,17 @@ std::string ClampType(const char* low, const char* high, bool round) {
   return Concat("Clamp<", low, ", ", high, ", ", round, ">");
 }
 
-bool ReadsFloats(const SourceBuilder::Steps& chain) {
+// Whether it can make an infinity or a NaN of a modest number.
+bool MayOverflow(const Step& step) {
+  if (step.kind == Step::Kind::kCombine) return step.op != Operator::kPrelu;
+  return step.kind == Step::Kind::kFunction && step.function != MathFunction::kGelu &&
+         step.function != MathFunction::kGeluTanh;
+}
+
+bool MayMeetNan(const SourceBuilder::Steps& chain) {
   for (const Step& step : chain.steps) {
     if (step.tensor >= 0 && IsFloat(chain.region.tensors[step.tensor].dtype)) return true;
+    if (MayOverflow(step)) return true;
   }
   return IsFloat(chain.from);
 }
@@ -69,7 +78,7 @@ std::string RoundType(const SourceBuilder::Steps& chain, size_t index) {
     return ClampType(BoundOf(step.low), BoundOf(step.high), true);
   }
   const double lowest = (chain.to.dtype == DType::kInt8 ? -128 : 0) - (shifted ? last.bias : 0);
-  const bool needs_low = step.low > lowest || ReadsFloats(chain);
+  const bool needs_low = step.low > lowest || MayMeetNan(chain);
   // CUDA 13.0 folds a literal ReLU into a conversion to uint8, and Hopper has no such instruction.
   const char* low = chain.to.dtype == DType::kUInt8 ? "kGiven" : BoundOf(step.low);
   return ClampType(needs_low ? low : "kUnbounded",
@@ -85,10 +94,32 @@ std::string CamelCase(const std::string& name) {
   return type;
 }
 
+std::string OperandType(const SourceBuilder::Steps& chain, int index) {
+  const Step& step = chain.steps[index];
+  const char* value = step.is_integer() ? "int" : "float";
+  const bool scaled = step.zero_point != 0 || step.scale != 1;
+  if (step.tensor >= 0) {
+    return Concat("TensorOperand<", value, ", ", scaled, ", ",
+                  TypeOf(chain.region.tensors[step.tensor]), ", ", TypeOf(chain.to), ", ",
+                  index == chain.staged_step, ">");
+  }
+  if (step.saved >= 0) return Concat("SavedOperand<", value, ", ", scaled, ", ", step.saved, ">");
+  return Concat(step.scales ? "ChannelOperand<" : "NumberOperand<", value, ">");
+}
+
 std::string StepType(const SourceBuilder::Steps& chain, int index) {
   using Kind = Step::Kind;
   const Step& step = chain.steps[index];
   const char* value = step.is_integer() ? "int" : "float";
+  if (step.combines()) {
+    return Concat("Combine<Operator::k", CamelCase(step.name()), ", ", step.swapped, ", ",
+                  step.condition, ", ", OperandType(chain, index), ">");
+  }
+  if (step.kind == Kind::kFunction) {
+    const bool finite = step.function == MathFunction::kGelu && !MayMeetNan(chain);
+    return Concat("Function<math::", CamelCase(step.name()), finite ? "OfFinite>" : ">");
+  }
+  if (step.saved >= 0) return Concat(CamelCase(step.name()), "<", step.saved, ">");
   if (step.scales) return Concat("ChannelAffine<", value, ">");
   if (step.table) return step.signed_table ? "Lookup<int8>" : "Lookup<uint8>";
   if (step.tensor >= 0) {
@@ -132,6 +163,10 @@ SourceBuilder& SourceBuilder::Define(const WeightLayout& layout) {
 SourceBuilder& SourceBuilder::Define(const char* alias, const Steps& chain) {
   std::string types;
   for (size_t i = 0; i < chain.steps.size(); ++i) types += ", " + StepType(chain, i);
+  if (IsFloat(chain.to.dtype) && chain.to.channels % kChannelAlignment &&
+      std::any_of(chain.steps.begin(), chain.steps.end(), MayOverflow)) {
+    types += Concat(", ZeroPadding<", chain.to.channels, ">");
+  }
   return Append(
       Concat("template <int V> using ", alias, " = Chain<V, ", chain.first_param, types, ">;"));
 }

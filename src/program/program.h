@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "program/operators.h"
 #include "program/traits.h"
 #include "program/weight_layout.h"
 #include "support/arithmetic.h"
@@ -17,16 +18,19 @@ constexpr int kChannelAlignment = 16;
 constexpr size_t kMaxLayerSteps = 24;
 constexpr size_t kMaxViews = 8, kMaxBiases = 3, kMaxModes = 16;
 constexpr int kMaxTableSize = 256;
+constexpr int kRegisters = 6;
 // Kernels count pixels (batch x height x width) in 32 bits, with room for a ragged last tile.
 constexpr int64_t kMaxPixels = 2'000'000'000;
 
-enum class DType { kInt8, kUInt8, kInt32, kFloat32, kFloat16 };
-inline constexpr const char* kDTypeNames[] = {"int8", "uint8", "int32", "float32", "float16"};
+// Only a port is int64, and only a pointwise layer reads or writes it.
+enum class DType { kInt8, kUInt8, kInt32, kFloat32, kFloat16, kInt64 };
+inline constexpr const char* kDTypeNames[] = {"int8",    "uint8",   "int32",
+                                              "float32", "float16", "int64"};
 
 inline const char* NameOf(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
 inline bool IsFloat(DType dtype) { return dtype == DType::kFloat32 || dtype == DType::kFloat16; }
 inline int SizeOf(DType dtype) {
-  constexpr int kSizes[] = {1, 1, 4, 4, 2};
+  constexpr int kSizes[] = {1, 1, 4, 4, 2, 8};
   return kSizes[static_cast<int>(dtype)];
 }
 
@@ -48,6 +52,7 @@ struct Tensor {
   // A slice is some of the channels of another arena tensor, its host.
   int host = -1, first_channel = 0, host_channels = 0;
   Constant data = {};
+  bool is_bool = false;  // for the caller; to layers it is uint8
 
   bool in_arena() const { return storage == Storage::kArena; }
   bool is_port() const { return storage == Storage::kNhwc || storage == Storage::kNchw; }
@@ -87,9 +92,27 @@ struct Step {
   Constant scales, biases, table;
   bool signed_table = false;
   int tensor = -1, zero_point = 0, bits = 0;
+  int saved = -1;  // the register that it writes or reads
+  MathFunction function = MathFunction::kAbs;
+  // A combine step's operand is `tensor`, `saved`, `scales` by channel, or else the number `scale`.
+  Operator op = Operator::kReplace;
+  bool swapped = false;
+  int condition = -1;  // a select's register
 
-  StepTraits traits() const { return TraitsOf(kind); }
-  const char* name() const { return traits().name; }
+  bool combines() const { return kind == Kind::kCombine || kind == Kind::kIntegerCombine; }
+  bool jumps() const {
+    return combines() ? op >= Operator::kLess && op <= Operator::kNotEqual
+                      : kind == Kind::kFunction && function <= MathFunction::kRoundEven;
+  }
+  StepTraits traits() const {
+    StepTraits traits = TraitsOf(kind);
+    if (jumps()) traits.error = StepTraits::kLooksUp;
+    return traits;
+  }
+  const char* name() const {
+    if (kind == Kind::kFunction) return kFunctionNames[static_cast<int>(function)];
+    return combines() ? kOperatorNames[static_cast<int>(op)] : traits().name;
+  }
   bool is_integer() const { return traits().arithmetic == StepTraits::kInteger; }
 };
 

@@ -19,7 +19,8 @@ struct Preamble {
 
 Tensor ReadTensor(const Json& json, const Region& region, int64_t tensors) {
   Tensor tensor;
-  tensor.dtype = OneOf<DType>(json.at("dtype"), kDTypeNames);
+  tensor.is_bool = json.at("dtype") == "bool";
+  tensor.dtype = tensor.is_bool ? DType::kUInt8 : OneOf<DType>(json.at("dtype"), kDTypeNames);
   tensor.storage = OneOf<Storage>(json.at("storage"), kStorageNames);
   tensor.height = Integer(json.at("height"), 1, kMaxExtent);
   tensor.width = Integer(json.at("width"), 1, kMaxExtent);

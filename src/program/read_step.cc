@@ -1,6 +1,31 @@
 #include "program/read.h"
 
 namespace ci8::saved {
+namespace {
+
+int Register(const Json& value) { return Integer(value, 0, kRegisters - 1); }
+
+void ReadCombination(const Json& json, const Region& region, Step& step) {
+  step.op = OneOf<Operator>(json.at("operator"), kOperatorNames);
+  Require(step.op < Operator::kDivide || step.is_integer() == (step.op >= Operator::kBitwiseAnd),
+          "an operator is for another type");
+  step.swapped = json.at("swapped").get<bool>();
+  if (step.op == Operator::kSelect) step.condition = Register(json.at("condition"));
+  if (json.contains("number")) {
+    step.scale = step.is_integer() ? Int32(json.at("number")) : double{Finite(json.at("number"))};
+  } else if (json.contains("values")) {
+    step.scales = ReadRange(json.at("values"), region.constants_size);
+    Require(step.scales.size > 0, "an operand has no values");
+  } else {
+    if (json.contains("tensor")) step.tensor = TensorIndex(json.at("tensor"), region);
+    if (step.tensor < 0) step.saved = Register(json.at("register"));
+    step.scale = Finite(json.at("scale"));
+    step.zero_point = ZeroPoint(json);
+    Require(!step.is_integer() || step.scale == 1, "an integer operand has a scale");
+  }
+}
+
+}  // namespace
 
 Step ReadStep(const Json& json, const Region& region) {
   using Kind = Step::Kind;
@@ -24,9 +49,20 @@ Step ReadStep(const Json& json, const Region& region) {
       [[fallthrough]];
     case Kind::kMultiplyTensor:
       step.tensor = TensorIndex(json.at("tensor"), region);
-      [[fallthrough]];
+      step.zero_point = ZeroPoint(json);
+      break;
     case Kind::kMultiplySaved:
       step.zero_point = ZeroPoint(json);
+      [[fallthrough]];
+    case Kind::kSave:
+      step.saved = Register(json.value("register", Json(0)));
+      break;
+    case Kind::kFunction:
+      step.function = OneOf<MathFunction>(json.at("name"), kFunctionNames);
+      break;
+    case Kind::kCombine:
+    case Kind::kIntegerCombine:
+      ReadCombination(json, region, step);
       break;
     case Kind::kClamp:
       step.low = json.at("low").is_null() ? -INFINITY : Finite(json.at("low"));
@@ -52,7 +88,6 @@ Step ReadStep(const Json& json, const Region& region) {
     case Kind::kRoundAway:
     case Kind::kTruncate:
     case Kind::kRoundFloat16:
-    case Kind::kSave:
       break;
   }
   return step;

@@ -25,7 +25,60 @@ enum class StepKind {
   kIntegerShift,
   kIntegerClamp,
   kIntegerLookup,
+  kFunction,
+  kCombine,
+  kIntegerCombine,
 };
+
+// The first four jump.
+enum class MathFunction {
+  kSign,
+  kFloor,
+  kCeil,
+  kRoundEven,
+  kAbs,
+  kSqrt,
+  kRsqrt,
+  kExp,
+  kLog,
+  kSoftplus,
+  kErf,
+  kGelu,
+  kGeluTanh,
+  kSin,
+  kCos,
+  kTan,
+  kAsin,
+  kAcos,
+  kAtan,
+  kSinh,
+  kCosh
+};
+inline constexpr const char* kFunctionNames[] = {
+    "sign", "floor", "ceil",     "round_even", "abs",  "sqrt",      "rsqrt",
+    "exp",  "log",   "softplus", "erf",        "gelu", "gelu_tanh", "sin",
+    "cos",  "tan",   "asin",     "acos",       "atan", "sinh",      "cosh"};
+
+// In the order of operators.h.
+inline constexpr const char* kOperatorNames[] = {"replace",
+                                                 "select",
+                                                 "add",
+                                                 "subtract",
+                                                 "multiply",
+                                                 "minimum",
+                                                 "maximum",
+                                                 "less",
+                                                 "less_equal",
+                                                 "equal",
+                                                 "not_equal",
+                                                 "divide",
+                                                 "power",
+                                                 "prelu",
+                                                 "bitwise_and",
+                                                 "bitwise_or",
+                                                 "bitwise_xor",
+                                                 "saturating_add",
+                                                 "saturating_multiply"};
 
 struct StepTraits {
   enum Arithmetic { kFloat, kInteger };
@@ -69,6 +122,9 @@ constexpr StepTraits TraitsOf(StepKind kind) {
     case K::kIntegerShift:     return {"integer_shift",      T::kInteger, T::kBits,              T::kUnordered, T::kUnboundedError};
     case K::kIntegerClamp:     return {"integer_clamp",      T::kInteger, T::kBounds,            T::kUnordered, T::kUnboundedError};
     case K::kIntegerLookup:    return {"integer_lookup",     T::kInteger, T::kBounds,            T::kUnordered, T::kLooksUp};
+    case K::kFunction:         return {"function",           T::kFloat,   T::kNoNumbers,         T::kUnordered, T::kUnboundedError};
+    case K::kCombine:          return {"combine",            T::kFloat,   T::kScaleAndZeroPoint, T::kUnordered, T::kUnboundedError};
+    case K::kIntegerCombine:   return {"integer_combine",    T::kInteger, T::kScaleAndZeroPoint, T::kUnordered, T::kUnboundedError};
   }
   // clang-format on
   return {};

@@ -145,11 +145,15 @@ void ValidateEpilogue(const Region& region, const Layer& layer) {
   using Kind = Step::Kind;
   const Tensor& output = region.tensors[layer.output];
   Require(layer.epilogue.size() <= kMaxLayerSteps, "an epilogue is too long");
-  bool saved = false;
+  bool saved[kRegisters] = {};
   for (const Step& step : layer.epilogue) {
     Require(step.low <= step.high, "a range is empty");
-    saved |= step.kind == Kind::kSave;
-    Require(saved || step.kind != Kind::kMultiplySaved, "a value is used before it is saved");
+    if (step.kind == Kind::kSave) saved[step.saved] = true;
+    for (int index : {step.saved, step.condition}) {
+      Require(index < 0 || saved[index], "a value is used before it is saved");
+    }
+    Require(!step.combines() || !step.scales || step.scales.size == 4 * output.padded_channels(),
+            "a per-channel operand has a wrong size");
     if (step.kind == Kind::kChannelAffine || step.kind == Kind::kIntegerAffine) {
       Require(
           step.scales.size == 4 * output.padded_channels() && step.biases.size == step.scales.size,
@@ -163,7 +167,18 @@ void ValidateEpilogue(const Region& region, const Layer& layer) {
   }
 }
 
+void ValidateInt64(const Region& region, const Layer& layer) {
+  auto is_wide = [&](int tensor) { return region.tensors[tensor].dtype == DType::kInt64; };
+  const std::vector<int> reads = ReadsOf(layer);
+  const bool pointwise = layer.op == Op::kPointwise;
+  Require(std::none_of(reads.begin() + pointwise, reads.end(), is_wide) &&
+              (pointwise || !is_wide(layer.output)),
+          "int64 is not a pointwise layer's input or output");
+}
+
 void ValidateTensor(const Region& region, const Tensor& tensor) {
+  Require(tensor.is_port() || (tensor.dtype != DType::kInt64 && !tensor.is_bool),
+          "only a port may be int64 or bool");
   Require(tensor.batched || !tensor.in_arena(), "an arena tensor lacks the batch axis");
   Require(tensor.storage != Storage::kConstant || tensor.data.size == tensor.image_bytes(),
           "a constant tensor has a wrong size");
@@ -237,6 +252,7 @@ void Validate(const Region& region) {
   for (const Layer& layer : region.layers) {
     for (int tensor : ReadsOf(layer)) Require(written.Has(tensor), "a tensor is read too early");
     written.Add(layer.output);
+    ValidateInt64(region, layer);
     ValidateOp(region, layer);
     ValidateEpilogue(region, layer);
   }

@@ -24,15 +24,16 @@ Values Image::LoadBroadcast(int index, const Tensor& output, int64_t pixel) cons
 
 void Image::Finish(const Layer& layer, int64_t pixel, Values values) const {
   const Tensor& output = tensor(layer.output);
-  Values saved;
+  Values registers[kRegisters];
+  auto saved = [&](int index) { return index < 0 ? Values() : registers[index]; };
   for (const Step& step : layer.epilogue) {
-    if (step.tensor >= 0) {
-      Values operand = LoadBroadcast(step.tensor, output, pixel);
-      values.Apply(step, region_, operand);
-    } else {
-      values.Apply(step, region_, saved);
+    if (step.kind == Step::Kind::kSave) {
+      registers[step.saved] = values;
+      continue;
     }
-    if (step.kind == Step::Kind::kSave) saved = values;
+    values.Apply(step, region_,
+                 step.tensor >= 0 ? LoadBroadcast(step.tensor, output, pixel) : saved(step.saved),
+                 saved(step.condition));
   }
   values.Store(output.dtype, Address(layer.output, pixel, 0), ChannelStride(output));
 }

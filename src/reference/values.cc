@@ -15,6 +15,7 @@ Values Widen(const char* source, int64_t stride, int count) {
   for (int i = 0; i < count; ++i) {
     T element;
     std::memcpy(&element, source + i * stride * sizeof(T), sizeof(T));
+    if constexpr (sizeof(T) == 8) element = Narrowed(element);
     values[i] = element;
   }
   return Values(std::move(values));
@@ -28,6 +29,63 @@ inline float Clamp(float value, float low, float high) {
 
 // Exact below 2^22, and unlike nearbyint it vectorizes on every x86-64.
 inline float RoundToEven(float value) { return (value + 12582912.f) - 12582912.f; }
+
+// In double precision, so that the kernels' approximations are judged against the function itself.
+double Evaluate(MathFunction function, double v) {
+  using F = MathFunction;
+  // clang-format off
+  switch (function) {
+    case F::kSign:      return v > 0 ? 1 : v < 0 ? -1 : v;
+    case F::kFloor:     return std::floor(v);
+    case F::kCeil:      return std::ceil(v);
+    case F::kRoundEven: return std::nearbyint(v);
+    case F::kAbs:       return std::abs(v);
+    case F::kSqrt:      return std::sqrt(v);
+    case F::kRsqrt:     return 1 / std::sqrt(v);
+    case F::kExp:       return std::exp(v);
+    case F::kLog:       return std::log(v);
+    case F::kSoftplus:  return std::fmax(v, 0) + std::log1p(std::exp(-std::abs(v)));
+    case F::kErf:       return std::erf(v);
+    case F::kGelu:      return v * std::erfc(-v * M_SQRT1_2) / 2;
+    case F::kGeluTanh:  return v / (1 + std::exp(-2 * std::sqrt(M_2_PI) * (v + 0.044715 * v * v * v)));
+    case F::kSin:       return std::sin(v);
+    case F::kCos:       return std::cos(v);
+    case F::kTan:       return std::tan(v);
+    case F::kAsin:      return std::asin(v);
+    case F::kAcos:      return std::acos(v);
+    case F::kAtan:      return std::atan(v);
+    case F::kSinh:      return std::sinh(v);
+    case F::kCosh:      return std::cosh(v);
+  }
+  // clang-format on
+  return v;
+}
+
+float Scaled(const Step& step, float stored) {
+  return (stored - step.zero_point) * static_cast<float>(step.scale);
+}
+
+int32_t Scaled(const Step& step, int32_t stored) {
+  return static_cast<uint32_t>(stored) - step.zero_point;
+}
+
+// `operand` is null unless the step reads a tensor or a register.
+template <class T>
+void Combine(const Step& step, const Region& region, const T* operand, const float* condition,
+             int count, T* values) {
+  for (int i = 0; i < count; ++i) {
+    T a = values[i];
+    T b = operand       ? Scaled(step, operand[i])
+          : step.scales ? region.Data<T>(step.scales)[i]
+                        : static_cast<T>(step.scale);
+    if (step.swapped) std::swap(a, b);
+    if (step.op == Operator::kPower) {
+      values[i] = std::pow(a, b);
+    } else {
+      values[i] = Operate(step.op, a, b, condition && condition[i] != 0);
+    }
+  }
+}
 
 // Fused multiply-adds, so that the result has the same bits as our kernels give.
 CI8_ALSO_FOR("fma")
@@ -69,7 +127,11 @@ void ApplyToFloats(const Step& step, const Region& region, const float* operand,
       CI8_EACH(std::trunc(v));
     case Kind::kRoundFloat16:
       CI8_EACH(Float16::From(v));
+    case Kind::kFunction:
+      CI8_EACH(Evaluate(step.function, v));
     case Kind::kSave:
+    case Kind::kCombine:
+    case Kind::kIntegerCombine:
     // ApplyToInteger has these.
     case Kind::kIntegerAffine:
     case Kind::kIntegerAddTensor:
@@ -110,6 +172,9 @@ int32_t ApplyToInteger(const Step& step, const Region& region, const int32_t* op
     case Kind::kRoundFloat16:
     case Kind::kSave:
     case Kind::kMultiplySaved:
+    case Kind::kFunction:
+    case Kind::kCombine:
+    case Kind::kIntegerCombine:
       return value;
   }
   const int32_t clamped = std::clamp<int32_t>(value, step.low, step.high);
@@ -129,6 +194,8 @@ Values Values::Load(DType dtype, const char* source, int64_t stride, int count) 
       return Widen<uint8_t, int32_t>(source, stride, count);
     case DType::kInt32:
       return Widen<int32_t, int32_t>(source, stride, count);
+    case DType::kInt64:
+      return Widen<int64_t, int32_t>(source, stride, count);
     case DType::kFloat16:
       return Widen<Float16, float>(source, stride, count);
     case DType::kFloat32:
@@ -143,6 +210,7 @@ void Values::Store(DType dtype, char* result, int64_t stride) {
     for (int i = 0; i < size; ++i) elements[i * stride] = convert(values[i]);
   };
   if (dtype == DType::kInt32) return store(integers(), [](int32_t v) { return v; });
+  if (dtype == DType::kInt64) return store(integers(), [](int64_t v) { return v; });
   if (dtype == DType::kFloat32) return store(floats(), [](float v) { return v; });
   if (dtype == DType::kFloat16) return store(floats(), Float16::From);
   const float low = dtype == DType::kInt8 ? -128 : 0;
@@ -166,7 +234,16 @@ int32_t* Values::integers() {
   return integers_.data();
 }
 
-void Values::Apply(const Step& step, const Region& region, Values& operand) {
+void Values::Apply(const Step& step, const Region& region, Values operand, Values condition) {
+  if (step.combines()) {
+    const bool given = operand.count() > 0;
+    const float* chosen = condition.count() ? condition.floats() : nullptr;
+    if (step.is_integer()) {
+      return Combine(step, region, given ? operand.integers() : nullptr, chosen, count(),
+                     integers());
+    }
+    return Combine(step, region, given ? operand.floats() : nullptr, chosen, count(), floats());
+  }
   if (!step.is_integer()) return ApplyToFloats(step, region, operand.floats(), count(), floats());
   int32_t* values = integers();
   const int32_t* others = step.tensor >= 0 ? operand.integers() : nullptr;

@@ -30,8 +30,8 @@ class Values {
   float* floats();
   int32_t* integers();
 
-  // `operand` is the step's tensor, or the saved values.
-  void Apply(const Step& step, const Region& region, Values& operand);
+  // `operand` is the step's tensor or register, and `condition` a select's. Either may be empty.
+  void Apply(const Step& step, const Region& region, Values operand, Values condition);
 
  private:
   std::vector<float> floats_;

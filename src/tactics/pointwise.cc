@@ -25,7 +25,7 @@ Share ShareOf(const Tensor& input, const Tensor& output, const Layer& layer, int
   const bool by_channel = std::any_of(layer.epilogue.begin(), layer.epilogue.end(),
                                       [](const Step& step) { return step.scales.size > 0; });
   if (!by_channel || !input.aligned() || !output.aligned()) {
-    return {16 / SizeOf((output.in_arena() ? output : input).dtype), 1};
+    return {std::max(4, 16 / SizeOf((output.in_arena() ? output : input).dtype)), 1};
   }
   const int64_t each = elements / (kBusyThreads * gpu.multiprocessors);
   if (each >= 32 && layer.op == Layer::Op::kPointwise && SizeOf(input.dtype) == 1)

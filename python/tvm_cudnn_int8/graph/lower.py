@@ -29,7 +29,8 @@ def lower_region(region: Region) -> Builder:
     first_weights = len(region.inputs) - region.given_weights
     for value in region.inputs[:first_weights]:
         builder.graph.inputs.append(_port(value))
-        builder.store(value, Stored(builder.graph.inputs[-1].tensor, value.layout))
+        stored = Stored(builder.graph.inputs[-1].tensor, value.layout)
+        builder.store(value, builder.in_arena(stored) if value.dtype == "int64" else stored)
     for value in region.inputs[first_weights:]:
         builder.graph.inputs.append(_weights_port(value))
         builder.given_weights[value] = builder.graph.inputs[-1].tensor

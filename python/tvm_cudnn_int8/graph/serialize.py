@@ -29,7 +29,16 @@ from .ir.layers import (
     Port,
     ViewOp,
 )
-from .ir.steps import AddTensor, Affine, IntegerAffine, IntegerLookup, Step
+from .ir.steps import (
+    AddTensor,
+    Affine,
+    CombineConstant,
+    CombineStep,
+    Function,
+    IntegerAffine,
+    IntegerLookup,
+    Step,
+)
 from .ir.tensors import Tensor
 from .ir.views import View
 
@@ -94,7 +103,28 @@ class _RegionWriter:
             return value
         return None if math.isinf(value) else float(_float32(value))
 
+    def operand(self, step: CombineStep, channels: int) -> Json:
+        if not isinstance(step, CombineConstant):
+            fields = {key: self.field(v) for key, v in vars(step).items() if key != "operator"}
+            return {**fields, "scale": float(_float32(step.scale))}
+        dtype = "int32" if step.operator.integer else "float32"
+        values = np.asarray(step.constant).astype(dtype)
+        if values.ndim == 0 and np.isfinite(values):  # JSON has no infinities
+            return {"number": values.item()}
+        return {"values": self.array(_pad_channels(np.broadcast_to(values, channels), 0), dtype)}
+
     def step(self, step: Step, channels: int) -> Json:
+        if isinstance(step, CombineStep):
+            name, swapped, integer, condition = dataclasses.astuple(step.operator)
+            return {
+                "kind": "integer_combine" if integer else "combine",
+                "operator": name,
+                "swapped": swapped,
+                **({} if condition is None else {"condition": condition}),
+                **self.operand(step, channels),
+            }
+        if isinstance(step, Function):
+            return {"kind": "function", "name": step.name}
         if isinstance(step, IntegerAffine):
             return {"kind": _name(step), **self.by_channel(step, channels, "int32")}
         if isinstance(step, IntegerLookup):
@@ -180,6 +210,8 @@ class _RegionWriter:
     def tensor(self, tensor: Tensor) -> Json:
         keys = "dtype", "height", "width", "channels", "storage"
         fields = {key: getattr(tensor, key) for key in keys}
+        if tensor.is_bool:
+            fields["dtype"] = "bool"
         if not tensor.batched:
             fields["batched"] = False
         if tensor.within:

@@ -34,7 +34,10 @@ def _clip(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     data, low, high = inputs[:3]
     dtype = str(data.ty.dtype)
     if not are_known(low, high) or dtype not in ("float16", "float32", "int8", "uint8"):
-        return None
+        if low is None and high is None:
+            return None
+        data = data if low is None else relax.op.maximum(data, low)
+        return data if high is None else relax.op.minimum(data, high)
     limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if "int" in dtype else (-math.inf, math.inf)
     bounds = _number(low, attrs.get("min", limits[0])), _number(high, attrs.get("max", limits[1]))
     if bounds[0] > bounds[1]:

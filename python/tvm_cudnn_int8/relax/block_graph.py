@@ -11,7 +11,7 @@ from tvm import relax
 from ..graph.ir.op_graph import Constant, Multiple, Node, OpGraph, Value
 from .translate import translate
 
-_NUMPY_TYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)")
+_NUMPY_TYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 
 
 def describe(expr: relax.Expr) -> Value:

@@ -14,7 +14,7 @@ from ..graph import ops
 from ..graph.ir.layers import Axis, Window
 from ..graph.ir.op_graph import Decline, axis_order
 from ..graph.ops.base import plain_layout, require, require_layout
-from . import movement
+from . import elementwise, movement
 
 # The op, and the expressions that are its tensors.
 Translation = tuple[ops.Op, Sequence[relax.Expr]]
@@ -134,14 +134,6 @@ def _batch_norm_part(call: relax.Call, index: int) -> Translation:
     return ops.BatchNorm(int(attrs.axis), float(attrs.epsilon)), call.args
 
 
-def _number(expr: relax.Expr) -> float:
-    if isinstance(expr, tvm.tirx.IntImm | tvm.tirx.FloatImm):
-        return float(expr.value)
-    is_scalar = isinstance(expr, tvm.ir.GenericConst) and expr.value.shape in ((), (1,))
-    require(is_scalar, "its bound is not one constant number", Cause.NOT_CONSTANT)
-    return float(expr.value.numpy().item())
-
-
 def _unary(make: Callable[[relax.Call], ops.Op]) -> Translator:
     return lambda call: (make(call), call.args[:1])
 
@@ -165,9 +157,7 @@ _TRANSLATORS: dict[str, Translator] = {
     "right_shift": _plain(ops.RightShift),
     "astype": _plain(ops.Cast),
     "relu": _unary(lambda call: ops.Clip(0, math.inf)),
-    "clip": _unary(lambda call: ops.Clip(_number(call.args[1]), _number(call.args[2]))),
-    "maximum": _unary(lambda call: ops.Clip(_number(call.args[1]), math.inf)),
-    "minimum": _unary(lambda call: ops.Clip(-math.inf, _number(call.args[1]))),
+    **elementwise.TRANSLATORS,
     "leakyrelu": _unary(lambda call: ops.LeakyRelu(float(call.attrs.alpha))),
     "sigmoid": _plain(ops.Sigmoid),
     "tanh": _plain(ops.Tanh),

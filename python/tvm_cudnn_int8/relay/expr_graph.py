@@ -17,7 +17,7 @@ from .expressions import operands_of, producers_first
 from .recipe import Recipe, shape_of
 from .translate import op_name, translate
 
-_NUMPY_TYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)")
+_NUMPY_TYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 
 
 def is_convolution(expr: relay.Expr) -> bool:

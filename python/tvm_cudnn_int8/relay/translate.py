@@ -13,6 +13,7 @@ from tvm import relay
 from .._reasons import Cause
 from ..graph import ops
 from ..graph.ops.base import require
+from ..graph.ops.by_name import ELEMENTWISE
 from . import convolutions, qnn
 from .qnn import Translator
 from .recipe import Recipe, axis_of, layout_of, one_number, shape_of, window_of
@@ -34,14 +35,16 @@ def _bias_add(call: relay.Call) -> Recipe:
     return Recipe(ops.Add(), [data, Recipe(ops.Reshape(), [bias], bias.checked_type.dtype, shape)])
 
 
-def _bound(is_lower: bool) -> Translator:
+def _bound(name: str) -> Translator:
     def translate(call: relay.Call) -> Recipe:
         data, bound = sorted(call.args, key=lambda arg: isinstance(arg, relay.Constant))
-        number = one_number(bound, "bound")
-        require(shape_of(data) == shape_of(call), "its bound broadcasts its input")
-        return Recipe(
-            ops.Clip(number, math.inf) if is_lower else ops.Clip(-math.inf, number), [data]
+        numbers = np.unique(bound.data.numpy()) if isinstance(bound, relay.Constant) else ()
+        if len(numbers) != 1 or np.isnan(numbers[0]) or shape_of(data) != shape_of(call):
+            return Recipe(ops.Extreme(name), call.args)
+        bounds = (
+            (numbers[0].item(), math.inf) if name == "maximum" else (-math.inf, numbers[0].item())
         )
+        return Recipe(ops.Clip(*bounds), [data])
 
     return translate
 
@@ -138,8 +141,10 @@ _TRANSLATORS: dict[str, Translator] = {
     "cast": _plain(ops.Cast),
     "round": _plain(ops.RoundAway),
     "clip": _unary(lambda attrs, call: ops.Clip(float(attrs.a_min), float(attrs.a_max))),
-    "maximum": _bound(is_lower=True),
-    "minimum": _bound(is_lower=False),
+    "maximum": _bound("maximum"),
+    "minimum": _bound("minimum"),
+    **{name: _plain(op) for name, op in ELEMENTWISE.items()},
+    "nn.prelu": lambda call: Recipe(ops.Prelu(axis_of(call.attrs.axis, call)), call.args),
     "nn.relu": _plain(lambda: ops.Clip(0, np.inf)),
     "nn.leaky_relu": _unary(lambda attrs, call: ops.LeakyRelu(float(attrs.alpha))),
     "sigmoid": _plain(ops.Sigmoid),

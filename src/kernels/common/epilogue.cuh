@@ -2,7 +2,7 @@
 // among rows and fetch operands early.
 #pragma once
 
-#include "steps.cuh"
+#include "expressions.cuh"
 
 namespace ci8 {
 
@@ -20,7 +20,7 @@ struct Chain {
   };
   template <class Result, class Value>
   static Pack<Result, V> Apply(const Value (&values)[V], const KernelParams&, const Constants&,
-                               const Operands&, const float* = nullptr) {
+                               const Operands&, Registers = {}) {
     return Pack<Result, V>::From(values);
   }
 };
@@ -61,22 +61,30 @@ struct Chain<V, kIndex, First, Others...> {
   template <class Result, class Given>
   static Pack<Result, V> Apply(const Given (&given)[V], const KernelParams& params,
                                const Constants& constants, const Operands& operands,
-                               const float* saved = nullptr) {
-    const StepParams& step = params.steps[kIndex];
-    Value values[V];
+                               Registers registers = {}) {
+    if constexpr (First::kSavesTo >= 0) {
+      float floats[V];
+      int integers[V];
 #pragma unroll
-    for (int i = 0; i < V; ++i) {
-      values[i] = Convert<Value>(given[i]);
-      if constexpr (First::kHasTable) {
-        values[i] = First::Of(given[i], step, SharedTable<kIndex>());
-      } else if constexpr (kSame<First, MultiplySaved>) {
-        values[i] = __fmul_rn(values[i], saved[i] - step.second);
-      } else if constexpr (!kSame<First, Save>) {
-        values[i] = First::template Apply<V>(values[i], i, step, constants.first, operands.first);
+      for (int i = 0; i < V; ++i) floats[i] = given[i], integers[i] = Convert<int>(given[i]);
+      registers.floats[First::kSavesTo] = floats, registers.integers[First::kSavesTo] = integers;
+      return Rest::template Apply<Result>(given, params, constants.rest, operands.rest, registers);
+    } else {
+      const StepParams& step = params.steps[kIndex];
+      Value values[V];
+#pragma unroll
+      for (int i = 0; i < V; ++i) {
+        const Value v = Convert<Value>(given[i]);
+        if constexpr (First::kHasTable) {
+          values[i] = First::Of(given[i], step, SharedTable<kIndex>());
+        } else if constexpr (First::kReadsRegisters) {
+          values[i] = First::Apply(v, i, step, constants.first, operands.first, registers);
+        } else {
+          values[i] = First::template Apply<V>(v, i, step, constants.first, operands.first);
+        }
       }
+      return Rest::template Apply<Result>(values, params, constants.rest, operands.rest, registers);
     }
-    if constexpr (kSame<First, Save>) saved = values;
-    return Rest::template Apply<Result>(values, params, constants.rest, operands.rest, saved);
   }
 };
 

@@ -7,6 +7,7 @@ namespace ci8 {
 constexpr int kMaxKernelSteps = 24;
 
 constexpr int kMaxTableBytes = 256;
+constexpr int kMaxRegisters = 6;
 
 // What the steps of epilogue.cuh read; each says how.
 struct StepParams {
@@ -39,8 +40,8 @@ struct KernelParams {
   float scale;    // as in Layer
   // Work from the last pixel to the first, to start on what the layer before left in L2.
   int backwards;
-  float epsilon;  // a norm's
-  StepParams steps[kMaxKernelSteps];
+  float epsilon;                          // a norm's
+  StepParams steps[kMaxKernelSteps + 1];  // the last is for ZeroPadding, which reads nothing
   ViewParams views[kMaxKernelViews];
 };
 

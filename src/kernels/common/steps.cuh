@@ -5,10 +5,23 @@
 
 namespace ci8 {
 
+// The values that `save` steps have kept, in both types. All of it is resolved at compile time.
+struct Registers {
+  const float* floats[kMaxRegisters];
+  const int* integers[kMaxRegisters];
+
+  template <class T>
+  T Get(int index, int i) const {
+    if constexpr (kSame<T, int>) return integers[index][i];
+    return floats[index][i];
+  }
+};
+
 template <class T>
 struct Step {
   using Value = T;
-  static constexpr bool kHasTable = false;
+  static constexpr bool kHasTable = false, kReadsRegisters = false;
+  static constexpr int kSavesTo = -1;
   template <int V>
   struct Constants {
     void Load(const StepParams&, int) {}
@@ -79,9 +92,22 @@ struct RoundFloat16 : Unary<float, RoundFloat16> {
   static float Of(float value, float, float) { return FromFloat16Bits(Float16Bits(value)); }
 };
 
-// Chain does the work of these two. second: the saved value's zero point.
-struct Save : Step<float> {};
-struct MultiplySaved : Step<float> {};
+// Chain does its work.
+template <int kRegister>
+struct Save : Step<float> {
+  static constexpr int kSavesTo = kRegister;
+};
+
+// second: the saved value's zero point.
+template <int kRegister>
+struct MultiplySaved : Step<float> {
+  static constexpr bool kReadsRegisters = true;
+  template <class Constants, class Operand>
+  static float Apply(float value, int i, const StepParams& step, const Constants&, const Operand&,
+                     const Registers& registers) {
+    return __fmul_rn(value, registers.Get<float>(kRegister, i) - step.second);
+  }
+};
 
 struct IntegerShift : Unary<int, IntegerShift> {
   static int Of(int value, int bits, int) { return value >> bits; }

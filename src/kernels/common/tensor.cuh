@@ -2,6 +2,7 @@
 // at a time, where V is 4, 8 or 16.
 #pragma once
 
+#include "operators.h"
 #include "params.h"
 #include "weight_layout.h"
 
@@ -281,6 +282,32 @@ struct Tensor {
 
  private:
   static constexpr int64 kChannelStride = S == kNchw ? kPixels : 1;
+};
+
+// The caller's int64 values, which are int32 in registers. Only a pointwise layer has these.
+template <Storage S, int H, int W, int C, int Pitch>
+struct Tensor<int64, S, H, W, C, Pitch, 0, true> : Tensor<int32, S, H, W, C, Pitch> {
+  using Narrow = Tensor<int32, S, H, W, C, Pitch>;
+
+  template <int V>
+  static Pack<int32, V> Load(const void* data, int row, int channel) {
+    Pack<int32, V> pack{};
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      if (channel + i >= C) break;
+      pack.word[i] = Narrowed(static_cast<const int64*>(data)[Narrow::Index(row, channel + i)]);
+    }
+    return pack;
+  }
+
+  template <int V>
+  static void Store(void* data, int row, int channel, const Pack<int32, V>& pack) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      if (channel + i >= C) break;
+      static_cast<int64*>(data)[Narrow::Index(row, channel + i)] = int(pack.word[i]);
+    }
+  }
 };
 
 template <int Size, int Stride, int Dilation, int PadBefore, int PadAfter>

@@ -1,5 +1,5 @@
 // The tuner's test data, and its comparison of a candidate's output with the expected one.
-// `type` counts as DType does: int8, uint8, int32, float32, float16.
+// `type` counts as DType does: int8, uint8, int32, float32, float16, int64.
 namespace ci8 {
 
 inline unsigned Scramble(unsigned bits) {
@@ -19,6 +19,8 @@ extern "C" __global__ void Fill(void* data, int64 count, int type, float unit, u
       static_cast<float*>(data)[i] = value * unit;
     } else if (type == 4) {
       static_cast<unsigned short*>(data)[i] = Float16Bits(value * unit);
+    } else if (type == 5) {
+      static_cast<int64*>(data)[i] = value;
     } else if (type == 2) {
       static_cast<int*>(data)[i] = value;
     } else {
@@ -30,6 +32,7 @@ extern "C" __global__ void Fill(void* data, int64 count, int type, float unit, u
 inline double Element(const void* data, int64 i, int type) {
   if (type == 0) return static_cast<const int8*>(data)[i];
   if (type == 1) return static_cast<const uint8*>(data)[i];
+  if (type == 5) return static_cast<const int64*>(data)[i];
   if (type == 4) return FromFloat16Bits(static_cast<const unsigned short*>(data)[i]);
   return type == 2 ? double(static_cast<const int*>(data)[i]) : static_cast<const float*>(data)[i];
 }
@@ -57,7 +60,8 @@ extern "C" __global__ void Compare(const void* actual, const void* expected, int
   for (int64 i = GlobalThread(); i < count; i += int64(gridDim.x) * blockDim.x) {
     const double a = Element(actual, i, type), b = Element(expected, i, type);
     if (a == b || (a != a && b != b)) continue;
-    const double distance = fabs(a - b) - (type >= 3 ? 1e-3 * fabs(b) + noise * tally->largest : 0);
+    const double distance =
+        fabs(a - b) - (type == 3 || type == 4 ? 1e-3 * fabs(b) + noise * tally->largest : 0);
     different += !(distance <= 0);
     far += !(distance <= limit);
   }

@@ -9,6 +9,7 @@
 namespace ci8 {
 namespace {
 
+static_assert(kRegisters <= kMaxRegisters);
 static_assert(kMaxTableSize <= kMaxTableBytes && kMaxLayerSteps <= kMaxKernelSteps &&
               kMaxViews < kMaxKernelViews);
 

@@ -32,7 +32,17 @@ std::string Describe(const Window& window) {
                 x.pad_after);
 }
 
+std::string DescribeOperand(const Region& region, const Step& step) {
+  if (step.tensor < 0 && step.saved < 0) return step.scales ? "by channel" : "number";
+  return Concat(step.tensor >= 0 ? Describe(region.tensors[step.tensor]) : "saved",
+                step.zero_point || step.scale != 1 ? " scaled" : "");
+}
+
 std::string Describe(const Region& region, const Step& step) {
+  if (step.combines()) {
+    return Concat(step.is_integer() ? "integer " : "", step.name(),
+                  step.swapped ? " swapped " : " ", DescribeOperand(region, step));
+  }
   auto bound = [](float at) { return std::isinf(at) ? "none" : at == 0 ? "0" : "given"; };
   if (step.tensor >= 0) {
     return Concat(ShortName(step), " ", Describe(region.tensors[step.tensor]),

@@ -15,6 +15,9 @@ import numpy as np
 from .tensors import Tensor
 
 MAX_STEPS = 24
+REGISTERS = 6
+# An int64 is held in an int32. This and its negative stand for all that do not fit.
+BEYOND_INT32 = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +91,9 @@ class RoundFloat16:
 
 @dataclass(frozen=True)
 class Save:
-    """Keeps v for a MultiplySaved. There is room for one value."""
+    """Keeps v for later steps."""
+
+    register: int = 0
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,56 @@ class MultiplySaved:
     """v * (saved - zero_point)."""
 
     zero_point: int
+    register: int = 0
+
+
+@dataclass(frozen=True)
+class Function:
+    """One of functions.FUNCTIONS."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Operator:
+    """Of a and b, which are v and an operand, or the other way round if they are swapped."""
+
+    name: str
+    swapped: bool = False
+    integer: bool = False  # it works in int32, and not in float32
+    condition: int | None = None  # "select" gives a where this register is not 0, and else b
+
+
+@dataclass(frozen=True, eq=False)
+class CombineConstant:
+    """With a scalar, or one value a channel."""
+
+    operator: Operator
+    constant: np.ndarray | float
+
+
+@dataclass(frozen=True)
+class CombineTensor:
+    """With (tensor - zero_point) * scale."""
+
+    operator: Operator
+    tensor: Tensor
+    scale: float = 1.0
+    zero_point: int = 0
+
+
+@dataclass(frozen=True)
+class CombineSaved:
+    """With (saved - zero_point) * scale."""
+
+    operator: Operator
+    register: int = 0
+    scale: float = 1.0
+    zero_point: int = 0
+
+    @property
+    def restores(self) -> bool:
+        return (self.operator.name, self.scale, self.zero_point) == ("replace", 1, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +204,8 @@ class Wrap:
         return [*steps, IntegerAffine(bias=middle)] if middle else steps
 
 
-TensorStep = AddTensor | MultiplyTensor | IntegerAddTensor
+TensorStep = AddTensor | MultiplyTensor | IntegerAddTensor | CombineTensor
+CombineStep = CombineConstant | CombineTensor | CombineSaved
 IntegerStep = IntegerAffine | IntegerAddTensor | IntegerShift | IntegerClamp | IntegerLookup | Wrap
 Step = (
     TensorStep
@@ -164,6 +220,9 @@ Step = (
     | RoundFloat16
     | Save
     | MultiplySaved
+    | Function
+    | CombineConstant
+    | CombineSaved
     | IntegerAffine
     | IntegerShift
     | IntegerClamp
@@ -208,7 +267,9 @@ def spelled_out(steps: Iterable[Step]) -> list[Step]:
 
 
 def fits_one_layer(steps: Iterable[Step]) -> bool:
-    return len(spelled_out(steps)) <= MAX_STEPS
+    steps = spelled_out(steps)
+    registers = (step.register for step in steps if isinstance(step, Save))
+    return len(steps) <= MAX_STEPS and max(registers, default=0) < REGISTERS
 
 
 def fingerprint(step: Step) -> Hashable:

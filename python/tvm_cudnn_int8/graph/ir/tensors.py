@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_HELD_IN = {"bool": "uint8", "int64": "int32"}
+
 
 @dataclass(eq=False)
 class Tensor:
@@ -17,6 +19,14 @@ class Tensor:
     batched: bool = True
     within: tuple[Tensor, int] | None = None  # a slice's host, and its first channel there
     data: np.ndarray | None = None  # a constant's, as HWC
+    is_bool: bool = False  # to the caller, whose port it is
+
+    def __post_init__(self) -> None:
+        """Only the caller's tensors are int64, and to layers a bool is a uint8."""
+        is_port = self.storage in ("nhwc", "nchw")
+        self.is_bool |= is_port and self.dtype == "bool"
+        if not (is_port and self.dtype == "int64"):
+            self.dtype = _HELD_IN.get(self.dtype, self.dtype)
 
     @property
     def hwc(self) -> tuple[int, int, int]:

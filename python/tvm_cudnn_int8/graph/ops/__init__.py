@@ -1,11 +1,24 @@
 """The ops that front ends translate to. Each says when we take it and which layers it becomes."""
 
 from ..ir.op_graph import Op
-from .arithmetic import Add, BatchNorm, Divide, LeftShift, Multiply, RightShift, Subtract
+from .arithmetic import (
+    Add,
+    BatchNorm,
+    Divide,
+    Extreme,
+    LeftShift,
+    Multiply,
+    Power,
+    Prelu,
+    RightShift,
+    Subtract,
+)
 from .base import Opaque
 from .concat import Concat
 from .convolution import Conv2d, Conv2dTranspose, Dense
 from .elementwise import Cast, Clip, Identity, LeakyRelu, RoundAway, Sigmoid, Silu, Tanh
+from .functions import Function, Negative, Softplus, Square
+from .logic import Compare, Where
 from .pooling import AveragePool2d, Max, MaxPool2d, Mean
 from .quantization import Dequantize, Quantize
 from .sampling import Pad, Repeat, Resize, Slice
@@ -20,12 +33,15 @@ __all__ = [
     "Broadcast",
     "Cast",
     "Clip",
+    "Compare",
     "Concat",
     "Conv2d",
     "Conv2dTranspose",
     "Dense",
     "Dequantize",
     "Divide",
+    "Extreme",
+    "Function",
     "Identity",
     "LeakyRelu",
     "LeftShift",
@@ -33,9 +49,12 @@ __all__ = [
     "MaxPool2d",
     "Mean",
     "Multiply",
+    "Negative",
     "Op",
     "Opaque",
     "Pad",
+    "Power",
+    "Prelu",
     "Quantize",
     "Repeat",
     "Reshape",
@@ -46,8 +65,11 @@ __all__ = [
     "Silu",
     "Slice",
     "Softmax",
+    "Softplus",
+    "Square",
     "Subtract",
     "Take",
     "Tanh",
     "Transpose",
+    "Where",
 ]

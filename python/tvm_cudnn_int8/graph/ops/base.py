@@ -100,7 +100,6 @@ def layout_with_channels(axis: int, value: Value) -> str | None:
 
 def with_rank_of(array: np.ndarray, value: Value) -> np.ndarray:
     require(array.ndim <= value.rank, "its constant has more dimensions than its input")
-    require(np.isfinite(array).all(), "its constant is not finite")
     return value.one_image_of(array)
 
 
@@ -115,6 +114,7 @@ def by_channel(array: np.ndarray, value: Value) -> np.ndarray | float | None:
 
 def per_channel(array: np.ndarray, value: Value) -> np.ndarray | float:
     """The same, for an op that can use no other."""
+    require(np.isfinite(array).all(), "its constant is not finite")
     values = by_channel(array, value)
     if values is None:
         raise Decline("its constant varies along an axis that is not the channels")

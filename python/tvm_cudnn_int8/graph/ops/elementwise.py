@@ -7,11 +7,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir import steps
 from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Pointwise
 from ..ir.op_graph import Constant, Node, Op
+from ..ir.steps import BEYOND_INT32, Operator
 from .base import require, require_float
+
+# Divides an int64 by whether it fitted, so that one that did not cannot pass for 2.1e9.
+_INFINITE_IF_BEYOND: list[steps.Step] = [
+    steps.Save(),
+    steps.Function("abs"),
+    steps.CombineConstant(Operator("less"), 2.0**31),
+    steps.CombineSaved(Operator("divide", swapped=True)),
+]
 
 
 def wrap_to(dtype: str) -> list[steps.Step]:
@@ -21,6 +31,10 @@ def wrap_to(dtype: str) -> list[steps.Step]:
 
 class Elementwise(Op):
     is_elementwise = True
+
+    def jumps(self, node: Node) -> bool:
+        """Whether the slightest error in an input can change the result by a whole unit."""
+        return False
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray | None:
         """For constants, which come in their own types."""
@@ -34,7 +48,7 @@ class Elementwise(Op):
         ]
         with np.errstate(all="ignore"):
             result = self.evaluate(*operands)
-            if result is None or not hasattr(np, node.output.dtype):
+            if result is None or node.output.dtype not in np.sctypeDict:
                 return None
             return Constant(np.asarray(result).astype(node.output.dtype))
 
@@ -58,18 +72,35 @@ class Cast(Elementwise):
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         return operands[0]
 
+    def jumps(self, node: Node) -> bool:
+        return node.output.dtype not in FLOATS
+
+    def check(self, node: Node) -> None:
+        wraps = node.inputs[0].dtype == "int64" and node.output.dtype in BYTE_RANGES
+        require(not wraps, "it takes the low bits of an int64", Cause.DTYPE)
+
     def is_view(self, node: Node) -> bool:
         source, result = node.inputs[0].dtype, node.output.dtype
-        if source in BYTE_RANGES:
-            return result in (source, "int32", "float32")
-        return result == source or (source, result) == ("float16", "float32")
+        if source in (*BYTE_RANGES, "bool"):
+            return result in (source, "int32", "int64", "float32")
+        widens = ("float16", "float32"), ("int32", "int64")
+        return result == source or (source, result) in widens
+
+    def _steps(self, source: str, result: str) -> list[steps.Step]:
+        if result == "bool":
+            return [steps.CombineConstant(Operator("not_equal", integer=source not in FLOATS), 0)]
+        if result in FLOATS:
+            return _INFINITE_IF_BEYOND if source == "int64" else []
+        if source not in FLOATS:
+            return wrap_to(result)
+        limit = [steps.IntegerClamp(-BEYOND_INT32, BEYOND_INT32)] if result == "int64" else []
+        return [steps.Truncate(), *limit, *wrap_to(result)]
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        value, dtype = node.inputs[0], node.output.dtype
+        value = node.inputs[0]
         if self.is_view(node):
             return builder.read(value)
-        truncation = [steps.Truncate()] if value.dtype in FLOATS and dtype not in FLOATS else []
-        return builder.pointwise(node, value, [*truncation, *wrap_to(dtype)])
+        return builder.pointwise(node, value, self._steps(value.dtype, node.output.dtype))
 
 
 @dataclass
@@ -81,6 +112,10 @@ class Clip(Elementwise):
         return np.clip(operands[0].astype(np.float64), self.low, self.high)
 
     def check(self, node: Node) -> None:
+        require(node.output.dtype != "bool", "it works on bool", Cause.DTYPE)
+        if node.output.dtype == "int64":
+            fits = self.low < BEYOND_INT32 and self.high > -BEYOND_INT32
+            require(fits, "its bound does not fit int32", Cause.LIMIT)
         limits = (np.finfo if node.output.dtype in FLOATS else np.iinfo)(node.output.dtype)
         least, most = float(limits.min), float(limits.max)
         require(self.low <= min(self.high, most) and self.high >= least, "its range is empty")
@@ -92,9 +127,9 @@ class Clip(Elementwise):
                 bounds = np.array([self.low, self.high], np.float16).tolist()
             bounds = bounds if value.dtype == "float16" else [self.low, self.high]
             return builder.pointwise(node, value, [steps.Clamp(*map(float, bounds))])
-        least, most = INTEGER_RANGES[value.dtype]
+        least, most = INTEGER_RANGES.get(value.dtype, (-BEYOND_INT32, BEYOND_INT32))
         low, high = int(max(self.low, least)), int(min(self.high, most))
-        if value.dtype == "int32":
+        if value.dtype not in BYTE_RANGES:
             return builder.pointwise(node, value, [steps.IntegerClamp(low, high)])
         # Bytes stay as they are stored, which may be shifted to the other type.
         data = builder.read(value)
@@ -123,6 +158,17 @@ class RoundAway(_FloatFunction):
 
     def as_steps(self) -> list[steps.Step]:
         return [steps.RoundAway()]
+
+
+class Truncate(_FloatFunction):
+    def jumps(self, node: Node) -> bool:
+        return True
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.trunc(operands[0])
+
+    def as_steps(self) -> list[steps.Step]:
+        return [steps.Truncate()]
 
 
 class Sigmoid(_FloatFunction):

@@ -11,7 +11,9 @@ from .batches import locate_images
 
 def _check_type(value: Value) -> None:
     require(
-        value.dtype in (*INTEGER_RANGES, *FLOATS), f"it has a tensor of {value.dtype}", Cause.DTYPE
+        value.dtype in (*INTEGER_RANGES, *FLOATS, "bool", "int64"),
+        f"it has a tensor of {value.dtype}",
+        Cause.DTYPE,
     )
     require(value.shape, "it has a tensor with no known axes")
 

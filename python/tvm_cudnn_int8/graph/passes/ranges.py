@@ -8,11 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 from typing_extensions import assert_never
 
+from ..ir.functions import COMPARISONS
 from ..ir.layers import INTEGER_RANGES, YIELDS, Layer, Yields
 from ..ir.steps import (
     AddTensor,
     Affine,
     Clamp,
+    CombineStep,
+    Function,
     IntegerAddTensor,
     IntegerAffine,
     IntegerClamp,
@@ -94,6 +97,10 @@ def after(step: Step, known: Known) -> Known:
     """It names every kind of step, so that mypy reports one that is left out."""
     if isinstance(step, IntegerStep):
         return _after_integer_step(step, known)
+    if isinstance(step, CombineStep):
+        if step.operator.name in COMPARISONS:
+            return Known(0, 1, True)
+        return ANY_INT32 if step.operator.integer else Known()
     match step:
         case Round(low, high):
             return Known(low, high, True)
@@ -110,12 +117,14 @@ def after(step: Step, known: Known) -> Known:
             return known
         case Affine() | AddTensor() | MultiplyTensor() | MultiplySaved():
             return Known()
-        case LeakyRelu() | Sigmoid() | Tanh() | RoundFloat16():
+        case LeakyRelu() | Sigmoid() | Tanh() | Function() | RoundFloat16():
             return Known()
     assert_never(step)
 
 
 def at_start(layer: Layer) -> Known:
+    if layer.input.dtype == "int64":
+        return ANY_INT32
     if layer.input.dtype not in INTEGER_RANGES:
         return Known()
     yields = YIELDS[type(layer.op)]

@@ -17,12 +17,14 @@ from ..ir.steps import (
     AddTensor,
     Affine,
     Clamp,
+    CombineStep,
     IntegerAffine,
     IntegerClamp,
     IntegerShift,
     LeakyRelu,
     MultiplySaved,
     MultiplyTensor,
+    Operator,
     Round,
     RoundAway,
     RoundFloat16,
@@ -53,6 +55,16 @@ def _merged(first: Affine, second: Affine) -> Affine:
     return Affine(first.scale * second.scale, first.bias * second.scale + second.bias)
 
 
+def _fits_float32(step: Affine) -> bool:
+    """A mask's constant is often the lowest float32, with no room for another factor."""
+    return max(np.abs(step.scale).max(), np.abs(step.bias).max()) <= float(np.finfo("float32").max)
+
+
+def _is_rectifier(step: Step) -> bool:
+    is_prelu = isinstance(step, CombineStep) and step.operator == Operator("prelu")
+    return is_prelu or isinstance(step, LeakyRelu)
+
+
 def _move_affine_forward(first: Step, second: Affine, known: Known) -> list[Step] | None:
     scale, bias = second.scale, second.bias
     if isinstance(first, Affine):
@@ -60,14 +72,15 @@ def _move_affine_forward(first: Step, second: Affine, known: Known) -> list[Step
         is_shifted = known.is_integer and is_integer_shift(first) and not is_one(scale)
         if is_shifted and (np.ndim(first.bias) == 0 or not np.any(bias)):
             return None
-        return [_merged(first, second)]
+        merged = _merged(first, second)
+        return [merged] if _fits_float32(merged) else None
     if isinstance(first, AddTensor) and np.ndim(scale) == 0:
         return [second, dataclasses.replace(first, scale=first.scale * float(scale))]
     if isinstance(first, Clamp) and np.ndim(scale) == np.ndim(bias) == 0 and scale > 0:
         low, high = (float(bound * scale + bias) for bound in (first.low, first.high))
         return [second, Clamp(low, high)]
     commutes = isinstance(first, MultiplyTensor | MultiplySaved) or (
-        isinstance(first, LeakyRelu) and np.all(scale > 0)
+        _is_rectifier(first) and np.all(scale > 0)
     )
     return [second, first] if commutes and not np.any(bias) else None
 

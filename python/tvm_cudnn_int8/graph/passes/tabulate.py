@@ -10,46 +10,25 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..ir.layers import BYTE_RANGES, FLOATS, Layer, LayerGraph
+from ..ir.layers import BYTE_RANGES, FLOATS, LayerGraph
 from ..ir.steps import (
     Affine,
-    Clamp,
+    CombineStep,
+    Function,
     IntegerLookup,
-    LeakyRelu,
     MultiplySaved,
     Round,
-    Save,
     Sigmoid,
     Step,
     Tanh,
 )
-
-
-def _evaluate(step: Step, values: np.ndarray, saved: np.ndarray | None) -> np.ndarray | None:
-    """None if the step needs more than the value."""
-    match step:
-        case Affine(scale, bias) if np.ndim(scale) == np.ndim(bias) == 0:
-            return values * scale + bias
-        case Clamp(low, high):
-            return values.clip(low, high)
-        case Round(low, high):
-            return np.rint(values).clip(low, high)
-        case LeakyRelu(scale):
-            return np.where(values < 0, values * scale, values)
-        case Sigmoid():
-            return (1 + np.tanh(values / 2)) / 2
-        case Tanh():
-            return np.tanh(values)
-        case Save():
-            return values
-        case MultiplySaved(zero_point) if saved is not None:
-            return values * (saved - zero_point)
-    return None
+from .evaluate import Registers, evaluate
+from .registers import live_registers
 
 
 def _lookup(rounding: Round, values: np.ndarray) -> list[Step] | None:
     """The steps that give `values` for the rounding's results, if a table of bytes can."""
-    if not np.array_equal(values, np.rint(values)):
+    if not np.isfinite(values).all() or not np.array_equal(values, np.rint(values)):
         return None
     for shift in (0, values.min()):
         for dtype, (low, high) in BYTE_RANGES.items():
@@ -65,29 +44,29 @@ def _tabulated(steps: list[Step], first: int) -> list[Step]:
     if not isinstance(rounding, Round) or rounding.high - rounding.low > 255:
         return steps
     values = np.arange(rounding.low, rounding.high + 1, dtype=np.float64)
-    saved, is_costly, shortest = None, False, steps
+    saved: Registers = {}
+    is_costly, shortest = False, steps
     for index, step in enumerate(steps[first + 1 :], first + 1):
-        if (result := _evaluate(step, values, saved)) is None:
+        if (result := evaluate(step, values, saved)) is None:
             break
-        if isinstance(step, Save | MultiplySaved):
-            saved = values if isinstance(step, Save) else None
         values = result
-        is_costly |= isinstance(step, Sigmoid | Tanh | MultiplySaved)
-        if is_costly and saved is None and (lookup := _lookup(rounding, values)):
+        is_costly |= isinstance(step, Sigmoid | Tanh | MultiplySaved | Function | CombineStep)
+        is_whole = live_registers(steps[index + 1 :]).isdisjoint(saved)
+        if is_costly and is_whole and (lookup := _lookup(rounding, values)):
             shortest = [*steps[:first], *lookup, *steps[index + 1 :]]
     return shortest
 
 
-def _may_meet_nan(layer: Layer) -> bool:
-    """A table would read it as 0, where a rounding gives the lowest step."""
-    return any(tensor.dtype in FLOATS for tensor in layer.reads())
+def _may_make_nan(step: Step) -> bool:
+    return isinstance(step, CombineStep) or (isinstance(step, Function) and "gelu" not in step.name)
 
 
 def tabulate(graph: LayerGraph) -> None:
     for layer in graph.layers:
-        if _may_meet_nan(layer):
+        # A table would read a NaN as 0, where a rounding gives the lowest step.
+        if any(tensor.dtype in FLOATS for tensor in layer.reads()):
             continue
         first = 0
-        while first < len(layer.epilogue):
+        while first < len(layer.epilogue) and not _may_make_nan(layer.epilogue[first]):
             layer.epilogue = _tabulated(layer.epilogue, first)
             first += 1

@@ -125,8 +125,14 @@ def _is_infinite(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     return op.logical_or(above, below)
 
 
+def _expm1(x: relax.Expr) -> relax.Expr:
+    """exp(x) - 1 without the subtraction, which loses small values, and in ops that we claim."""
+    x = typed(x)
+    return op.multiply(op.tanh(op.multiply(x, like(x, 0.5))), op.add(op.exp(x), like(x, 1)))
+
+
 def _elu(data: relax.Expr, alpha: float, argument: relax.Expr) -> relax.Expr:
-    below = op.multiply(c_function("expm1", argument), like(data, alpha))
+    below = op.multiply(_expm1(argument), like(data, alpha))
     return op.where(op.less(data, like(data, 0)), below, data)
 
 
@@ -143,7 +149,11 @@ def _celu(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 
 
 def _mish(inputs: Inputs, _: Attributes) -> relax.Expr:
-    return op.multiply(inputs[0], op.tanh(c_function("log1p", op.exp(inputs[0]))))
+    """With n = (1 + e^x)^2 - 1, tanh(softplus(x)) is n / (n + 2). From x = 20 on, that is 1."""
+    data = inputs[0]
+    two, power = like(data, 2), typed(op.exp(op.minimum(data, like(data, 20))))
+    n = typed(op.multiply(power, op.add(power, two)))
+    return op.multiply(data, op.divide(n, op.add(n, two)))
 
 
 def _thresholded_relu(inputs: Inputs, attrs: Attributes) -> relax.Expr:
@@ -201,7 +211,7 @@ CONVERTERS: dict[str, Converter] = {
     "Celu": in_float32(_celu),
     "Dropout": _dropout,
     "Elu": in_float32(lambda inputs, attrs: _elu(inputs[0], attrs.get("alpha", 1.0), inputs[0])),
-    "Expm1": in_float32(lambda inputs, _: c_function("expm1", inputs[0])),
+    "Expm1": in_float32(lambda inputs, _: _expm1(inputs[0])),
     "IsInf": _is_infinite,
     "Log1p": in_float32(lambda inputs, _: c_function("log1p", inputs[0])),
     "Max": functools.partial(_in_pairs, op.maximum),
