@@ -82,7 +82,7 @@ def test_inspect_names_what_is_declined(cli):
         assert (second["op"], second["input_dtype"]) == ("conv", "uint8")
         assert second["output"] == "uint8[16,16,16]" and "add" in second["fused"]
     printed = cli("inspect model.so")
-    assert "  second\n" in printed and "sin (last)" in printed and "Replace it with" in printed
+    assert "  second\n" in printed and "asinh (last)" in printed and "Replace it with" in printed
     assert "compile the model with" in cli("run model.so --input x.npy --device cpu", status=1)
 
 

@@ -218,10 +218,10 @@ def test_inspect_opens_with_its_verdict_and_stays_short(cli):
     for index in range(31):
         x = net.conv(f"conv{index}", x, 3, 3)
     for index in range(8):
-        x = net.op("Sin", f"sine{index}", x)
+        x = net.op("Asinh", f"curve{index}", x)
     onnx.save(net.model(x), "long.onnx")
     cli("compile long.onnx --device cpu -o long.so")
     lines = cli("inspect long.so").splitlines()
     assert lines[0] == "Convolutions and products: 0 in int8, 31 in float. Left to TVM: 8 ops."
-    assert len(lines) < 12 and "sin (sine0, sine1, sine2 and 5 more)" in lines[3]
+    assert len(lines) < 12 and "asinh (curve0, curve1, curve2 and 5 more)" in lines[3]
     assert "conv30" in cli("inspect long.so --layers")

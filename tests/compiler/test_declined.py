@@ -18,10 +18,6 @@ def constant_part(net, x):
     return net.concat([x, net.constant(net.floats((2, 1, 4, 5)))])
 
 
-def outer_product(net, x):
-    return net.multiply(net.mean(x, keepdims=True), net.slice(x, C=(0, 1, 1)))
-
-
 def shift_by_channel(net, x):
     return net.binary("right_shift", integers(net, x), np.arange(6).reshape(6, 1, 1))
 
@@ -32,7 +28,6 @@ def cubic_resize(net, x):
 
 CASES = [
     (constant_part, "varies along the batch axis", Cause.BATCH_AXIS),
-    (outer_product, "the result's shape", Cause.FORM),
     (shift_by_channel, "differs between channels", Cause.FORM),
     (cubic_resize, "its method is cubic", Cause.FORM),
     (lambda net, x: net.concat([x, x], 0), "batch axis", Cause.BATCH_AXIS),
@@ -49,11 +44,10 @@ CASES = [
         "batch axis",
         Cause.BATCH_AXIS,
     ),
-    (lambda net, x: net.binary("divide", 1, net.add(x, 9)), "not a constant", Cause.NOT_CONSTANT),
     (
-        lambda net, x: net.multiply(integers(net, x), integers(net, x)),
-        "two tensors of integers",
-        Cause.FORM,
+        lambda net, x: net.binary("left_shift", integers(net, x), net.clip(integers(net, x), 0, 3)),
+        "not a constant",
+        Cause.NOT_CONSTANT,
     ),
     (lambda net, x: net.cast(x, "float64"), "float64", Cause.DTYPE),
 ]
@@ -72,7 +66,7 @@ def test_declined_form(build, reason, cause):
 
 def test_foreign_ops_on_one_input_do_not_cut_the_region():
     net = Net()
-    mask = net.round_trip(net.sin(net.relu(net.input(np.zeros((2, 6, 4, 5), np.float32)))), 2**-5)
+    mask = net.round_trip(net.asinh(net.relu(net.input(np.zeros((2, 6, 4, 5), np.float32)))), 2**-5)
     y = net.exact_conv(net.round_trip(net.add(net.features(6, 4, 5), mask), 2**-5), 3)
     model = ci8.compile(net.module(y), device="cpu")
     assert (model.report.convs_offloaded, model.report.regions) == (2, 1)

@@ -47,10 +47,10 @@ def test_scales_of_either_width_are_counted_as_they_run(dtype):
 
 @pytest.fixture(scope="module")
 def mixed():
-    """Two layers in int8 and one in float16, then a product of two activations and a sine."""
+    """Two layers in int8 and one in float16, then a product of two activations and an asinh."""
     network = ci8.quantize(small_resnet(2), images(2), float16=["second"])
-    network.graph.node.append(helper.make_node("Sin", ["scores"], ["sine"]))
-    network.graph.node.append(helper.make_node("Reshape", ["sine", "cube"], ["left"]))
+    network.graph.node.append(helper.make_node("Asinh", ["scores"], ["curve"]))
+    network.graph.node.append(helper.make_node("Reshape", ["curve", "cube"], ["left"]))
     network.graph.node.append(helper.make_node("Transpose", ["left"], ["right"], perm=[0, 2, 1]))
     network.graph.node.append(helper.make_node("MatMul", ["left", "right"], ["y"]))
     network.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([2, 2, 5]), "cube"))

@@ -97,7 +97,7 @@ def test_tvm_compile_runs_on_the_gpu_from_device_or_host_tensors(where):
 @pytest.mark.gpu
 def test_reference_executor_between_tvms_cuda_kernels():
     net, y = residual_net()
-    y = net.sin(y)
+    y = net.asinh(y)
     with ci8.options(executor="reference"):
         executable = tvm.compile(
             net.module(y), tvm.target.Target({"kind": "cuda", "libs": ["cudnn"]})
@@ -152,7 +152,7 @@ def test_hand_built_pipeline():
 )
 def test_ways_to_name_a_target(spelling, tmp_path):
     net, y = residual_net()
-    model = ci8.compile(net.module(net.sin(y)), spelling)
+    model = ci8.compile(net.module(net.asinh(y)), spelling)
     model.save(tmp_path / "model.so")
     assert (model.report.convs_offloaded, len(model.report.declined)) == (2, 1)
 
@@ -170,12 +170,12 @@ def test_wrong_targets(spelling, message):
 def test_foreign_op_splits_a_region_around_a_skip(device, tmp_path):
     net, y = residual_net(any_batch=True)
     weights = net.dequantize(net.constant(net.bytes((16, 16, 1, 1))), 2**-9)
-    z = net.add(net.conv(net.round_trip(net.sin(y), 2**-7), weights), y)
+    z = net.add(net.conv(net.round_trip(net.asinh(y), 2**-7), weights), y)
     ci8.compile(net.module(z), device=device).save(tmp_path / "model.so")
     model = ci8.load(tmp_path / "model.so")
     assert (model.report.convs_offloaded, model.report.regions) == (3, 2)
     assert [(node.op, node.reason) for node in model.report.declined] == [
-        ("sin", "the engine has no such op")
+        ("asinh", "the engine has no such op")
     ]
     assert_meets_contract(model(*net.arrays), z.value, roundings=0)
 
@@ -273,10 +273,10 @@ def test_tuples_that_tvm_keeps_parts_of(device):
     """One split has a part on either side, and one lies wholly behind a foreign op."""
     net, y = residual_net()
     ours, theirs = net.split(y, 2)
-    outputs = net.exact_conv(ours, 4), net.concat(net.split(net.sin(theirs), [3])[::-1])
+    outputs = net.exact_conv(ours, 4), net.concat(net.split(net.asinh(theirs), [3])[::-1])
     model = ci8.compile(net.module(*outputs), device=device)
     assert (model.report.convs_offloaded, model.report.regions) == (3, 1)
-    assert [node.op for node in model.report.declined] == ["sin", "split", "split", "concat"]
+    assert [node.op for node in model.report.declined] == ["asinh", "split", "split", "concat"]
     for actual, output in zip(model(*net.arrays), outputs, strict=True):
         assert_meets_contract(actual, output.value, roundings=0)
 

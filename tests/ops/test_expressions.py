@@ -204,6 +204,20 @@ def test_random_graph(backend, seed):
     check_all_exact(backend, net, values[-1], op.add(values[-2], values[-5]))
 
 
+@reference_and_mma
+def test_both_operands_broadcast(backend):
+    net = Net(any_batch=True)
+    op, rows = Ops(net), net.features(20, 5, 1, zero_point=3)
+    columns = net.input(np.float32(net.bytes((2, 1, 1, 6))))
+    plane = net.random.integers(-4, 4, (5, 6))
+    outputs = (
+        op.subtract(columns, rows),
+        op.maximum(rows, plane),
+        op.where(op.less(rows, 0), columns, 1),
+    )
+    check_all_exact(backend, net, *outputs)
+
+
 @backends("fma")
 def test_padded_channels_stay_finite_for_a_float_convolution(backend):
     net = Net()

@@ -23,9 +23,9 @@ def command_runner(capsys):
 
 
 def resnet_with_a_declined_op(batch="batch"):
-    """small_resnet, and then a sine named "last"."""
+    """small_resnet, and then an asinh named "last"."""
     model = small_resnet(batch, softmax=True)
-    model.graph.node[-1].op_type = "Sin"
+    model.graph.node[-1].op_type = "Asinh"
     return model
 
 

@@ -362,6 +362,6 @@ class Net:
     def transpose(self, x, axes):
         return self.term(relax.op.permute_dims(x.expr, axes), x.value.transpose(axes))
 
-    def sin(self, x):
+    def asinh(self, x):
         """An op that the engine does not have."""
-        return self.term(relax.op.sin(x.expr), np.sin(x.value))
+        return self.term(relax.op.asinh(x.expr), np.arcsinh(x.value))

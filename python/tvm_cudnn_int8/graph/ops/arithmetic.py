@@ -32,7 +32,7 @@ from ..ir.steps import (
 from ..ir.tensors import Tensor
 from .base import by_channel, per_channel, require, require_float
 from .elementwise import Cast, Elementwise, wrap_to
-from .operands import check_operands, combine_constant, constant_tensor, main_operand
+from .operands import check_operands, combine_constant, constant_tensor, flow, main_operand
 
 
 def _affine(value: Value, scale: np.ndarray | float = 1, bias: np.ndarray | float = 0) -> Step:
@@ -89,7 +89,7 @@ class Binary(Elementwise):
             place = main_operand(node, builder)
             main, other = node.inputs[place], node.inputs[1 - place]
             steps = self.with_tensor(node, builder.operand(other, node.output), place == 1)
-        return builder.pointwise(node, main, [*steps, *wrap_to(node.output.dtype)])
+        return flow(node, builder, main, [*steps, *wrap_to(node.output.dtype)])
 
 
 class _Arithmetic(Binary):

@@ -17,7 +17,7 @@ from ..ir.steps import CombineConstant, CombineSaved, Operator, Save, Step
 from .arithmetic import Binary
 from .base import require, require_float
 from .elementwise import Elementwise, wrap_to
-from .operands import check_operands, combine, main_operand
+from .operands import check_operands, combine, flow, main_operand
 
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 
@@ -121,4 +121,4 @@ class Where(Elementwise):
             work = [Save(0), load, Save(1), CombineSaved(replace, 0)]
         select = dataclasses.replace(replace, name="select", swapped=place == 2, condition=1)
         work.append(combine(select, branches[place != 2], node, builder))
-        return builder.pointwise(node, node.inputs[place], work)
+        return flow(node, builder, node.inputs[place], work)

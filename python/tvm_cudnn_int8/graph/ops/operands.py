@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..._reasons import Cause
-from ..builder import Builder
-from ..ir.layers import FLOATS
+from ..builder import Builder, Stored
+from ..ir.layers import FLOATS, Pointwise
 from ..ir.op_graph import Node, Value, as_hwc
 from ..ir.steps import BEYOND_INT32, CombineConstant, CombineTensor, Operator, Step
 from ..ir.tensors import Tensor
@@ -38,17 +38,12 @@ def combine(operator: Operator, operand: Value, node: Node, builder: Builder) ->
 
 
 def check_operands(node: Node) -> None:
-    output, tensors = node.output, node.activations()
-    require(
-        any(value.shape == output.shape for value in tensors),
-        "no tensor among its operands has the result's shape",
-    )
     for value in node.inputs:
         if value.constant:
             array = value.constant.real()
             fits = value.dtype != "int64" or (np.abs(array) < BEYOND_INT32).all()
             require(fits, "its constant does not fit int32", Cause.LIMIT)
-            combine_constant(Operator("replace"), array, output, value.dtype)
+            combine_constant(Operator("replace"), array, node.output, value.dtype)
 
 
 def main_operand(node: Node, builder: Builder) -> int:
@@ -58,3 +53,9 @@ def main_operand(node: Node, builder: Builder) -> int:
         for place, value in enumerate(node.inputs)
         if not value.constant
     )[-1]
+
+
+def flow(node: Node, builder: Builder, main: Value, steps: list[Step]) -> Stored:
+    """Adds the node's layer. If every operand broadcasts, a copy first spreads the main one."""
+    data = builder.operand(main, node.output, whole=True)
+    return builder.layer(node, Pointwise(), data, [*data.steps_to_value(), *steps])

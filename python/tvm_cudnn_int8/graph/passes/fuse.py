@@ -34,10 +34,12 @@ from ..ir.steps import (
     Save,
     Step,
     TensorStep,
+    fingerprint,
     fits_one_layer,
 )
 from ..ir.tensors import Tensor
 from .gelu import with_gelu
+from .ranges import is_integer_shift
 from .registers import allocated, renamed, unused_register
 from .simplify import simplified
 
@@ -96,16 +98,32 @@ def _replacing(tensor: Tensor) -> Operator:
     return Operator("replace", integer=tensor.dtype not in FLOATS)
 
 
+def _shared_start(layer: Layer, branch: Layer) -> int:
+    """How many steps both take to dequantize one input."""
+    count = 0
+    for own, other in zip(layer.epilogue, branch.epilogue, strict=False):
+        if not isinstance(own, Affine) or fingerprint(own) != fingerprint(other):
+            break
+        count += 1
+    return count if branch.input is layer.input else 0
+
+
 def _taking_in(layer: Layer, branch: Layer) -> Layer | None:
     """The layer, which first computes the operand that `branch` made for it."""
     start = unused_register(layer.epilogue)
     result = start + 1
-    steps: list[Step] = [Save(start)]
+    shared = _shared_start(layer, branch)
+    steps: list[Step] = [*layer.epilogue[:shared], Save(start)]
+    # After a shift alone the value is still an integer, which later steps may rely on.
+    is_whole = all(map(is_integer_shift, layer.epilogue[:shared]))
+    restoring = _replacing(layer.input) if is_whole else Operator("replace")
     if branch.input is not layer.input:
         steps.append(CombineTensor(_replacing(branch.input), branch.input))
-    steps += [renamed(step, lambda register: register + result + 1) for step in branch.epilogue]
-    steps += [Save(result), CombineSaved(_replacing(layer.input), start)]
-    steps += [_from_register(step, branch.output, result) for step in layer.epilogue]
+    steps += [
+        renamed(step, lambda register: register + result + 1) for step in branch.epilogue[shared:]
+    ]
+    steps += [Save(result), CombineSaved(restoring, start)]
+    steps += [_from_register(step, branch.output, result) for step in layer.epilogue[shared:]]
     return _with_steps(layer, steps)
 
 
