@@ -53,6 +53,8 @@ def _print(result: dict[str, Any]) -> None:
         classes = "" if same is None else f", and the same class on {same:.1%}"
         error = f"{percent(output['error'])} error on {result['samples']} samples"
         say(f"Output {output['name']}: {error}{classes}.")
+        if output["top1"] is not None:
+            say(f"Top-1 is {output['top1']:.1%}, and {output['float_top1']:.1%} in float.")
     if suggestion := result["suggestion"]:
         say(f"If that is not enough, quantize again with: {suggestion}")
 

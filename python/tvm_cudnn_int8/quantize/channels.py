@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from .editing import array_of
+from .editing import array_of, name_of
 from .network import Layer, Network
 from .placement import AVERAGING, Placement
 
@@ -31,6 +31,7 @@ class Channels:
 
     axes: dict[ir.Value, int]  # each tensor's channel axis
     ties: set[ir.Node] = field(default_factory=set)  # the nodes between the tensors
+    sums: dict[ir.Node, None] = field(default_factory=dict)  # these tie only their operands
     readers: list[Layer] = field(default_factory=list)
     # For each tensor, which factor each of its channels takes.
     indexes: dict[ir.Value, np.ndarray] = field(default_factory=dict)
@@ -101,6 +102,14 @@ class ChannelFinder:
             passes = op in ("Concat", "Split") or (same and op in _PASSING | _JOINING)
         return dict.fromkeys(tensors, axis) if passes else {}
 
+    def _starts_afresh(self, node: ir.Node) -> bool:
+        """Whether it adds a skip to a layer's plain result, and the sum is stored as it is.
+
+        Channels may grow a hundredfold there, so the sum gets factors of its own.
+        """
+        follows_layer = any(name_of(one) in self.network.layers for one in node.predecessors())
+        return node.op_type == "Add" and follows_layer and self.placement.is_stored(node.outputs[0])
+
     def axis_after(self, node: ir.Node, value: ir.Value, axis: int) -> int | None:
         """Where the channels are in the node's result, if it is linear in each one by itself."""
         before, after = self.shapes[value], self.shapes.get(node.outputs[0])
@@ -136,7 +145,13 @@ class ChannelFinder:
                     channels.readers.append(layer)
                     is_free &= self.network.channel_axis(layer) == axis
                 elif tied := self._tied(node, value, axis):
-                    channels.ties.add(node)
+                    if not self._starts_afresh(node):
+                        channels.ties.add(node)
+                    elif node is producer:
+                        continue
+                    else:
+                        channels.sums[node] = None
+                        del tied[node.outputs[0]]
                     pending += [tensor for tensor in tied if tensor not in channels.axes]
                     is_free &= all(channels.axes.setdefault(t, at) == at for t, at in tied.items())
                 elif node is producer:
@@ -170,6 +185,8 @@ class ChannelFinder:
                 indexes.update(dict.fromkeys(results, first))
                 for value in operands[1:]:
                     _merge(merged, first, indexes[value])
+        for node in channels.sums:
+            _merge(merged, *(indexes[value] for value in self.placement.operands(node)))
         dense = np.unique(merged, return_inverse=True)[1]
         channels.indexes = {value: dense[own] for value, own in indexes.items()}
 

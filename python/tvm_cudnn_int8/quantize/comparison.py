@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,6 +77,29 @@ def _are_class_scores(expected: np.ndarray, actual: np.ndarray, batch: int) -> b
     return is_matrix and len(expected) == batch and expected.shape[1] > 1
 
 
+class _Classes:
+    def __init__(self) -> None:
+        self._count = self._labelled = self._same = self._right = self._float_right = 0
+
+    def add(self, expected: np.ndarray, actual: np.ndarray, labels: Sequence[int]) -> None:
+        theirs, ours = expected.argmax(1), actual.argmax(1)
+        self._count += len(ours)
+        self._same += int((ours == theirs).sum())
+        # Numbers past the last class, such as dates, are no labels.
+        if labels and max(labels) < expected.shape[1]:
+            self._labelled += len(labels)
+            self._right += int((ours == labels).sum())
+            self._float_right += int((theirs == labels).sum())
+
+    def shares(self) -> dict[str, float | None]:
+        is_labelled = self._labelled == self._count > 0
+        return {
+            "same_class": self._same / self._count if self._count else None,
+            "top1": self._right / self._count if is_labelled else None,
+            "float_top1": self._float_right / self._count if is_labelled else None,
+        }
+
+
 def compare(original: onnx.ModelProto, quantized: onnx.ModelProto, samples: Samples) -> dict:
     """`quantized` is in Q/DQ form. The layers come worst first, by their effect on the outputs."""
     if is_quantized(original) or not is_quantized(quantized):
@@ -97,14 +120,14 @@ def compare(original: onnx.ModelProto, quantized: onnx.ModelProto, samples: Samp
     whole = Probe(model, [*(layer.result for _, layer in pairs), *other_names])
     own, accumulated = [RelativeError() for _ in pairs], [RelativeError() for _ in pairs]
     outputs = {name: RelativeError() for name in names[: len(other_names)]}
-    same_class: Counter[str] = Counter()
+    classes: dict[str, _Classes] = defaultdict(_Classes)
 
     def renamed(feeds: Feeds) -> Feeds:
         arrays = [feeds[s.name] for s in inputs] if {s.name for s in inputs} == {*feeds} else None
         pairs = zip(inputs, arrays or feeds.values(), strict=True)
         return {spec.name: spec.from_host(array) for spec, array in pairs}
 
-    left = samples.count
+    done = 0
     for feeds in samples.batches("Comparing"):
         values, actual = twins.probe(feeds), whole(renamed(feeds))
         for index, (expected, twin) in enumerate(twins.results(values)):
@@ -114,9 +137,10 @@ def compare(original: onnx.ModelProto, quantized: onnx.ModelProto, samples: Samp
         for name, other in zip(outputs, other_names, strict=False):
             outputs[name].add(values[name], actual[other])
             if _are_class_scores(values[name], actual[other], samples.batch_size):
-                same = (values[name].argmax(1) == actual[other].argmax(1))[:left]
-                same_class[name] += int(same.sum())
-        left -= samples.batch_size
+                rows = min(samples.count - done, samples.batch_size)
+                known = samples.labels[done : done + rows]
+                classes[name].add(values[name][:rows], actual[other][:rows], known)
+        done += samples.batch_size
 
     del twins, whole
     effects = measure_effects(float_model, pairs, samples)
@@ -143,7 +167,7 @@ def compare(original: onnx.ModelProto, quantized: onnx.ModelProto, samples: Samp
                 "name": name,
                 "error": error.share,
                 "snr_db": error.decibels,
-                "same_class": same_class[name] / samples.count if name in same_class else None,
+                **classes[name].shares(),
             }
             for name, error in outputs.items()
         ],

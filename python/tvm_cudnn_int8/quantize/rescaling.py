@@ -17,7 +17,7 @@ from .network import along, scale_channels
 LayerFactors = dict[str, dict[str, np.ndarray]]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Product:
     """A Mul to add after a tensor."""
 
@@ -50,7 +50,11 @@ class _Rescaler:
             factors = all_factors[channels.indexes[layer.input]]
             scale_channels(layer.grouped(), None, factors)
             self.result.factors[layer.name]["input"] = factors
-        inside = channels.ties | {layer.node for layer in channels.readers}
+        for node in channels.sums:
+            value = self.finder.placement.operands(node)[0]
+            factors = all_factors[channels.indexes[value]]
+            self.late_exits.append(_Product(node.outputs[0], 1 / factors, channels.axes[value]))
+        inside = {*channels.ties, *channels.sums, *(layer.node for layer in channels.readers)}
         for value, axis in channels.axes.items():
             factors = all_factors[channels.indexes[value]]
             self.result.tensors[value] = value, factors
@@ -96,7 +100,13 @@ class _Rescaler:
             return result
 
         for product in self.entries:
-            self.result.tensors[product.value] = multiply(product, "scaled"), product.factors
+            value, factors = product.value, product.factors
+            if len(product.readers) == len(value.consumers()) and not value.is_graph_output():
+                # One Mul takes the earlier factors out and puts the new ones in.
+                for late in [x for x in self.late_exits if (x.value, x.axis) == (value, product.axis)]:
+                    product.factors = product.factors * late.factors
+                    self.late_exits.remove(late)
+            self.result.tensors[value] = multiply(product, "scaled"), factors
         for product in self.exits:
             product.value = self.result.tensors[product.value][0]
             multiply(product, "restored")

@@ -28,6 +28,7 @@ class Samples:
     count: int
     read: Callable[[], Iterator[Feeds]]  # gives each sample, with no batch axis
     skipped_files: Sequence[Skipped] = ()
+    labels: Sequence[int] = ()  # each sample's class, if the photos' names tell
 
     @property
     def skipped(self) -> int:
@@ -109,6 +110,16 @@ def _from_iterable(items: Iterable[Any], inputs: Sequence[Input], **photos: Any)
     return Samples(inputs, count, read)
 
 
+def _labels(paths: Sequence[Path]) -> list[int]:
+    """From names such as 281/cat.jpg or 281_cat.jpg, if all photos have one of these forms."""
+    folders = [path.parent.name for path in paths]
+    prefixes = [path.name.partition("_")[0] for path in paths]
+    for names in (folders, prefixes):
+        if all(name.isdecimal() for name in names):
+            return list(map(int, names))
+    return []
+
+
 def _from_photos(sources: Sequence[Path], inputs: Sequence[Input], **photos: Any) -> Samples:
     preprocess = Preprocessor.for_inputs(inputs, **photos)
     paths, skipped = find_photos(sources)
@@ -116,7 +127,7 @@ def _from_photos(sources: Sequence[Path], inputs: Sequence[Input], **photos: Any
     def read() -> Iterator[Feeds]:
         return ({inputs[0].name: preprocess.open(path)} for path in paths)
 
-    return Samples(inputs, len(paths), read, skipped)
+    return Samples(inputs, len(paths), read, skipped, _labels(paths))
 
 
 def _are_paths(source: Any) -> bool:

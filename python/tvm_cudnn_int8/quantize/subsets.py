@@ -19,7 +19,7 @@ def _subset(samples: Samples, is_kept: Callable[[int], bool]) -> Samples:
         return itertools.islice(kept, count)
 
     count = sum(map(is_kept, range(samples.count)))
-    return dataclasses.replace(samples, count=count, read=read)
+    return dataclasses.replace(samples, count=count, read=read, labels=())
 
 
 def spread(samples: Samples, most: int) -> Samples:
