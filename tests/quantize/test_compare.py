@@ -54,6 +54,7 @@ def test_the_figures_are_those_of_the_two_models(compare):
     assert layer["snr_db"] == pytest.approx(-20 * np.log10(error), 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore::tvm_cudnn_int8.AccuracyWarning")
 def test_the_worst_layer_comes_first_and_float16_mends_it(compare):
     """One huge channel, which the second layer ignores, takes all the steps of its input."""
     net = FloatNet()
@@ -135,6 +136,40 @@ def test_several_folders_and_files(cli):
     onnx.save(small_resnet(), "float.onnx")
     ci8.quantize("float.onnx", "a", "int8.onnx")
     assert "on 5 samples" in cli("compare float.onnx int8.onnx --input a b 4.png")
+
+
+@pytest.mark.parametrize("form", ["photos/{label}/{index}.png", "photos/{label:03}_{index}.png"])
+def test_top_1_of_labelled_photos(cli, form):
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
+    arrays = (pixels / np.float32(255)).transpose(0, 3, 1, 2)
+    labels = run_onnxruntime(small_resnet(), arrays).argmax(1)
+    labels[0] = (labels[0] + 1) % 10
+    for index, (label, photo) in enumerate(zip(labels, pixels, strict=True)):
+        path = Path(form.format(label=label, index=index))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(photo).save(path)
+    onnx.save(small_resnet(), "float.onnx")
+    quantized = ci8.quantize("float.onnx", arrays, "int8.onnx")
+    command = "compare float.onnx int8.onnx --input photos --mean 0 --std 1 --json"
+    (output,) = json.loads(cli(command))["outputs"]
+    assert output["float_top1"] == 0.75
+    assert output["top1"] == np.mean(run_onnxruntime(quantized, arrays).argmax(1) == labels)
+
+
+def test_layers_rank_by_their_effect_on_the_outputs(compare):
+    """The layer "noisy" errs far more by itself, but the output hardly depends on it."""
+    net = FloatNet()
+    noisy = net.conv("noisy", net.op("Add", "shifted", "image", net.constant(100)), 3, 4)
+    weights = net.constants[net.nodes[-1].input[1]]
+    weights -= weights.mean(1, keepdims=True)
+    faint = net.op("Mul", "faint", noisy, net.constant(1e-3))
+    original = net.model(net.op("Add", "y", faint, net.conv("main", "image", 3, 4)))
+    result = compare(original, ci8.quantize(original, SAMPLES))
+    first, second = result["layers"]
+    assert (first["name"], second["name"]) == ("main", "noisy")
+    assert second["error"] > 10 * first["error"]
+    total = np.hypot(first["effect"], second["effect"])
+    assert total == pytest.approx(result["outputs"][0]["error"], 0.05)
 
 
 def test_a_model_with_8_bit_ends(compare):

@@ -120,6 +120,66 @@ def test_bias_correction_removes_a_layers_mean_error():
     assert mean_error() < 1e-5 and mean_error(bias_correction=False) > 1e-2
 
 
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"strides": [2, 1], "dilations": [1, 2], "pads": [0, 2, 1, 3]},
+        {"strides": [2, 2], "auto_pad": "SAME_UPPER"},
+        {"strides": [2, 2], "auto_pad": "SAME_LOWER", "group": 3},
+    ],
+)
+def test_bias_correction_sees_the_layers_own_windows(attributes):
+    net, samples = FloatNet(), SAMPLES + np.linspace(0, 6, 32, dtype=np.float32)
+    weights = net.constant(net.random.normal(size=(6, 3 // attributes.get("group", 1), 3, 3)))
+    original = net.model(net.op("Conv", "y", "image", weights, **attributes))
+    ours, theirs = (
+        run_onnxruntime(m, samples) for m in (ci8.quantize(original, samples), original)
+    )
+    assert np.abs((ours - theirs).mean((0, 2, 3), np.float64)).max() < 1e-5
+
+
+def test_bias_correction_makes_up_for_rounding_before_a_pool():
+    net = FloatNet()
+    x = net.op(
+        "GlobalAveragePool", "mean", net.op("Sigmoid", "x", net.conv("first", "image", 3, 8))
+    )
+    net.constants[net.nodes[0].input[2]][:] = -10  # so that most values round to 0
+    net.constants[net.nodes[0].input[1]] *= 2
+    original = net.model(net.conv("y", x, 8, 4))
+
+    def mean_error(**settings):
+        quantized = ci8.quantize(original, SAMPLES, **settings)
+        error = run_onnxruntime(quantized, SAMPLES) - run_onnxruntime(original, SAMPLES)
+        return np.linalg.norm(error.mean(0))
+
+    assert mean_error() < 0.2 * mean_error(bias_correction=False)
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose", "MatMul"])
+def test_weights_are_rounded_against_their_inputs_covariance(op):
+    """600 channels that mix 8 signals: more than one block, and room to make up for errors."""
+    random = np.random.default_rng(0)
+    data = (random.normal(size=(19, 8, 8, 8)) @ random.normal(size=(8, 600))).astype(np.float32)
+    data = data if op == "MatMul" else data.transpose(0, 3, 1, 2)
+    shape = {"Conv": (4, 600, 1, 1), "ConvTranspose": (600, 4, 2, 2), "MatMul": (600, 4)}[op]
+    weights = random.normal(size=shape).astype(np.float32)
+
+    def model(array):
+        node = helper.make_node(op, ["x", "w"], ["y"])
+        return onnx_model([node], {"x": ["n", *data.shape[1:]]}, {"y": None}, {"w": array})
+
+    quantized = ci8.quantize(model(weights), data[:16])
+    stated = {t.name: numpy_helper.to_array(t) for t in quantized.graph.initializer}
+    scales = stated["y.weight_scale"].reshape(-1, *[1] * (weights.ndim - 1 - (op != "Conv")))
+    expected = run_onnxruntime(model(weights), data[16:])
+    ours, nearest = (
+        relative_error(run_onnxruntime(model(integers * scales), data[16:]), expected)
+        for integers in (stated["y.weight_int8"], np.rint(weights / scales))
+    )
+    assert ours < 0.5 * nearest
+
+
+@pytest.mark.filterwarnings("ignore::tvm_cudnn_int8.AccuracyWarning")
 def test_equalization_saves_small_channels():
     net, gains = FloatNet(), np.geomspace(1, 100, 16)
     x = net.op("Relu", "x", net.conv("first", "image", 3, 16, 3, gains))

@@ -104,6 +104,19 @@ def test_factors_cost_no_kernel(block):
     assert relative_error(model(SAMPLES), run_onnxruntime(quantized, SAMPLES)) < 0.005
 
 
+def test_a_small_skip_does_not_share_the_factors_of_a_large_sum():
+    net, gains = FloatNet(8), np.geomspace(0.005, 2, 16)
+    x = net.op("HardSwish", "x", net.conv("first", "image", 3, 16, 3, gains))
+    y = net.op("Relu", "mixed", net.conv("depthwise", x, 16, 16, 3, 1 / gains, group=16))
+    original = net.model(
+        net.conv("y", net.op("Add", "sum", net.conv("project", y, 16, 16), x), 16, 8)
+    )
+    results = (
+        run_onnxruntime(model, SAMPLES) for model in (ci8.quantize(original, SAMPLES), original)
+    )
+    assert relative_error(*results) < 0.05
+
+
 @pytest.mark.parametrize("activation", ["HardSwish", "Tanh", "Relu"])
 def test_a_depthwise_layers_small_channels_are_saved_after_any_activation(activation):
     net, gains = FloatNet(8), np.geomspace(0.005, 2, 16)

@@ -14,6 +14,7 @@ from support.models import images, onnx_model, run_onnxruntime
 from tvm_cudnn_int8.quantize.opsets import with_recent_opset
 
 SAMPLES = images(8, 12)
+FLOAT16 = onnx.TensorProto.FLOAT16
 
 
 def in_opset(opset, op, *constants, **attributes):
@@ -111,11 +112,37 @@ def test_masks_and_the_residual_stream_stay_float(masking, hidden):
     nodes = quantized.graph.node
     rounded = {n.input[0].removesuffix("_scaled") for n in nodes if n.op_type == "QuantizeLinear"}
     assert rounded == {"normed", "joined", "again"}
+    halved = [n.input[0] for n in nodes if n.op_type == "Cast" and n.attribute[0].i == FLOAT16]
+    assert {name.partition("_")[0] for name in halved} == {"x", "sum", "q1", "k0", "v0"}
     assert sum(node.op_type == "Reshape" for node in nodes) == 4
     expected = run_onnxruntime(original, *samples.values())
     model = ci8.compile(quantized, device="cpu")
     assert model.report.int8_products == 5
     assert relative_error(model(**samples), expected) < 0.03
+
+
+def test_a_stream_too_large_for_float16_stays_float32():
+    original = encoder("masked = Where(kept, scores, hidden)", -np.inf)
+    (table,) = (tensor for tensor in original.graph.initializer if tensor.name == "table")
+    table.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(table) * 1000, "table"))
+    ids = np.random.default_rng(1).integers(0, 50, (16, 8))
+    quantized = ci8.quantize(original, {"ids": ids, "mask": np.ones_like(ids)})
+    results = (run_onnxruntime(model, ids, np.ones_like(ids)) for model in (quantized, original))
+    assert relative_error(*results) < 0.03
+
+
+def test_a_detectors_box_decoding_stays_float():
+    """As YOLO's: the mean of a softmax over 16 distances, taken by a convolution."""
+    net = FloatNet(12)
+    x = net.conv("head", net.silu("x", net.conv("stem", "image", 3, 16, 3)), 16, 64)
+    x = net.op("Reshape", "sides", x, net.constant([0, 4, 16, 144], np.int64))
+    x = net.op("Softmax", "shares", net.op("Transpose", "bins", x, perm=[0, 2, 1, 3]), axis=1)
+    x = net.op("Conv", "distances", x, net.constant(np.arange(16).reshape(1, 16, 1, 1)))
+    quantized = ci8.quantize(net.model(net.op("Mul", "y", x, net.constant(32))), SAMPLES)
+    rounded = {node.input[0] for node in quantized.graph.node if node.op_type == "QuantizeLinear"}
+    assert rounded == {"image", "x_scaled"}
+    report = ci8.compile(quantized, device="cpu").report
+    assert (report.regions, report.declined) == (1, ())
 
 
 def test_two_branches_that_are_summed_before_an_activation():

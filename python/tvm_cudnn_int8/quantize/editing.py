@@ -57,6 +57,14 @@ class Editor:
         name = self.fresh(name)
         return self._tape.op(op, inputs, attributes, name=name, output=ir.Value(name=name))
 
+    def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
+        outputs = [ir.Value(name=self.fresh(f"{value.name}_copy")) for value in node.outputs]
+        name, attributes = self.fresh(f"{node.name}_copy"), node.attributes.values()
+        graph = self.model.graph
+        return ir.Node(
+            node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name, graph=graph
+        )
+
     def follow(
         self, value: ir.Value, op: str, operands: Sequence[ir.Value | None] = (), **attributes: Any
     ) -> ir.Value:

@@ -6,9 +6,11 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+import onnx_ir as ir
 
-from .editing import attributes_of, name_of
+from .editing import Editor, attributes_of, name_of
 from .network import Layer, Network
+from .placement import Placement
 from .samples import Samples
 from .scales import Grid
 from .session import Probe
@@ -63,9 +65,10 @@ class Moments:
         self._centre: np.ndarray | None = None  # near the mean, so that float32 is enough
         self._pending: list[np.ndarray] = []
 
-    def add(self, windows: np.ndarray) -> None:
-        exact = windows.reshape(*self._sums.shape[1:], -1)
-        rounded = self._grid.round(exact)
+    def add(self, exact: np.ndarray, arriving: np.ndarray) -> None:
+        """The same windows in the float model, and as they come to the input's own rounding."""
+        exact = exact.reshape(*self._sums.shape[1:], -1)
+        rounded = self._grid.round(arriving.reshape(exact.shape))
         self.count += exact.shape[2]
         self._sums += exact.sum(2), rounded.sum(2)
         if self._centre is None:
@@ -101,21 +104,54 @@ class Moments:
         return self._products / self.count - offset * offset.swapaxes(1, 2)
 
 
+def _with_rounded_paths(
+    network: Network, grids: Mapping[ir.Value, Grid], placement: Placement
+) -> tuple[ir.Model, dict[ir.Value, str]]:
+    """The float model, with a copy of the nodes between its layers that reads rounded tensors.
+
+    A pool's input or a skip is rounded too, and the next layer's bias must make up for that.
+    """
+    editor = Editor(network.model.clone())
+    copies: dict[ir.Value | None, ir.Value] = {}
+    rounded: dict[ir.Value | None, ir.Value] = {}
+
+    def read(value: ir.Value | None) -> ir.Value | None:
+        exact = copies.get(value, editor.values.get(name_of(value)))
+        if value in grids and value not in rounded and exact is not None:
+            rounded[value] = editor.round_trip(exact, *grids[value].parameters())
+        return rounded.get(value, exact)
+
+    for node in network.model.graph:
+        is_between = placement.leads_to_int8(node) and node.name not in network.layers
+        has_subgraph = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
+        if (
+            is_between
+            and not has_subgraph
+            and any(value in grids or value in copies for value in node.inputs)
+        ):
+            copy = editor.copy(node, list(map(read, node.inputs)))
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
+    return editor.model, {value: name_of(copy) for value, copy in copies.items() if value}
+
+
 def measure_moments(
-    network: Network, grids: Mapping[Layer, Grid], samples: Samples
+    network: Network, grids: Mapping[ir.Value, Grid], placement: Placement, samples: Samples
 ) -> dict[Layer, Moments]:
-    """`grids` are those of the layers' inputs."""
-    probe = Probe(network.model, [name_of(layer.input) for layer in grids])
+    layers = [layer for layer in network.layers.values() if placement.leads_to_int8(layer.node)]
+    model, copies = _with_rounded_paths(network, grids, placement)
+    names = {x.input: (name_of(x.input), copies.get(x.input, name_of(x.input))) for x in layers}
+    probe = Probe(model, [name for pair in names.values() for name in pair])
     most = -(-_WINDOWS * samples.batch_size // samples.count)
-    random = np.random.default_rng(0)
     found: dict[Layer, Moments] = {}
-    for feeds in samples.batches("Measuring the layers' inputs"):
+    for seed, feeds in enumerate(samples.batches("Measuring the layers' inputs")):
         probed = probe(feeds)
-        for layer, grid in grids.items():
-            if (data := probed[name_of(layer.input)]).size:
-                windows = _windows(layer, data, most, random)
-                if layer not in found:
-                    length = math.prod(windows.shape[:2]) // layer.groups
-                    found[layer] = Moments(layer.groups, length, grid)
-                found[layer].add(windows)
+        for layer in (layer for layer in layers if probed[name_of(layer.input)].size):
+            windows = [
+                _windows(layer, probed[name], most, np.random.default_rng(seed))
+                for name in dict.fromkeys(names[layer.input])
+            ]
+            if layer not in found:
+                length = math.prod(windows[0].shape[:2]) // layer.groups
+                found[layer] = Moments(layer.groups, length, grids[layer.input])
+            found[layer].add(windows[0], windows[-1])
     return found

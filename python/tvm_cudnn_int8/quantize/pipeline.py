@@ -68,17 +68,19 @@ def calibrate(
     for value, measured in extremes.items():
         holder, factors = rescaled.tensors.get(value, (value, 1))
         peaks[holder] = (measured.peaks * factors).max(1)
-    groups = Placement(network, float16).groups
+    placement = Placement(network, float16)
+    groups = placement.groups
     if new := [value for group in groups for value in group.tensors if value not in peaks]:
         extremes = measure_extremes(network.model, dict.fromkeys(new), samples)
         peaks |= {value: measured.peaks.max(1) for value, measured in extremes.items()}
     grids = choose_grids(network.model, groups, peaks, headrooms, samples, settings)
 
-    inputs = {layer: grids[layer.input] for layer in layers}
-    moments = measure_moments(network, inputs, samples)
+    moments = measure_moments(network, grids, placement, samples)
     rounded = {
-        layer: round_layer(layer, grid, moments.pop(layer, None), settings.bias_correction)
-        for layer, grid in inputs.items()
+        layer: round_layer(
+            layer, grids[layer.input], moments.pop(layer, None), settings.bias_correction
+        )
+        for layer in layers
     }
     return Calibration(grids, rounded, halved, rescaled.factors)
 

@@ -73,6 +73,9 @@ class Placement:
     def reads_unrounded(self, node: ir.Node) -> bool:
         return node in self._precise or node.name in self._float16 or node not in self._order
 
+    def leads_to_int8(self, node: ir.Node) -> bool:
+        return node in self._wanted
+
     def moves_integers(self, node: ir.Node) -> bool:
         return node in self._wanted and (self._is_selecting(node) or self._is_averaging(node))
 

@@ -17,6 +17,7 @@ _HEADROOMS = (1.0, 1.25, 1.5, 2.0, 3.0)
 _FLOORS = 2.0 ** -np.arange(8)  # as shares of the largest channel
 _LEAST_SHARE = 1 / 1024
 _STEADY = 0.5  # a channel whose typical peak is this much of its highest needs no floor
+_MOST_CLIPPED = 16
 _STEPS = 200  # between a signed range's 127 and an unsigned one's 255
 
 
@@ -31,8 +32,8 @@ def predict_reach(extremes: Extremes, importance: np.ndarray) -> tuple[np.ndarra
         return np.full(len(peak), largest * _FLOORS[2]), 1.0
     importance = importance if importance.any() else np.ones(len(peak))
     unsteady = (1 - extremes.typical / np.maximum(peak, largest * 1e-9) / _STEADY).clip(0)
-    # A peak that is clipped takes some of its neighbours with it: a row or two of a plane.
-    clipped = 2 * np.sqrt(extremes.values / extremes.batches)
+    # A peak that is clipped takes some of its neighbours with it.
+    clipped = min(2 * np.sqrt(extremes.values / extremes.batches), _MOST_CLIPPED)
 
     def floors(share: float) -> np.ndarray:
         return largest * np.maximum(share * unsteady, _LEAST_SHARE)

@@ -103,7 +103,9 @@ class _Rescaler:
             value, factors = product.value, product.factors
             if len(product.readers) == len(value.consumers()) and not value.is_graph_output():
                 # One Mul takes the earlier factors out and puts the new ones in.
-                for late in [x for x in self.late_exits if (x.value, x.axis) == (value, product.axis)]:
+                for late in [
+                    x for x in self.late_exits if (x.value, x.axis) == (value, product.axis)
+                ]:
                     product.factors = product.factors * late.factors
                     self.late_exits.remove(late)
             self.result.tensors[value] = multiply(product, "scaled"), factors

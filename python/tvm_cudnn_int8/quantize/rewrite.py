@@ -91,6 +91,5 @@ def write_quantized(
         if placement.is_stored(value):
             readers = [copies[n] for n in value.consumers() if not placement.reads_unrounded(n)]
             copy = editor.values[name_of(value)]
-            parameters = np.array(grid.scale, np.float32), np.array(grid.zero_point, np.int8)
-            redirect(readers, copy, editor.round_trip(copy, *parameters))
+            redirect(readers, copy, editor.round_trip(copy, *grid.parameters()))
     return editor.finish()

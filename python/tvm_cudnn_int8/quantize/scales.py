@@ -24,6 +24,9 @@ class Grid:
     scale: float
     zero_point: int
 
+    def parameters(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.scale, np.float32), np.array(self.zero_point, np.int8)
+
     def round(self, values: np.ndarray) -> np.ndarray:
         """What a Q/DQ pair makes of them."""
         steps = values / np.float32(self.scale)
