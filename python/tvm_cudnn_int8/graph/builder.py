@@ -65,6 +65,10 @@ class Builder:
     def store(self, value: Value, stored: Stored) -> None:
         self._stored[value] = stored
 
+    def holds(self, value: Value) -> bool:
+        """Whether the region has read or computed it so far."""
+        return value in self._stored
+
     def read(self, value: Value, layout: str | None = None) -> Stored:
         """In the layout that it happens to have, unless one is asked for."""
         if value not in self._stored:

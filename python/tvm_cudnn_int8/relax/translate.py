@@ -12,9 +12,10 @@ from tvm import relax
 from .._reasons import Cause
 from ..graph import ops
 from ..graph.ir.layers import Axis, Window
-from ..graph.ir.op_graph import Decline, axis_order
-from ..graph.ops.base import plain_layout, require, require_layout
-from . import elementwise, movement
+from ..graph.ir.op_graph import Decline
+from ..graph.ops.base import require, require_layout
+from . import elementwise, movement, reductions
+from .reductions import axes_of
 
 # The op, and the expressions that are its tensors.
 Translation = tuple[ops.Op, Sequence[relax.Expr]]
@@ -51,12 +52,6 @@ def _layout(attrs: Any, layout: str) -> str:
     return str(layout)
 
 
-def _axes(axes: Sequence[Any], call: relax.Call) -> tuple[int, ...]:
-    rank = call.args[0].ty.ndim
-    require(rank > 0, "its input's rank is not known", Cause.SHAPE)
-    return tuple(int(axis) % rank for axis in axes)
-
-
 def _convolution(op: type[ops.Conv2d]) -> Translator:
     def translate_call(call: relax.Call) -> Translation:
         attrs, kernel_layout = call.attrs, str(call.attrs.kernel_layout)
@@ -83,15 +78,12 @@ def _avg_pool(call: relax.Call) -> Translation:
 
 
 def _adaptive_avg_pool(call: relax.Call) -> Translation:
-    sizes, layout = call.attrs.output_size, _layout(call.attrs, call.attrs.layout)
-    require(sizes and all(int(size) == 1 for size in sizes), "its output is more than one pixel")
-    require_layout(layout)
-    return ops.Mean(axis_order(len(layout), plain_layout(layout))[:-1]), call.args
+    return ops.AdaptiveAveragePool(_layout(call.attrs, call.attrs.layout)), call.args
 
 
 def _permute_dims(call: relax.Call) -> Translation:
     axes = call.attrs.axes or range(call.args[0].ty.ndim - 1, -1, -1)
-    return ops.Transpose(_axes(axes, call)), call.args
+    return ops.Transpose(axes_of(axes, call)), call.args
 
 
 def _pad(call: relax.Call) -> Translation:
@@ -108,7 +100,7 @@ def _strided_slice(call: relax.Call) -> Translation:
         Cause.NOT_CONSTANT,
     )
     axes, *bounds = (_integers(setting.fields, "range") for setting in settings)
-    return ops.Slice(dict(zip(_axes(axes, call), map(slice, *bounds), strict=True))), [data]
+    return ops.Slice(dict(zip(axes_of(axes, call), map(slice, *bounds), strict=True))), [data]
 
 
 def _resize(call: relax.Call) -> Translation:
@@ -119,7 +111,7 @@ def _resize(call: relax.Call) -> Translation:
 
 
 def _split_part(call: relax.Call, index: int) -> Translation:
-    (axis,), cuts = _axes([call.attrs.axis], call), call.attrs.indices_or_sections
+    (axis,), cuts = axes_of([call.attrs.axis], call), call.attrs.indices_or_sections
     if isinstance(cuts, int | tvm.tirx.IntImm):
         size, count = _integers([_sizes(call.args[0])[axis], cuts], "size")
         cuts = [part * math.ceil(size / count) for part in range(1, count)]
@@ -166,8 +158,6 @@ _TRANSLATORS: dict[str, Translator] = {
     **{f"max_pool{rank}d": _max_pool for rank in (1, 2)},
     **{f"avg_pool{rank}d": _avg_pool for rank in (1, 2)},
     **{f"adaptive_avg_pool{rank}d": _adaptive_avg_pool for rank in (1, 2, 3)},
-    "mean": _unary(lambda call: ops.Mean(_axes(call.attrs.axis or (), call))),
-    "max": _unary(lambda call: ops.Max(_axes(call.attrs.axis or (), call))),
     "permute_dims": _permute_dims,
     **dict.fromkeys(
         ("reshape", "squeeze", "expand_dims", "batch_flatten"), _unary(lambda call: ops.Reshape())
@@ -177,6 +167,7 @@ _TRANSLATORS: dict[str, Translator] = {
     "pad": _pad,
     "image.resize2d": _resize,
     **movement.TRANSLATORS,
+    **reductions.TRANSLATORS,
 }
 # Ops that give a tuple, of which each part becomes a node.
 _PART_TRANSLATORS = {"split": _split_part, "batch_norm": _batch_norm_part}

@@ -14,7 +14,7 @@ from .._reasons import Cause
 from ..graph import ops
 from ..graph.ops.base import require
 from ..graph.ops.by_name import ELEMENTWISE
-from . import convolutions, qnn
+from . import convolutions, qnn, reductions
 from .qnn import Translator
 from .recipe import Recipe, axis_of, layout_of, one_number, shape_of, window_of
 
@@ -58,20 +58,12 @@ def _average_pool(attrs: Any, _call: relay.Call) -> ops.Op:
     return ops.AveragePool2d(window, layout, bool(attrs.count_include_pad))
 
 
-def _global_average_pool(attrs: Any, call: relay.Call) -> ops.Op:
-    axes = tuple(layout_of(attrs, attrs.layout).index(axis) for axis in "HW")
-    require(all(shape_of(call)[axis] == 1 for axis in axes), "its output is more than one pixel")
-    return ops.Mean(axes)
+def _adaptive_average_pool(attrs: Any, _call: relay.Call) -> ops.Op:
+    return ops.AdaptiveAveragePool(layout_of(attrs, attrs.layout))
 
 
 def _quantized_average_pool(call: relay.Call) -> Recipe:
     return qnn.through_floats(call, lambda real: Recipe(_average_pool(call.attrs, call), [real]))
-
-
-def _mean(attrs: Any, call: relay.Call) -> ops.Op:
-    every = range(len(shape_of(call.args[0])))
-    named = {axis_of(axis, call.args[0]) for axis in attrs.axis or every}
-    return ops.Mean(tuple(axis for axis in every if (axis in named) != bool(attrs.exclude)))
 
 
 def _transpose(attrs: Any, call: relay.Call) -> ops.Op:
@@ -152,10 +144,9 @@ _TRANSLATORS: dict[str, Translator] = {
     "nn.softmax": _unary(lambda attrs, call: ops.Softmax(axis_of(attrs.axis, call))),
     "nn.max_pool2d": _unary(_max_pool),
     "nn.avg_pool2d": _unary(_average_pool),
-    "nn.global_avg_pool2d": _unary(_global_average_pool),
-    "nn.adaptive_avg_pool2d": _unary(_global_average_pool),
+    "nn.global_avg_pool2d": _unary(_adaptive_average_pool),
+    "nn.adaptive_avg_pool2d": _unary(_adaptive_average_pool),
     "qnn.avg_pool2d": _quantized_average_pool,
-    "mean": _unary(_mean),
     "reshape": _plain(ops.Reshape),
     "squeeze": _plain(ops.Reshape),
     "expand_dims": _plain(ops.Reshape),
@@ -171,6 +162,7 @@ _TRANSLATORS: dict[str, Translator] = {
     "annotation.stop_fusion": _plain(ops.Identity),
     "annotation.cast_hint": _plain(ops.Identity),
     **qnn.TRANSLATORS,
+    **reductions.TRANSLATORS,
 }
 
 

@@ -195,11 +195,14 @@ class Embedding(ViewOp):
     """The stored rows of a table [rows, channels] that indices [pixels] pick."""
 
 
+ReduceKind = Literal["sum", "sum_squares", "max", "min", "argmax", "argmin"]
+
+
 @dataclass(frozen=True, eq=False)
 class Reduce(ViewOp):
     """Over the last axis of one view [outputs, reduced]."""
 
-    kind: Literal["sum", "sum_squares", "max", "min", "argmax", "argmin"]
+    kind: ReduceKind
 
 
 @dataclass(frozen=True, eq=False)

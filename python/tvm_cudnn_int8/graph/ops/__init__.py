@@ -19,14 +19,18 @@ from .convolution import Conv2d, Conv2dTranspose, Dense
 from .elementwise import Cast, Clip, Identity, LeakyRelu, RoundAway, Sigmoid, Silu, Tanh
 from .functions import Function, Negative, Softplus, Square
 from .logic import Compare, Where
-from .pooling import AveragePool2d, Max, MaxPool2d, Mean
+from .normalization import Norm
+from .pooling import AdaptiveAveragePool, AveragePool2d, MaxPool2d
 from .quantization import Dequantize, Quantize
+from .reduction import REDUCTIONS, Max, Mean, Min, Reduction, Sum, Variance
 from .sampling import Pad, Repeat, Resize, Slice
 from .shape import Broadcast, Reshape, Transpose
-from .softmax import Softmax
+from .softmax import LogSoftmax, Softmax
 from .take import Take
 
 __all__ = [
+    "REDUCTIONS",
+    "AdaptiveAveragePool",
     "Add",
     "AveragePool2d",
     "BatchNorm",
@@ -45,17 +49,21 @@ __all__ = [
     "Identity",
     "LeakyRelu",
     "LeftShift",
+    "LogSoftmax",
     "Max",
     "MaxPool2d",
     "Mean",
+    "Min",
     "Multiply",
     "Negative",
+    "Norm",
     "Op",
     "Opaque",
     "Pad",
     "Power",
     "Prelu",
     "Quantize",
+    "Reduction",
     "Repeat",
     "Reshape",
     "Resize",
@@ -68,8 +76,10 @@ __all__ = [
     "Softplus",
     "Square",
     "Subtract",
+    "Sum",
     "Take",
     "Tanh",
     "Transpose",
+    "Variance",
     "Where",
 ]

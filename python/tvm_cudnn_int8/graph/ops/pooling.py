@@ -1,37 +1,32 @@
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
+
+import numpy as np
 
 from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir.layers import AveragePool, Axis, MaxPool, Window
-from ..ir.op_graph import NCHW, NHWC, Node, Op, axis_order
+from ..ir.op_graph import Node, Op, axis_order
+from ..ir.places import Places
 from ..ir.steps import Affine
-from .base import plain_layout, require, require_float, require_window
+from .arithmetic import Multiply
+from .base import (
+    MAX_WINDOW,
+    plain_layout,
+    require,
+    require_float,
+    require_layout,
+    require_rearrangeable,
+    require_window,
+)
+from .formula import Formula
+from .reduction import Mean, Sum
 
 
 @dataclass
-class _Pool(Op):
-    def plain_layout(self) -> str:
-        raise NotImplementedError
-
-    def layouts(self, node: Node) -> tuple[str, str]:
-        return self.plain_layout(), self.plain_layout()
-
-    def lower_maximum(self, node: Node, builder: Builder, window: Window) -> Stored:
-        data = builder.read(node.inputs[0], self.plain_layout())
-        return builder.move(node.name, MaxPool(window), data, node.output.hwc(data.layout))
-
-    def lower_average(
-        self, node: Node, builder: Builder, window: Window, count_padding: bool
-    ) -> Stored:
-        data = builder.read(node.inputs[0], self.plain_layout())
-        pool = AveragePool(window, data.zero_point, count_padding)
-        return builder.layer(node, pool, data, [Affine(data.scale)])
-
-
-@dataclass
-class _Pool2d(_Pool):
+class _Pool2d(Op):
     """The output's shape says whether a ragged last window counts. In one dimension, y is idle."""
 
     window: Window
@@ -39,6 +34,9 @@ class _Pool2d(_Pool):
 
     def plain_layout(self) -> str:
         return plain_layout(self.layout)
+
+    def layouts(self, node: Node) -> tuple[str, str]:
+        return self.plain_layout(), self.plain_layout()
 
     def check(self, node: Node) -> None:
         require_window(self.window, self.layout)
@@ -59,7 +57,8 @@ class MaxPool2d(_Pool2d):
         super().check(node)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        return self.lower_maximum(node, builder, self.window)
+        data = builder.read(node.inputs[0], self.plain_layout())
+        return builder.move(node.name, MaxPool(self.window), data, node.output.hwc(data.layout))
 
 
 @dataclass
@@ -71,44 +70,70 @@ class AveragePool2d(_Pool2d):
         super().check(node)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        return self.lower_average(node, builder, self.window, self.count_padding)
+        data = builder.read(node.inputs[0], self.plain_layout())
+        pool = AveragePool(self.window, data.zero_point, self.count_padding)
+        return builder.layer(node, pool, data, [Affine(data.scale)])
 
 
 @dataclass
-class _GlobalPool(_Pool):
-    axes: tuple[int, ...]  # not negative
+class AdaptiveAveragePool(Op):
+    """To the output's shape. Windows are as even as whole pixels allow, and may overlap."""
 
-    def plain_layout(self) -> str:
-        return NHWC if 1 in self.axes else NCHW
+    layout: str
 
-    def window(self, node: Node) -> Window:
-        height, width, _ = node.inputs[0].hwc(self.plain_layout())
-        return Window(Axis(height), Axis(width))
+    def layouts(self, node: Node) -> tuple[str, str]:
+        return plain_layout(self.layout), plain_layout(self.layout)
 
-    def check(self, node: Node) -> None:
-        spatial = axis_order(node.inputs[0].rank, self.plain_layout())[:-1]
-        require(
-            spatial and tuple(sorted(self.axes)) == spatial,
-            "it is not over an image's height and width",
-        )
-        require_window(self.window(node), NCHW)
-
-
-class Mean(_GlobalPool):
     def check(self, node: Node) -> None:
         require_float(node.output)
-        super().check(node)
+        require_layout(self.layout)
+        require_rearrangeable(node.inputs[0])
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        return self.lower_average(node, builder, self.window(node), False)
+        value, layout = node.inputs[0], plain_layout(self.layout)
+        spatial = axis_order(value.rank, layout)[:-1]
+        windows = {
+            axis: _adaptive_windows(value.one_image[axis], node.output.one_image[axis])
+            for axis in spatial
+        }
+        even = [_as_axis(indices) for indices in windows.values()]
+        if len(even) < 3 and all(even):
+            *_, y, x = Axis(), *filter(None, even)
+            pool = AveragePool2d(Window(y, x), self.layout, False)
+            return pool.lower(node, builder)
+        if all(len(indices) == 1 for indices in windows.values()):
+            return Mean(spatial).lower(node, builder)
+        return _sum_windows(node, builder, windows)
 
 
-class Max(_GlobalPool):
-    keeps_quantization = True
+def _adaptive_windows(size: int, count: int) -> np.ndarray:
+    """The indices of each window, as a row that -1 fills up."""
+    edges = np.arange(count + 1)[:, None] * size
+    starts, ends = edges[:-1] // count, -(-edges[1:] // count)
+    indices = starts + np.arange((ends - starts).max())
+    return np.where(indices < ends, indices, -1)
 
-    def check(self, node: Node) -> None:
-        require(node.output.dtype != "int32", "it works on int32", Cause.DTYPE)
-        super().check(node)
 
-    def lower(self, node: Node, builder: Builder) -> Stored:
-        return self.lower_maximum(node, builder, self.window(node))
+def _as_axis(windows: np.ndarray) -> Axis | None:
+    strides = set(np.diff(windows[:, 0]).tolist()) or {1}
+    if windows.min() < 0 or len(strides) > 1 or 0 in strides or windows.shape[1] > MAX_WINDOW:
+        return None
+    return Axis(windows.shape[1], strides.pop())
+
+
+def _sum_windows(node: Node, builder: Builder, windows: dict[int, np.ndarray]) -> Stored:
+    """Gives each spatial axis a second, along which its windows lie, padded with zeros."""
+    value, formula = node.inputs[0], Formula(node, builder)
+    data, move = builder.elements(value, fill=builder.read(value).zero_point)
+    shape, axes, counts = list(value.one_image), [], np.ones([1] * value.rank)
+    for axis, indices in windows.items():
+        move = move.map(functools.partial(Places.take, indices=indices.ravel(), axis=axis))
+        shape[axis + len(axes) : axis + len(axes) + 1] = indices.shape
+        axes.append(axis + len(axes) + 1)
+        counts = counts * (indices >= 0).sum(1).reshape(-1, *[1] * (value.rank - axis - 1))
+    spread = formula.term(shape)
+    builder.store(
+        spread.output, builder.arrange(spread, data, move.map(lambda at: at.reshape(shape)))
+    )
+    sums = formula.apply(Sum(tuple(axes)), spread.output, shape=node.output.one_image)
+    return formula.result(formula.apply(Multiply(), sums, 1 / counts))

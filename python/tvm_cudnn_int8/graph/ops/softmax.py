@@ -2,11 +2,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir import layers
 from ..ir.op_graph import Node, Op
-from .base import require, require_float
+from .arithmetic import Subtract
+from .base import require_float
+from .formula import Formula
+from .functions import Function
+from .reduction import Max, Sum, batch_axis_beside, collapsed
 
 
 @dataclass
@@ -16,9 +19,7 @@ class Softmax(Op):
     is_elementwise = True
 
     def batch_axis(self, node: Node) -> int:
-        axis = node.inputs[0].batch_axis
-        require(self.axis % node.output.rank != axis, "it is over the batch axis", Cause.BATCH_AXIS)
-        return axis
+        return batch_axis_beside([self.axis % node.output.rank], node.inputs[0])
 
     def check(self, node: Node) -> None:
         require_float(node.output)
@@ -32,3 +33,15 @@ class Softmax(Op):
         op, result = layers.Softmax(data.scale), rows.like(node.output.dtype)
         result = builder.compute(node.name, op, data.held_in(rows), result).tensor
         return builder.placed(result, places, node)
+
+
+class LogSoftmax(Softmax):
+    def lower(self, node: Node, builder: Builder) -> Stored:
+        formula, axes = Formula(node, builder), (self.axis % node.output.rank,)
+        x = formula.given(node.inputs[0])
+        shape = collapsed(x.one_image, axes)
+        shifted = formula.apply(Subtract(), x, formula.apply(Max(axes), x, shape=shape))
+        total = formula.apply(Sum(axes), formula.apply(Function("exp"), shifted), shape=shape)
+        return formula.result(
+            formula.apply(Subtract(), shifted, formula.apply(Function("log"), total))
+        )

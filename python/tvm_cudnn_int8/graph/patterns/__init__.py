@@ -10,5 +10,6 @@ from collections.abc import Callable
 
 from ..builder import Builder, Stored
 from ..ir.op_graph import Node
+from .norms import infinite_extreme, norm, sum_of_squares
 
-PATTERNS: list[Callable[[Node, Builder], Stored | None]] = []
+PATTERNS: list[Callable[[Node, Builder], Stored | None]] = [norm, sum_of_squares, infinite_extreme]

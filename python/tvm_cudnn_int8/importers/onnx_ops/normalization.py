@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
-from tvm import relax, te, tirx
+from tvm import relax
 
 from .operands import (
     Attributes,
     Converter,
     Inputs,
     cast,
-    compute,
+    constant,
     dtype_of,
     in_float32,
     like,
+    opset_of,
     output_count,
     sizes_of,
     typed,
@@ -74,9 +75,24 @@ def _rms_norm(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 
 def _instance_norm(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     data, rank = inputs[0], inputs[0].ty.ndim
-    scale, bias = (op.reshape(x, [-1, *[1] * (rank - 2)]) for x in inputs[1:3])
     _, centred, variance = _moments(data, list(range(2, rank)))
-    return op.add(op.multiply(op.multiply(centred, _inverse_root(variance, attrs)), scale), bias)
+    result = op.multiply(centred, _inverse_root(variance, attrs))
+    # PyTorch's group norm is one of these between two reshapes, with a scale and a bias that do
+    # nothing but keep the reshapes apart.
+    for apply, operand, idle in (op.multiply, inputs[1], 1), (op.add, inputs[2], 0):
+        if (values := constant(operand)) is None or (values != idle).any():
+            result = apply(result, op.reshape(operand, [-1, *[1] * (rank - 2)]))
+    return result
+
+
+def _group_norm(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """From opset 21 on, TVM's gives its op ones and zeros that are made at run time."""
+    data, groups = inputs[0], attrs["num_groups"]
+    if opset_of(attrs) < 21:
+        return None
+    axes, epsilon = list(range(2, data.ty.ndim)), attrs.get("epsilon", 1e-5)
+    norm = in_float32(lambda wide, _: op.nn.group_norm(*wide[:3], groups, 1, axes, epsilon))
+    return norm(inputs, attrs)
 
 
 def _mean_variance_norm(inputs: Inputs, attrs: Attributes) -> relax.Expr:
@@ -94,17 +110,12 @@ def _lp_norm(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 
 
 def _local_response_norm(inputs: Inputs, attrs: Attributes) -> relax.Expr:
-    data, size = inputs[0], attrs["size"]
-
-    def sum_of_squares(x: te.Tensor, image: Any, channel: Any, *pixel: Any) -> Any:
-        step = te.reduce_axis((0, size))
-        other = channel + step - (size - 1) // 2
-        value = x[(image, other, *pixel)]
-        is_inside = tirx.all(other >= 0, other < x.shape[1])
-        return te.sum(tirx.if_then_else(is_inside, value * value, tirx.const(0, x.dtype)), step)
-
-    squares = compute("lrn_squares", sizes_of(data), sum_of_squares, data)
-    scaled = op.multiply(squares, like(data, attrs.get("alpha", 1e-4) / size))
+    """The squares are pooled along the channels, as if those were a width."""
+    data, size, sizes = inputs[0], attrs["size"], sizes_of(inputs[0])
+    lines = op.reshape(op.multiply(data, data), [*sizes[:2], math.prod(sizes[2:])])
+    padding = (size - 1) // 2, size // 2
+    means = op.nn.avg_pool1d(lines, size, 1, padding, count_include_pad=True, layout="NWC")
+    scaled = op.multiply(op.reshape(means, sizes), like(data, attrs.get("alpha", 1e-4)))
     base = op.add(scaled, like(data, attrs.get("bias", 1.0)))
     return op.divide(data, op.power(base, like(data, attrs.get("beta", 0.75))))
 
@@ -116,6 +127,7 @@ def _require_inference(_: Inputs, attrs: Attributes) -> None:
 
 CONVERTERS: dict[str, Converter] = {
     "BatchNormalization": _require_inference,
+    "GroupNormalization": _group_norm,
     "InstanceNormalization": in_float32(_instance_norm),
     "LRN": in_float32(_local_response_norm),
     "LayerNormalization": in_float32(_layer_norm),

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from .arithmetic import c_function
 from .operands import (
     Attributes,
     Converter,
@@ -136,6 +135,15 @@ def _softmax(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     )
 
 
+def _log1p(x: relax.Expr) -> relax.Expr:
+    """Of what is not negative, in ops that the engine has. A series serves where 1 + x rounds."""
+    series = like(x, 0)
+    for power in (4, 3, 2, 1):
+        series = op.multiply(x, op.subtract(like(x, 1 / power), series))
+    is_small = op.less(x, like(x, 2e-4 if dtype_of(x) == "float64" else 0.04))
+    return op.where(is_small, series, op.log(op.add(x, like(x, 1))))
+
+
 def _log_softmax(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     """The largest term stays out of the sum, or a confident class would come out as 0."""
     data, rank = inputs[0], inputs[0].ty.ndim
@@ -146,7 +154,7 @@ def _log_softmax(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     is_peak = typed(op.equal(shifted, like(data, 0)))
     others = op.sum(op.where(is_peak, like(data, 0), op.exp(shifted)), axes, True)
     ties = op.subtract(op.sum(cast(is_peak, dtype_of(data)), axes, True), like(data, 1))
-    return op.subtract(shifted, c_function("log1p", op.add(others, ties)))
+    return op.subtract(shifted, _log1p(typed(op.add(others, ties))))
 
 
 def _matmul(left: relax.Expr, right: relax.Expr) -> relax.Expr:

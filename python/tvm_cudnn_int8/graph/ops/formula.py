@@ -1,0 +1,54 @@
+"""Lets an op lower itself as a formula of other ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..builder import Builder, Stored
+from ..ir.op_graph import Constant, Images, Node, Op, Value
+from .elementwise import Cast
+
+
+class Formula:
+    """Its terms are float32, have the shape of one image, and belong to no graph."""
+
+    def __init__(self, node: Node, builder: Builder) -> None:
+        self._node, self._builder = node, builder
+
+    def term(self, shape: Sequence[int], layout: str | None = None) -> Node:
+        """The node of a term that the caller will store."""
+        value = Value(tuple(shape), "float32", layout=layout or self._node.output.layout)
+        value.images = Images(1, 0, shape[0], shape[0])
+        return Node(self._node.name, self._node.kind, self._node.op, [], value)
+
+    def given(self, value: Value) -> Value:
+        stored = self._builder.read(value)
+        term = self.term(value.one_image, stored.layout).output
+        self._builder.store(term, stored)
+        return term
+
+    def apply(
+        self,
+        op: Op,
+        *operands: Value | np.ndarray,
+        shape: Sequence[int] | None = None,
+        dtype: str = "float32",
+        layout: str | None = None,
+    ) -> Value:
+        """The result has the first operand's shape and layout, unless others are given."""
+        inputs = [
+            x if isinstance(x, Value) else Value(x.shape, "float32", constant=Constant(x))
+            for x in operands
+        ]
+        node = self.term(shape or inputs[0].one_image, layout or inputs[0].layout)
+        node.op, node.inputs, node.output.dtype = op, inputs, dtype
+        self._builder.store(node.output, op.lower(node, self._builder))
+        return node.output
+
+    def result(self, term: Value) -> Stored:
+        """The node's output, which has the term's elements in their order."""
+        data, move = self._builder.elements(self.apply(Cast(), term, dtype=self._node.output.dtype))
+        shape = self._node.output.one_image
+        return self._builder.arrange(self._node, data, move.map(lambda at: at.reshape(shape)))

@@ -1,0 +1,271 @@
+"""Norms, however their arithmetic is spelled.
+
+    d = x - mean(x);  d * (mean(d * d) + epsilon) ** -0.5      ->    normalize(x)
+
+The power may be any chain of roots and reciprocals, a mean may be a scaled sum, the variance may be
+an op of its own or mean(x * x) - mean(x) ** 2, and d may be x itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import ops
+from ..builder import Builder, Stored
+from ..ir.layers import FLOATS
+from ..ir.op_graph import Decline, Node, Op, Value
+from ..ir.steps import Affine
+from ..ops.formula import Formula
+from ..ops.normalization import Standardize
+from ..ops.reduction import collapsed
+
+_EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5}
+
+
+class _Power(NamedTuple):
+    """factor * base ** exponent."""
+
+    factor: float
+    base: Value
+    exponent: float
+
+
+class _Moment(NamedTuple):
+    """`factor` times the mean over some axes of `source`, its squares or its squared deviations."""
+
+    factor: float
+    source: Value
+    axes: frozenset[int]
+    centered: bool = False
+
+
+def _made_by(value: Value, *kinds: type[Op]) -> Node | None:
+    """Looks through casts between floats, since a norm may be more precise than it is spelled."""
+    while node := value.producer:
+        if type(node.op) in kinds:
+            return node
+        if not isinstance(node.op, ops.Identity | ops.Cast) or node.inputs[0].dtype not in FLOATS:
+            break
+        if value.dtype not in FLOATS:
+            break
+        value = node.inputs[0]
+    return None
+
+
+def _number(value: Value) -> float | None:
+    values = np.unique(value.constant.real()) if value.constant else ()
+    return float(values[0]) if len(values) == 1 else None
+
+
+def _with_constant(node: Node | None) -> tuple[Value, Value] | None:
+    """The operands of a product or a sum, with the constant last."""
+    if not node or len(node.activations()) != 1:
+        return None
+    first, second = node.inputs
+    return (second, first) if first.constant else (first, second)
+
+
+def _power(value: Value) -> _Power:
+    """Also looks through reshapes, which keep the order of the elements."""
+    kinds = ops.Reshape, ops.Function, ops.Power, ops.Multiply, ops.Divide
+    node, outer = _made_by(value, *kinds), None
+    if node and isinstance(node.op, ops.Reshape):
+        outer = _Power(1, node.inputs[0], 1)
+    elif node and isinstance(node.op, ops.Function):
+        if node.op.name in _EXPONENTS:
+            outer = _Power(1, node.inputs[0], _EXPONENTS[node.op.name])
+    elif node and (pair := _with_constant(node)) and (number := _number(pair[1])):
+        is_first = pair[0] is node.inputs[0]
+        if isinstance(node.op, ops.Power):
+            outer = _Power(1, pair[0], number) if is_first and abs(number) <= 1 else None
+        elif isinstance(node.op, ops.Divide):
+            outer = _Power(1 / number, pair[0], 1) if is_first else _Power(number, pair[0], -1)
+        else:
+            outer = _Power(number, pair[0], 1)
+    if not outer or not 1e-20 < outer.factor < 1e20:
+        return _Power(1, value, 1)
+    factor, base, exponent = _power(outer.base)
+    return _Power(outer.factor * factor**outer.exponent, base, exponent * outer.exponent)
+
+
+def _squared(value: Value) -> Value | None:
+    """What the value is the square of, signs aside."""
+    node = _made_by(value, ops.Square, ops.Multiply, ops.Power)
+    if not node:
+        return None
+    root, other = node.inputs[0], node.inputs[-1]
+    if not (_number(other) == 2 if isinstance(node.op, ops.Power) else other is root):
+        return None
+    if root.shape != value.shape:
+        return None
+    size = root.producer
+    return size.inputs[0] if size and size.op == ops.Function("abs") else root
+
+
+def _mean(value: Value) -> _Moment | None:
+    factor, base, exponent = _power(value)
+    node = _made_by(base, ops.Mean, ops.Sum)
+    if not node or exponent != 1:
+        return None
+    assert isinstance(node.op, ops.Reduction)
+    count = node.op.count(node) if isinstance(node.op, ops.Sum) else 1
+    return _Moment(factor * count, node.inputs[0], frozenset(node.op.axes))
+
+
+class _Matcher:
+    """Only reads. It matches nothing that starts outside the builder's region."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    def are_same(self, first: Value, second: Value) -> bool:
+        builder = self._builder
+        are_held = builder.holds(first) and builder.holds(second)
+        return (
+            are_held and first.shape == second.shape and builder.read(first) == builder.read(second)
+        )
+
+    def is_mean_of(self, value: Value, source: Value, axes: frozenset[int]) -> bool:
+        mean = _mean(value)
+        if not mean or mean.axes != axes or not math.isclose(mean.factor, 1, rel_tol=1e-7):
+            return False
+        return self.are_same(mean.source, source)
+
+    def uncentered(self, value: Value, axes: frozenset[int]) -> Value | None:
+        """x, if the value is x less its mean."""
+        node = _made_by(value, ops.Subtract)
+        mean = node and _per_set(node.inputs[1], value, axes)
+        return node.inputs[0] if mean and self.is_mean_of(mean, node.inputs[0], axes) else None
+
+    def _difference_of_moments(self, value: Value) -> _Moment | None:
+        if (clip := _made_by(value, ops.Clip)) and clip.op == ops.Clip(0, math.inf):
+            value = clip.inputs[0]
+        node = _made_by(value, ops.Subtract)
+        if not node or node.inputs[0].shape != node.inputs[1].shape:
+            return None
+        squares, mean = _mean(node.inputs[0]), _squared(node.inputs[1])
+        source = squares and squares.factor == 1 and _squared(squares.source)
+        if not (squares and source and mean and self.is_mean_of(mean, source, squares.axes)):
+            return None
+        return _Moment(1, source, squares.axes, True)
+
+    def variance(self, value: Value, wanted: float = 1) -> _Moment | None:
+        """If the value is a variance or a mean of squares, to the power of `wanted`."""
+        factor, base, exponent = _power(value)
+        node = _made_by(base, ops.Variance)
+        if node and isinstance(op := node.op, ops.Variance):
+            moment = _Moment(1, node.inputs[0], frozenset(op.axes), True)
+            exponent /= 1 + op.is_root
+        elif (mean := _mean(base)) and (root := _squared(mean.source)):
+            source = self.uncentered(root, mean.axes)
+            moment = _Moment(mean.factor, source or root, mean.axes, bool(source))
+        elif not (moment := self._difference_of_moments(base)):
+            return None
+        return (
+            moment._replace(factor=moment.factor * factor ** (1 / wanted))
+            if exponent == wanted
+            else None
+        )
+
+    def spread(self, value: Value, wanted: float) -> tuple[_Moment, Standardize, float] | None:
+        """If the value is factor * (moment + epsilon) ** wanted: that, the norm and its gain."""
+        factor, base, exponent = _power(value)
+        pair = _with_constant(_made_by(base, ops.Add)) if exponent == wanted else None
+        if pair:
+            moment, epsilon = self.variance(pair[0]), _number(pair[1])
+        else:
+            moment, epsilon, factor = self.variance(value, wanted), 0, 1
+        if not moment or epsilon is None or not 0 <= epsilon / moment.factor < 1e38:
+            return None
+        norm = Standardize(tuple(moment.axes), moment.centered, epsilon / moment.factor)
+        return moment, norm, factor ** (-2 * wanted) / math.sqrt(moment.factor)
+
+
+def _unexpanded(value: Value) -> Value:
+    while node := _made_by(value, ops.Broadcast):
+        value = node.inputs[0]
+    return value
+
+
+def _per_set(value: Value, data: Value, axes: frozenset[int]) -> Value | None:
+    """The value before any broadcast, if it lines up with the data as a mean over the axes does."""
+    value = _unexpanded(value)
+    shape = (1,) * (data.rank - value.rank) + value.one_image
+    return value if shape == collapsed(data.one_image, tuple(axes)) else None
+
+
+def _with_gain(value: Value, output: Value) -> list[tuple[Value, np.ndarray]]:
+    """The ways to read the value as another times a constant."""
+    pair = _with_constant(_made_by(value, ops.Multiply))
+    readings = [(value, np.ones(()))]
+    if pair and pair[1].constant:
+        with contextlib.suppress(Decline):  # it varies along the batch
+            readings.append((pair[0], output.one_image_of(pair[1].constant.real())))
+    return readings
+
+
+def norm(node: Node, builder: Builder) -> Stored | None:
+    divides, output = isinstance(node.op, ops.Divide), node.output
+    if not (divides or isinstance(node.op, ops.Multiply)) or output.dtype not in FLOATS:
+        return None
+    if len(node.activations()) < 2:
+        return None
+    matcher = _Matcher(builder)
+    for main, other in [node.inputs] if divides else [node.inputs, node.inputs[::-1]]:
+        for root, second_gain in _with_gain(_unexpanded(other), output)[: 1 if divides else None]:
+            if not (found := matcher.spread(root, 0.5 if divides else -0.5)):
+                continue
+            moment, standardize, factor = found
+            if moment.source.shape != output.shape or not _per_set(root, output, moment.axes):
+                continue
+            for deviation, gain in _with_gain(main, output):
+                x = matcher.uncentered(deviation, moment.axes) if moment.centered else deviation
+                if x and matcher.are_same(x, moment.source):
+                    formula = Formula(node, builder)
+                    plain = formula.apply(standardize, formula.given(x))
+                    gain = np.asarray(gain * second_gain * factor)
+                    return formula.result(formula.apply(ops.Multiply(), plain, gain))
+    return None
+
+
+def sum_of_squares(node: Node, builder: Builder) -> Stored | None:
+    """The squares are never stored."""
+    op = node.op
+    if not isinstance(op, ops.Sum | ops.Mean) or node.inputs[0].dtype != "float32":
+        return None
+    maker, root = node.inputs[0].producer, _squared(node.inputs[0])
+    if not (root and maker and builder.holds(root)) or isinstance(
+        maker.op, ops.Cast | ops.Identity
+    ):
+        return None
+    scale = 1 / op.count(node) if isinstance(op, ops.Mean) else 1
+    return op.reduce(node, builder, "sum_squares", [Affine(scale)], root)
+
+
+def infinite_extreme(node: Node, builder: Builder) -> Stored | None:
+    """The ONNX importer helps TVM's maximum to be minus infinity. Ours needs no help.
+
+    where(max(x != -inf), max(x), -inf)      ->    max(x)
+    """
+    if not isinstance(node.op, ops.Where):
+        return None
+    condition, result, otherwise = node.inputs
+    extreme = result.producer
+    if (
+        not extreme
+        or not isinstance(extreme.op, ops.Max | ops.Min)
+        or result.shape != node.output.shape
+    ):
+        return None
+    infinity = -math.inf if isinstance(extreme.op, ops.Max) else math.inf
+    for op in (ops.Cast(), ops.Max(extreme.op.axes), ops.Cast(), ops.Compare("not_equal")):
+        maker = condition.producer
+        if not maker or type(maker.op) is not type(op) or vars(maker.op) != vars(op):
+            return None
+        condition = maker.inputs[0]
+    is_guard = condition is extreme.inputs[0] and _number(maker.inputs[1]) == infinity
+    return builder.read(result) if is_guard and _number(otherwise) == infinity else None
