@@ -10,18 +10,29 @@
 namespace ci8 {
 namespace {
 
-constexpr int kBarrierBytes = 256;
-constexpr int kMostStages = 8;
+constexpr int kBarrierBytes = 512;
+constexpr int kMostStages = 8;         // twice as many for teams
+constexpr int kMostOperandStages = 4;  // for each team
+constexpr int kBorrowedRegisters = 160;
+constexpr size_t kMostCandidates = 7;
 constexpr int64_t kMostBorderCorrections = 1 << 22;
 
-// A warpgroup takes 64 rows. `blocks` share a multiprocessor.
+// A warpgroup takes 64 rows. `blocks` share a multiprocessor, and `teams` a block.
 struct Shape {
-  int rows, channels, blocks;
+  int rows, channels, blocks, teams = 1;
+  // Streaming from DRAM is faster with about 32 KiB in flight on a multiprocessor than with more.
+  bool shallow = false;
+
+  int warpgroups() const { return rows / 64 * teams; }
 };
 
 constexpr Shape kShapes[] = {{64, 64, 1},  {64, 64, 2},   {64, 64, 4},  {64, 128, 2},  {128, 64, 1},
                              {128, 64, 2}, {128, 128, 1}, {192, 64, 1}, {192, 128, 1}, {64, 32, 4},
                              {128, 32, 2}, {192, 32, 1},  {192, 32, 2}};
+
+// These pay only where a multiprocessor has several tiles. The estimate cannot rank them.
+constexpr Shape kShapesForManyTiles[] = {
+    {64, 128, 1, 3}, {64, 128, 1, 2}, {64, 64, 1, 3}, {64, 128, 2, 1, true}};
 
 // The first step that reads an arena tensor of bytes in the output's shape, or -1.
 int StageableStep(const Task& task) {
@@ -46,29 +57,39 @@ int HaloSize(const Axis& axis, int size) {
   return size + std::max(axis.pad_before, axis.pad_after);
 }
 
+// The four-byte constants that the epilogue reads for each channel.
+int ConstantsPerChannel(const Layer& layer) {
+  const auto affines = std::count_if(layer.epilogue.begin(), layer.epilogue.end(),
+                                     [](const Step& step) { return step.scales.size > 0; });
+  return 2 * affines + (layer.zero_point != 0 && !layer.window.padded());
+}
+
 // The sizes that follow from a task and its knobs, as conv_wgmma.cu derives them.
 struct Geometry {
-  int rows, channels, depth, stages, operand_stages;
-  bool resident, halo;
+  int rows, channels, depth, boxes, stages, operand_stages;
+  bool resident, halo, shared_constants;
   WeightLayout layout;
-  int halo_height, halo_width, input_rows;
-  int64_t weight_steps, steps, channel_tiles, tiles;
+  int halo_height, halo_width, input_rows, constant_bytes;
+  int64_t weight_boxes, steps, channel_tiles, tiles;
 
   Geometry(const Task& task, const Knobs& knobs)
       : rows(knobs.at("rows")),
         channels(knobs.at("channels")),
         depth(knobs.at("depth")),
+        boxes(knobs.at("boxes")),
         stages(knobs.at("stages")),
         operand_stages(knobs.at("operand_stages")),
         resident(knobs.at("resident")),
         halo(knobs.at("halo")),
+        shared_constants(knobs.at("shared_constants")),
         layout(MatrixLayout(*task.region, task.layer(), depth)) {
     const auto& [y, x] = task.layer().window;
     halo_height = HaloSize(y, task.input().height);
     halo_width = HaloSize(x, task.input().width);
     input_rows = rows + (halo ? (y.extent() - 1) * halo_width + x.extent() - 1 : 0);
-    weight_steps = y.size * x.size * CeilDiv(layout.tap_depth, depth);
-    steps = halo ? CeilDiv(layout.tap_depth, depth) : weight_steps;
+    constant_bytes = shared_constants ? 4 * channels * ConstantsPerChannel(task.layer()) : 0;
+    weight_boxes = y.size * x.size * CeilDiv(layout.tap_depth, depth);
+    steps = halo ? CeilDiv(layout.tap_depth, depth) : weight_boxes / boxes;
     channel_tiles = CeilDiv(task.output().padded_channels(), channels);
     const int64_t all_rows =
         halo ? int64_t{task.batch} * halo_height * halo_width : task.output_rows();
@@ -76,9 +97,9 @@ struct Geometry {
   }
 
   int64_t SharedBytes() const {
-    return stages * RoundUp(input_rows * depth, 1024) +
-           (resident ? weight_steps : stages) * channels * depth +
-           operand_stages * rows * channels + kBarrierBytes;
+    return stages * RoundUp(boxes * input_rows * depth, 1024) +
+           (resident ? weight_boxes : stages * boxes) * channels * depth +
+           operand_stages * rows * channels + kBarrierBytes + constant_bytes;
   }
 };
 
@@ -90,52 +111,109 @@ bool CanUseHalo(const Task& task, const Geometry& geometry) {
          geometry.tiles * geometry.rows <= kMaxPixels;
 }
 
-// Gives the rings as many slots as are useful and fit.
-std::optional<Knobs> FitRings(const Task& task, const Shape& shape, bool resident, bool halo,
-                              const cuda::Gpu& gpu) {
+enum Weights { kStreamed, kResident, kResidentWithHalo };
+
+// All but the rings' sizes.
+Knobs KnobsOf(const Task& task, const Shape& shape, Weights weights, int boxes) {
   const int tap_depth = MatrixLayout(*task.region, task.layer()).tap_depth;
-  Knobs knobs{{"rows", shape.rows},
-              {"channels", shape.channels},
-              {"blocks", shape.blocks},
-              {"depth", tap_depth <= 32                ? 32
-                        : RoundUp(tap_depth, 64) % 128 ? 64
-                                                       : 128},
-              {"resident", resident},
-              {"halo", halo},
-              {"stages", 0},
-              {"operand_stages", 0}};
+  // The sums of 128 channels and two constants for each fill 160 registers. Three warpgroups have
+  // that many only with the producer's.
+  const bool wide = shape.channels == 128;
+  const bool shared_constants = wide && ConstantsPerChannel(task.layer()) > 2;
+  const bool borrows = wide && !shared_constants && shape.warpgroups() == 3;
+  return {{"rows", shape.rows},
+          {"channels", shape.channels},
+          {"blocks", shape.blocks},
+          {"teams", shape.teams},
+          {"registers", borrows ? kBorrowedRegisters : 0},
+          {"shared_constants", shared_constants},
+          {"depth", tap_depth <= 32                ? 32
+                    : RoundUp(tap_depth, 64) % 128 ? 64
+                                                   : 128},
+          {"boxes", boxes},
+          {"resident", weights != kStreamed},
+          {"halo", weights == kResidentWithHalo},
+          {"stages", 0},
+          {"operand_stages", 0}};
+}
+
+// A cache of the first release lacks these knobs. Its rings leave no room for shared constants.
+Knobs WithDefaults(Knobs knobs) {
+  const bool borrows = knobs.at("channels") == 128 && knobs.at("rows") == 192;
+  knobs.insert({{"teams", 1},
+                {"boxes", 1},
+                {"shared_constants", 0},
+                {"registers", borrows ? kBorrowedRegisters : 0}});
+  return knobs;
+}
+
+// Gives the rings as many slots as are useful and fit.
+std::optional<Knobs> FitRings(const Task& task, const Shape& shape, Weights weights,
+                              const cuda::Gpu& gpu, int boxes = 1) {
+  Knobs knobs = KnobsOf(task, shape, weights, boxes);
   Geometry geometry(task, knobs);
-  if (halo && !CanUseHalo(task, geometry)) return std::nullopt;
+  if (geometry.weight_boxes % boxes || (geometry.halo && !CanUseHalo(task, geometry)))
+    return std::nullopt;
   const int64_t visits = CeilDiv(geometry.tiles, gpu.multiprocessors * shape.blocks);
   const int budget =
       std::min(gpu.shared_per_block, gpu.shared_per_multiprocessor / shape.blocks - 1024) -
       TableBytes(task.layer());
-  const int useful = std::min<int64_t>(geometry.steps * visits, kMostStages);
-  const bool stages_operand = !halo && StageableStep(task) >= 0;
+  const int most_stages = shape.shallow ? 3 : kMostStages * std::min(shape.teams, 2);
+  const int most_operands = shape.shallow ? 2 : kMostOperandStages * shape.teams;
+  const int useful = std::min<int64_t>(geometry.steps * visits, most_stages);
+  const bool stages_operand = !geometry.halo && StageableStep(task) >= 0;
+  if (shape.shallow && !(stages_operand && geometry.steps == 1)) return std::nullopt;
 
   // The two rings grow in turn, so that they reach about as many tiles ahead.
-  geometry.stages = std::min(useful, halo ? 2 : 3);
-  geometry.operand_stages = stages_operand;
+  geometry.stages = std::min(useful, geometry.halo ? 2 : 3);
+  geometry.operand_stages = stages_operand * shape.teams;
   if (geometry.SharedBytes() > budget) return std::nullopt;
-  auto grow = [&](int& slots, int64_t most) {
-    if (slots >= most) return false;
-    ++slots;
-    return geometry.SharedBytes() <= budget || (--slots, false);
+  auto grow = [&](int& slots, int more, int64_t most) {
+    if (slots + more > most) return false;
+    slots += more;
+    return geometry.SharedBytes() <= budget || (slots -= more, false);
   };
   for (bool grown = true; grown;) {
     const int64_t reach = std::min<int64_t>(visits, geometry.stages / geometry.steps + 1);
-    grown = (stages_operand && grow(geometry.operand_stages, std::min<int64_t>(reach, 4))) ||
-            grow(geometry.stages, useful);
+    grown = (stages_operand &&
+             grow(geometry.operand_stages, shape.teams, std::min<int64_t>(reach, most_operands))) ||
+            grow(geometry.stages, 1, useful);
   }
   knobs["stages"] = geometry.stages;
   knobs["operand_stages"] = geometry.operand_stages;
   return knobs;
 }
 
+bool SuitsChannels(const Task& task, const Shape& shape) {
+  const int channels = task.output().padded_channels();
+  return shape.channels <= std::min<int64_t>(RoundUp(channels, 64), WidestTile(task.layer())) &&
+         (shape.channels == 32) == (channels <= 32);
+}
+
+std::vector<Knobs> ProposeForManyTiles(const Task& task, const cuda::Gpu& gpu) {
+  std::vector<Knobs> candidates;
+  for (const Shape& shape : kShapesForManyTiles) {
+    if (!SuitsChannels(task, shape) ||
+        Tiles(task, shape.rows, shape.channels) <= 2 * gpu.multiprocessors * shape.blocks)
+      continue;
+    if (shape.channels == 64 && !candidates.empty()) continue;
+    auto knobs =
+        shape.channels == 64 ? FitRings(task, shape, kResidentWithHalo, gpu) : std::nullopt;
+    // A team multiplies alone, so the time between its steps is lost. Longer steps lose less, but
+    // leave fewer slots to copy ahead into. Two teams try the one, and three the other.
+    for (int boxes = shape.teams == 2 ? 4 : 1; boxes > 0 && !knobs; --boxes) {
+      knobs = FitRings(task, shape, kResident, gpu, boxes);
+      if (knobs && boxes > 1 && knobs->at("stages") < 4) knobs.reset();
+    }
+    if (knobs) candidates.push_back(*knobs);
+  }
+  return candidates;
+}
+
 // Clocks on the busiest multiprocessor, roughly. It only has to rank the winner among the first.
 double Estimate(const Task& task, const Knobs& knobs, const cuda::Gpu& gpu) {
   const Geometry g(task, knobs);
-  const double tiles = CeilDiv(g.tiles, gpu.multiprocessors), depth = g.weight_steps * g.depth;
+  const double tiles = CeilDiv(g.tiles, gpu.multiprocessors), depth = g.weight_boxes * g.depth;
   const double weight_loads = g.resident ? std::min<double>(tiles, knobs.at("blocks")) : tiles;
   const double multiply = tiles * g.rows * g.channels * depth / 4096;
   const double copy =
@@ -167,7 +245,7 @@ void EncodeMaps(const Task& task, const Geometry& geometry, const Memory& memory
   if (geometry.operand_stages) {
     const int added = layer.epilogue[StageableStep(task)].tensor;
     maps.operand = MapRows(memory.tensors[added], task.region->tensors[added], task.batch,
-                           {geometry.rows, SlabChannels(geometry.channels), false});
+                           {geometry.rows, geometry.channels, false});
   }
 }
 
@@ -185,27 +263,31 @@ class Wgmma final : public KernelTactic {
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
     std::vector<std::pair<double, Knobs>> estimates;
     for (const Shape& shape : kShapes) {
-      const int channels = task.output().padded_channels();
-      if (shape.channels > RoundUp(channels, 64) || (shape.channels == 32) != (channels <= 32))
-        continue;
-      if (shape.channels > WidestTile(task.layer())) continue;
-      auto whole = FitRings(task, shape, true, false, gpu);
-      if (!whole) whole = FitRings(task, shape, false, false, gpu);
-      for (const auto& knobs : {whole, FitRings(task, shape, true, true, gpu)}) {
+      if (!SuitsChannels(task, shape)) continue;
+      auto whole = FitRings(task, shape, kResident, gpu);
+      if (!whole) whole = FitRings(task, shape, kStreamed, gpu);
+      for (const auto& knobs : {whole, FitRings(task, shape, kResidentWithHalo, gpu)}) {
         if (knobs) estimates.push_back({Estimate(task, *knobs, gpu), *knobs});
       }
     }
-    return Cheapest(std::move(estimates), 7);
+    std::vector<Knobs> candidates = ProposeForManyTiles(task, gpu);
+    // Two of those displace one of the others, to keep tuning short.
+    const size_t room = kMostCandidates - candidates.size() / 2;
+    for (Knobs& knobs : Cheapest(std::move(estimates), room))
+      candidates.push_back(std::move(knobs));
+    return candidates;
   }
 
-  KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
+  KernelSpec Specify(const Task& task, const Knobs& given, const cuda::Gpu&) const override {
+    const Knobs knobs = WithDefaults(given);
     const Geometry geometry(task, knobs);
     if (geometry.halo && !CanUseHalo(task, geometry))
       throw Unsupported("too many pixels for a halo");
     const BorderCorrections borders(*task.region, task.layer());
     KernelSpec spec;
     spec.file = "conv_wgmma";
-    spec.threads = 2 * geometry.rows + 32;
+    // Only whole warpgroups can give up registers.
+    spec.threads = 2 * geometry.rows * knobs.at("teams") + (knobs.at("registers") ? 128 : 32);
     spec.definitions
         .DefineLayer(*task.region, task.layer(), geometry.operand_stages ? StageableStep(task) : -1)
         .Define(knobs)
@@ -223,7 +305,7 @@ class Wgmma final : public KernelTactic {
     spec.blocks = geometry.tiles;
     spec.shared_bytes = geometry.SharedBytes();
     spec.most_resident = knobs.at("blocks");
-    spec.grid_unit = geometry.resident ? geometry.channel_tiles : 1;
+    spec.grid_unit = geometry.resident || geometry.shared_constants ? geometry.channel_tiles : 1;
     spec.encode_maps = [task, geometry](const Memory& memory, KernelCall& call) {
       EncodeMaps(task, geometry, memory, call);
     };

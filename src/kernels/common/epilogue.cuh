@@ -12,7 +12,10 @@ struct Chain {
   static constexpr bool kEmpty = true, kStartsWithIntegers = false, kHasTable = false;
   static void CopyTables(const KernelParams&) {}
   struct Constants {
+    static constexpr int kFours = 0;
     void Load(const KernelParams&, int) {}
+    template <class Visitor>
+    void VisitFours(Visitor&) {}
   };
   struct Operands {
     void Load(const KernelParams&, int, int, const void* = nullptr) {}
@@ -40,6 +43,13 @@ struct Chain<V, kIndex, First, Others...> {
   struct Constants {
     typename First::template Constants<V> first;
     typename Rest::Constants rest;
+    // They consist of kFours vectors of four numbers.
+    static constexpr int kFours = decltype(first)::kFours + Rest::Constants::kFours;
+    template <class Visitor>
+    void VisitFours(Visitor& visit) {
+      first.VisitFours(visit);
+      rest.VisitFours(visit);
+    }
     void Load(const KernelParams& params, int channel) {
       first.Load(params.steps[kIndex], channel);
       rest.Load(params, channel);

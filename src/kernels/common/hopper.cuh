@@ -57,6 +57,13 @@ struct Ring {
   void Advance() {
     if (++slot == kSlots) slot = 0, lap ^= 1;
   }
+  void Advance(unsigned slots) {
+    if constexpr (kSlots != 0) {
+      lap ^= slots / kSlots % 2;
+      slot += slots % kSlots;
+      if (slot >= kSlots) slot -= kSlots, lap ^= 1;
+    }
+  }
   void Init(int consuming_warps) const {
     for (Ring ring{barriers}; ring.slot < kSlots; ++ring.slot) {
       ring.Full().Init(1);
@@ -64,6 +71,36 @@ struct Ring {
     }
   }
 };
+
+// One of a block's 16 named barriers, at which kThreads meet. __syncthreads has number 0.
+template <int kThreads>
+void AwaitThreads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// Arrives there without waiting.
+template <int kThreads>
+void ReleaseThreads(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// True in one thread of a warp. The compiler knows that, and keeps its work in uniform registers.
+inline bool IsElected() {
+  unsigned elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// Whole warpgroups give registers to their block, and take them from it.
+template <int kRegisters>
+void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
 
 inline void Prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
@@ -154,11 +191,11 @@ void AwaitWgmmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
-// Keeps the compiler from moving a use of the sums above the wait for them.
-template <int N>
-void Pin(int (&sums)[N]) {
+// Keeps the compiler from moving work on the values across this point, such as the wait for them.
+template <class T, int N>
+void Pin(T (&values)[N]) {
 #pragma unroll
-  for (int& sum : sums) asm volatile("" : "+r"(sum)::"memory");
+  for (T& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
 }  // namespace ci8

@@ -24,7 +24,10 @@ struct Step {
   static constexpr int kSavesTo = -1;
   template <int V>
   struct Constants {
+    static constexpr int kFours = 0;
     void Load(const StepParams&, int) {}
+    template <class Visitor>
+    void VisitFours(Visitor&) {}
   };
   template <int V>
   struct Operand {
@@ -164,7 +167,13 @@ template <class T>
 struct ChannelAffine : Step<T> {
   template <int V>
   struct Constants {
+    static constexpr int kFours = V / 2;
     float4 scales[V / 4], biases[V / 4];
+    template <class Visitor>
+    void VisitFours(Visitor& visit) {
+#pragma unroll
+      for (int i = 0; i < V / 4; ++i) visit(scales[i]), visit(biases[i]);
+    }
     void Load(const StepParams& step, int channel) {
 #pragma unroll
       for (int i = 0; i < V / 4; ++i) {

@@ -1,51 +1,67 @@
-// Convolution on Hopper. Blocks are persistent: one thread keeps the copy engine ahead of the
-// warpgroups, across tiles, so memory stays busy while they run the epilogue.
+// Convolution on Hopper. Blocks are persistent: one thread keeps TMA ahead of the warpgroups,
+// across tiles, so memory stays busy while they run the epilogue.
 //
+// knob::teams of warpgroups take a block's tiles in turn, so that one multiplies while the others
+// run the epilogue. knob::registers, unless 0, is what their threads have once the producer has
+// given up its own.
 // knob::resident keeps a block's weights in shared memory for all of its tiles.
 // knob::halo, at stride 1, copies each input pixel once instead of once a tap: rows then count
 // the pixels of a padded image, so a tap is a fixed number of rows further on.
 //
-// The copy engine pads with zeros, so another zero point needs corrections that differ near the
+// TMA pads with zeros, so another zero point needs corrections that differ near the
 // borders. All places from kFirstInner to kLastInner along an axis share theirs.
 //
 // The host defines what conv.cuh needs, the knobs, kHaloHeight, kHaloWidth, kInputRows, and those
 // two for Y and X.
 #include "conv.cuh"
 #include "hopper.cuh"
+#include "shared_constants.cuh"
 
 namespace ci8 {
 
 constexpr int kTileRows = knob::rows, kTileChannels = knob::channels, kTileDepth = knob::depth;
 constexpr int kStages = knob::stages, kOperandStages = knob::operand_stages;
 constexpr bool kResident = knob::resident, kHalo = knob::halo;
-constexpr int kConsumerWarps = kTileRows / 16, kThreads = 32 * kConsumerWarps + 32;
+constexpr bool kSharesConstants = knob::shared_constants;
+constexpr bool kKeepsChannels = kResident || kSharesConstants;
+constexpr int kTeams = knob::teams, kTeamWarps = kTileRows / 16,
+              kConsumerWarps = kTeams * kTeamWarps;
+constexpr int kThreads = 32 * kConsumerWarps + (knob::registers ? 128 : 32);
 constexpr int kChannelTiles = CeilDiv(Output::kPaddedChannels, kTileChannels);
 constexpr int kSlabChannels = SlabChannels(kTileChannels), kSlabs = kTileChannels / kSlabChannels;
 constexpr int kVector = kSlabChannels / 4, kFours = kVector / 4;
 constexpr bool kPlainRows = kTaps == 1 && !kPadded && WindowY::kStride * WindowX::kStride == 1;
 constexpr int kImageRows = kHalo ? kHaloHeight * kHaloWidth : Output::kPixels;
 
-constexpr int kStepsPerTap = CeilDiv(kTapDepth, kTileDepth);
-constexpr int kWeightSteps = kTaps * kStepsPerTap, kSteps = kHalo ? kStepsPerTap : kWeightSteps;
+// A box is kTileDepth of the depth. A step, which has one slot of the ring, multiplies kStepBoxes
+// boxes of weights: by as many boxes of input, or with a halo all by the same one.
+constexpr int kBoxesPerTap = CeilDiv(kTapDepth, kTileDepth), kBoxes = kTaps * kBoxesPerTap;
+constexpr int kInputBoxes = knob::boxes, kStepBoxes = kHalo ? kTaps : kInputBoxes;
+constexpr int kSteps = kBoxes / kStepBoxes;
 constexpr int kInputBytes = kInputRows * kTileDepth, kWeightBytes = kTileChannels * kTileDepth;
-constexpr int kInputSlotBytes = CeilDiv(kInputBytes, 1024) * 1024;
-constexpr int kSlabBytes = kTileRows * kSlabChannels, kOperandBytes = kTileRows * kTileChannels;
+constexpr int kInputSlotBytes = CeilDiv(kInputBoxes * kInputBytes, 1024) * 1024;
+constexpr int kOperandBytes = kTileRows * kTileChannels;
 constexpr int kWeightsAt = kStages * kInputSlotBytes;
-constexpr int kOperandsAt = kWeightsAt + (kResident ? kWeightSteps : kStages) * kWeightBytes;
+constexpr int kOperandsAt = kWeightsAt + (kResident ? kSteps : kStages) * kStepBoxes * kWeightBytes;
 constexpr int kBarriersAt = kOperandsAt + kOperandStages * kOperandBytes;
+constexpr int kConstantsAt = kBarriersAt + 16 * (kStages + kOperandStages);
+
+constexpr int kConstantsBarrier = 1, kFirstTurnBarrier = 2;
+static_assert(kOperandStages % kTeams == 0, "each slot of operands belongs to one team");
 
 struct Pipeline {
   unsigned base;
   Ring<kStages> steps{base + kBarriersAt};
   Ring<kOperandStages> operands{steps.barriers + steps.kBarrierBytes};
-  Barrier resident{operands.barriers + operands.kBarrierBytes};
 
   unsigned InputSlot() const { return base + steps.slot * kInputSlotBytes; }
-  unsigned WeightSlot(int slot) const { return base + kWeightsAt + slot * kWeightBytes; }
+  unsigned WeightSlot(int step) const {
+    return base + kWeightsAt + (kResident ? step : steps.slot) * kStepBoxes * kWeightBytes;
+  }
   int OperandOffset() const { return kOperandsAt + operands.slot * kOperandBytes; }
 };
 
-// With resident weights the grid is a multiple of kChannelTiles, so a block keeps its channels.
+// If kKeepsChannels, the grid is a multiple of kChannelTiles.
 struct Tile {
   int index = blockIdx.x, row_tiles;
   bool backwards;
@@ -53,31 +69,48 @@ struct Tile {
   explicit Tile(const KernelParams& params)
       : row_tiles(CeilDiv(params.batch * kImageRows, kTileRows)), backwards(params.backwards) {}
   bool Exists() const { return index < row_tiles * kChannelTiles; }
-  void Next() { index += gridDim.x; }
+  bool IsFirst() const { return index == blockIdx.x; }
+  bool IsLast() const { return index + gridDim.x >= row_tiles * kChannelTiles; }
+  void Advance(int tiles = 1) { index += tiles * gridDim.x; }
   int Row() const {
     const int place = unsigned(index) / kChannelTiles;
     return (backwards ? row_tiles - 1 - place : place) * kTileRows;
   }
   int Channel() const {
-    return unsigned(kResident ? blockIdx.x : index) % kChannelTiles * kTileChannels;
+    return unsigned(kKeepsChannels ? blockIdx.x : index) % kChannelTiles * kTileChannels;
   }
   int Slab() const { return Channel() / kSlabChannels; }
 };
 
-constexpr int DepthOfStep(unsigned step) {
-  return step / kStepsPerTap * kTapDepth + step % kStepsPerTap * kTileDepth;
+// Opens a step's slot, and starts the copy of its weights unless they are resident already.
+inline void BeginStep(const Pipeline& pipe, const TensorMap& map, const Tile& tile, unsigned step) {
+  const bool needs_weights = !kResident || tile.IsFirst();
+  pipe.steps.Full().ArriveExpecting(kInputBoxes * kInputBytes +
+                                    needs_weights * kStepBoxes * kWeightBytes);
+  if (!needs_weights) return;
+#pragma unroll
+  for (int i = 0; i < kStepBoxes; ++i) {
+    const unsigned box = kHalo ? i * kBoxesPerTap + step : step * kStepBoxes + i;
+    CopyWeights(pipe.WeightSlot(step) + i * kWeightBytes, map, pipe.steps.Full(),
+                box / kBoxesPerTap * kTapDepth + box % kBoxesPerTap * kTileDepth, tile.Slab());
+  }
 }
 
 inline void CopyInput(const Pipeline& pipe, const TensorMap& map, const Tile& tile, unsigned step) {
-  const unsigned row = tile.Row(), tap = step / kStepsPerTap;
-  const int channel = Layout().Start(tile.Channel()) + step % kStepsPerTap * kTileDepth;
-  if constexpr (kPlainRows) {
-    CopyRows(pipe.InputSlot(), map, pipe.steps.Full(), channel, row);
-  } else {
-    constexpr int kWidth = kHalo ? kHaloWidth : Output::kWidth;
-    CopyTap(pipe.InputSlot(), map, pipe.steps.Full(), channel, WindowX::Start(row % kWidth),
-            WindowY::Start(row % kImageRows / kWidth), row / kImageRows,
-            tap % WindowX::kSize * WindowX::kDilation, tap / WindowX::kSize * WindowY::kDilation);
+  const unsigned row = tile.Row();
+#pragma unroll
+  for (int i = 0; i < kInputBoxes; ++i) {
+    const unsigned box = step * kInputBoxes + i, tap = kTaps > 1 ? box / kBoxesPerTap : 0;
+    const unsigned place = pipe.InputSlot() + i * kInputBytes;
+    const int channel = Layout().Start(tile.Channel()) + (box - tap * kBoxesPerTap) * kTileDepth;
+    if constexpr (kPlainRows) {
+      CopyRows(place, map, pipe.steps.Full(), channel, row);
+    } else {
+      constexpr int kWidth = kHalo ? kHaloWidth : Output::kWidth;
+      CopyTap(place, map, pipe.steps.Full(), channel, WindowX::Start(row % kWidth),
+              WindowY::Start(row % kImageRows / kWidth), row / kImageRows,
+              tap % WindowX::kSize * WindowX::kDilation, tap / WindowX::kSize * WindowY::kDilation);
+    }
   }
 }
 
@@ -85,47 +118,30 @@ inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps&
   Tile tile(params);
   Prefetch(maps.input);
   if (kOperandStages) Prefetch(maps.operand);
-  constexpr int kStepBytes = kInputBytes + (kResident ? 0 : kWeightBytes);
 
   // Weights do not depend on the layer before, so the first ones go ahead.
-  int ahead = kResident ? 0 : Min(kStages, kSteps);
-  if constexpr (kResident) {
-    pipe.resident.ArriveExpecting(kWeightSteps * kWeightBytes);
-    for (int step = 0; step < kWeightSteps; ++step) {
-      CopyWeights(pipe.WeightSlot(step), maps.weights, pipe.resident, DepthOfStep(step),
-                  tile.Slab());
-    }
-  }
-  for (auto ring = pipe.steps; ring.slot < ahead; ++ring.slot) {
-    ring.Full().ArriveExpecting(kStepBytes);
-    CopyWeights(pipe.WeightSlot(ring.slot), maps.weights, ring.Full(), DepthOfStep(ring.slot),
-                tile.Slab());
+  int ahead = Min(kStages, kSteps);
+  for (Pipeline early = pipe; early.steps.slot < ahead; ++early.steps.slot) {
+    BeginStep(early, maps.weights, tile, early.steps.slot);
   }
   AwaitPreviousKernel();
 
-  for (; tile.Exists(); tile.Next()) {
+  for (; tile.Exists(); tile.Advance()) {
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step, pipe.steps.Advance()) {
       if (ahead > 0) {
         --ahead;
       } else {
         pipe.steps.AwaitEmpty();
-        pipe.steps.Full().ArriveExpecting(kStepBytes);
-        if constexpr (!kResident) {
-          CopyWeights(pipe.WeightSlot(pipe.steps.slot), maps.weights, pipe.steps.Full(),
-                      DepthOfStep(step), tile.Slab());
-        }
+        BeginStep(pipe, maps.weights, tile, step);
       }
       CopyInput(pipe, maps.input, tile, step);
     }
     if constexpr (kOperandStages != 0) {
       pipe.operands.AwaitEmpty();
       pipe.operands.Full().ArriveExpecting(kOperandBytes);
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        CopyRows(pipe.base + pipe.OperandOffset() + slab * kSlabBytes, maps.operand,
-                 pipe.operands.Full(), tile.Channel() + kSlabChannels * slab, tile.Row());
-      }
+      CopyRows(pipe.base + pipe.OperandOffset(), maps.operand, pipe.operands.Full(), tile.Channel(),
+               tile.Row());
       pipe.operands.Advance();
     }
   }
@@ -133,23 +149,24 @@ inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps&
 
 using Sums = int[kTileChannels / 2];
 
-inline void Multiply(Sums& sums, Pipeline& pipe, int warpgroup) {
+// Leaves the last step running, and returns its place in the ring.
+inline Ring<kStages> StartProduct(Sums& sums, Pipeline& pipe, int warpgroup) {
   auto previous = pipe.steps;
 #pragma unroll 1
   for (int step = 0; step < kSteps; ++step, pipe.steps.Advance()) {
     const auto input = MatrixDescriptor<kTileDepth>(pipe.InputSlot() + warpgroup * 64 * kTileDepth);
-    const auto weights =
-        MatrixDescriptor<kTileDepth>(pipe.WeightSlot(kResident ? step : pipe.steps.slot));
+    const auto weights = MatrixDescriptor<kTileDepth>(pipe.WeightSlot(step));
     pipe.steps.AwaitFull();
     BeginWgmmas();
 #pragma unroll
-    for (int tap = 0; tap < (kHalo ? kTaps : 1); ++tap) {
-      const int shift = tap / WindowX::kSize * WindowY::kDilation * kHaloWidth +
-                        tap % WindowX::kSize * WindowX::kDilation;
+    for (int i = 0; i < kStepBoxes; ++i) {
+      const int rows_on = kHalo ? i / WindowX::kSize * WindowY::kDilation * kHaloWidth +
+                                      i % WindowX::kSize * WindowX::kDilation
+                                : i * kInputRows;
 #pragma unroll
       for (int k = 0; k < kTileDepth; k += 32) {
-        Wgmma(sums, input + (shift * kTileDepth + k) / 16,
-              weights + (tap * kStepsPerTap * kWeightBytes + k) / 16, step + tap + k != 0);
+        Wgmma(sums, input + (rows_on * kTileDepth + k) / 16, weights + (i * kWeightBytes + k) / 16,
+              step + i + k != 0);
       }
     }
     CommitWgmmas();
@@ -159,32 +176,37 @@ inline void Multiply(Sums& sums, Pipeline& pipe, int warpgroup) {
     }
     previous = pipe.steps;
   }
-  AwaitWgmmas<0>();
-  previous.Release();
-  Pin(sums);
+  return previous;
 }
 
-// The row of the output that a row of the product belongs to, or -1.
-inline int OutputRow(unsigned row, int batch) {
-  if (row >= batch * kImageRows) return -1;
-  if constexpr (!kHalo) return row;
-  const int y = row % kImageRows / kHaloWidth, x = row % kHaloWidth;
-  if (y >= Output::kHeight || x >= Output::kWidth) return -1;
-  return row / kImageRows * Output::kPixels + y * Output::kWidth + x;
-}
-
-// Where registers allow, the epilogue's constants are loaded ahead and kept from tile to tile.
-constexpr bool kKeepConstants = kSlabs == 1 || kThreads * knob::blocks <= 384;
 constexpr bool kCorrectsBorders = kHasZeroPoint && kPadded;
-using Finishers = Finisher<4, kHasZeroPoint && !kCorrectsBorders>[kFours];
+using Constants = FourConstants<Epilogue<4>, kHasZeroPoint && !kCorrectsBorders>;
 
-inline const int* BorderCorrections(const KernelParams& params, unsigned row) {
-  auto merged = [](int at, int first, int last) { return at - min(max(at, first), last) + first; };
-  const int y = merged(row % Output::kPixels / Output::kWidth, kFirstInnerY, kLastInnerY);
-  const int x = merged(row % Output::kWidth, kFirstInnerX, kLastInnerX);
-  constexpr int kColumns = Output::kWidth - (kLastInnerX - kFirstInnerX);
-  return params.corrections + (y * kColumns + x) * Output::kPaddedChannels;
-}
+// What a thread can find out about one of its two rows while the product still runs.
+struct Row {
+  int index;  // in the output, if it exists
+  bool exists;
+  int corrections;  // where those for its borders start
+  Pack<uint8, kVector> staged[kSlabs];
+
+  Row() = default;
+  Row(unsigned of_product, int batch) : index(of_product), exists(of_product < batch * kImageRows) {
+    constexpr unsigned kWidth = kHalo ? kHaloWidth : Output::kWidth;
+    const unsigned line = of_product / kWidth, image = line / (kImageRows / kWidth);
+    const int x = of_product - line * kWidth, y = line - image * (kImageRows / kWidth);
+    if constexpr (kHalo) {
+      exists &= y < Output::kHeight & x < Output::kWidth;
+      index = image * Output::kPixels + y * Output::kWidth + x;
+    }
+    auto entry = [](int at, int first, int last) { return at - min(max(at, first), last) + first; };
+    constexpr int kColumns = Output::kWidth - (kLastInnerX - kFirstInnerX);
+    corrections = Output::kPaddedChannels * (entry(y, kFirstInnerY, kLastInnerY) * kColumns +
+                                             entry(x, kFirstInnerX, kLastInnerX));
+    if (!exists) corrections = 0;
+  }
+};
+
+inline int OwnChannel(int slab) { return slab * kSlabChannels + threadIdx.x % 4 * kVector; }
 
 // Where a thread past the last channel reads instead.
 inline int Readable(int channel) {
@@ -192,73 +214,106 @@ inline int Readable(int channel) {
                                                  : channel;
 }
 
+// The constants of a tile's channels: each thread's own in registers, or all in shared memory.
+struct TileConstants {
+  SharedConstants<Constants> shared;
+  Constants own[kSlabs][kFours];
+
+  // All consumers call this together.
+  void Load(const KernelParams& params, int first_channel) {
+    if constexpr (kSharesConstants) {
+      shared.Load(params, params.corrections, first_channel, kTileChannels,
+                  Output::kPaddedChannels);
+      AwaitThreads<32 * kConsumerWarps>(kConstantsBarrier);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSlabs * kFours; ++i) {
+        const int channel = Readable(first_channel + OwnChannel(i / kFours)) + i % kFours * 4;
+        own[i / kFours][i % kFours].Load(params, params.corrections, channel);
+      }
+    }
+  }
+  Constants Get(int slab, int i) const {
+    return kSharesConstants ? shared.Get(slab, i) : own[slab][i];
+  }
+};
+
 // A thread has kVector channels of two rows in each slab. It finishes four at a time, which keeps
 // few constants in registers, and stores them all at once.
-inline void FinishSlab(const Sums& sums, int slab, Finishers& finishers, const KernelParams& params,
-                       int first_row, int channel, const char* staged) {
-  int rows[2];
-  Finisher<kVector>::Operands operands[2];
+inline void FinishSlab(const Sums& sums, int slab, const TileConstants& constants,
+                       const KernelParams& params, const Row (&rows)[2], int channel) {
+  Epilogue<kVector>::Operands operands[2];
   Pack<Output::Element, kVector> results[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    rows[r] = OutputRow(first_row + 8 * r, params.batch);
-    operands[r].Load(params, max(rows[r], 0), Readable(channel), staged + 8 * r * kSlabChannels);
+    operands[r].Load(params, rows[r].exists ? rows[r].index : 0, Readable(channel),
+                     &rows[r].staged[slab]);
   }
 #pragma unroll
   for (int i = 0; i < kFours; ++i) {
-    if (!kKeepConstants) finishers[i] = {params, Readable(channel) + 4 * i};
-    const int* eight = &sums[32 * slab + 8 * i];
+    Constants four = constants.Get(slab, i);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      int own[4] = {eight[2 * r], eight[2 * r + 1], eight[2 * r + 4], eight[2 * r + 5]};
       if constexpr (kCorrectsBorders) {
-        const int* corrections = BorderCorrections(params, max(rows[r], 0)) + Readable(channel);
-        const int4 four = __ldg(reinterpret_cast<const int4*>(corrections) + i);
-        own[0] += four.x, own[1] += four.y, own[2] += four.z, own[3] += four.w;
+        const int* corrections = params.corrections + rows[r].corrections + Readable(channel);
+        four.corrections = __ldg(reinterpret_cast<const int4*>(corrections) + i);
       }
-      results[r].SetFour(i, finishers[i].Finish(own, params, operands[r].Four(i)));
+      const int* at = &sums[32 * slab + 8 * i + 2 * r];
+      results[r].SetFour(i, four.Finish<Output::Element>({at[0], at[1], at[4], at[5]}, params,
+                                                         operands[r].Four(i)));
     }
   }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    if (rows[r] >= 0 && channel == Readable(channel)) {
-      Output::Store(params.output, rows[r], channel, results[r]);
+    Pin(results[r].word);  // or the work above moves into the branch, a row at a time
+    if (rows[r].exists && channel == Readable(channel)) {
+      Output::Store(params.output, rows[r].index, channel, results[r]);
     }
   }
 }
 
-inline void Consume(Pipeline pipe, const KernelParams& params, const char* shared) {
-  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0), lane = threadIdx.x % 32;
-  const int own_row = warpgroup * 64 + threadIdx.x / 32 % 4 * 16 + lane / 4;
-  const int own_channel = lane % 4 * kVector;
-  Tile tile(params);
-  Finishers finishers[kSlabs];
-  auto keep_constants = [&] {
+// The fence waits for a thread's earlier stores, so it comes here and not amid the epilogue's.
+inline void LoadStaged(Row (&rows)[2], Pipeline& pipe, const char* first_row) {
+  pipe.operands.AwaitFull();
 #pragma unroll
-    for (int i = 0; kKeepConstants && i < kFours * kSlabs; ++i) {
-      const int channel = tile.Channel() + i / kFours * kSlabChannels + own_channel;
-      finishers[i / kFours][i % kFours] = {params, Readable(channel) + i % kFours * 4};
-    }
-  };
-  if constexpr (kResident) keep_constants();
-  AwaitPreviousKernel();
-  if constexpr (kResident) pipe.resident.Wait(0);
+  for (int i = 0; i < 2 * kSlabs; ++i) {
+    rows[i % 2].staged[i / 2] = Pack<uint8, kVector>::Load(
+        first_row + pipe.OperandOffset() + i % 2 * 8 * kTileChannels + OwnChannel(i / 2));
+  }
+  pipe.operands.ReleaseAfterLoads();
+  pipe.operands.Advance(kTeams);
+}
 
-  for (; tile.Exists(); tile.Next()) {
-    if constexpr (!kResident) keep_constants();
+inline void Consume(Pipeline pipe, const KernelParams& params, char* shared, unsigned warp) {
+  const int team = kTeams > 1 ? warp / kTeamWarps : 0, own_warp = warp - team * kTeamWarps;
+  const int own_row = own_warp * 16 + threadIdx.x % 32 / 4;
+  Tile tile(params);
+  tile.Advance(team);
+  pipe.steps.Advance(team * kSteps);
+  pipe.operands.Advance(team);
+  TileConstants constants{{shared + kConstantsAt}};
+  if constexpr (kKeepsChannels) constants.Load(params, tile.Channel());
+  AwaitPreviousKernel();
+
+  for (; tile.Exists(); tile.Advance(kTeams)) {
+    if constexpr (!kKeepsChannels) constants.Load(params, tile.Channel());
+    // Taking turns also keeps a team from waiting a lap ahead on the ring that they all share.
+    if (kTeams > 1 && !tile.IsFirst()) AwaitThreads<64 * kTeamWarps>(kFirstTurnBarrier + team);
     Sums sums;
-    Multiply(sums, pipe, warpgroup);
-    if constexpr (kOperandStages != 0) pipe.operands.AwaitFull();
+    const auto last_step = StartProduct(sums, pipe, unsigned(own_warp) / 4);
+    if constexpr (kTeams > 1) {
+      if (!tile.IsLast()) ReleaseThreads<64 * kTeamWarps>(kFirstTurnBarrier + (team + 1) % kTeams);
+      pipe.steps.Advance((kTeams - 1) * kSteps);
+    }
+    const unsigned row = tile.Row() + own_row;
+    Row rows[2] = {{row, params.batch}, {row + 8, params.batch}};
+    if constexpr (kOperandStages != 0) LoadStaged(rows, pipe, shared + own_row * kTileChannels);
+    AwaitWgmmas<0>();
+    last_step.Release();
+    Pin(sums);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      FinishSlab(sums, slab, finishers[slab], params, tile.Row() + own_row,
-                 tile.Channel() + kSlabChannels * slab + own_channel,
-                 shared + pipe.OperandOffset() + slab * kSlabBytes + own_row * kSlabChannels +
-                     own_channel);
-    }
-    if constexpr (kOperandStages != 0) {
-      pipe.operands.ReleaseAfterLoads();
-      pipe.operands.Advance();
+      FinishSlab(sums, slab, constants, params, rows, tile.Channel() + OwnChannel(slab));
     }
   }
 }
@@ -268,19 +323,22 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::blocks)
                 const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char shared[];
   ReleaseNextKernel();
-  const Pipeline pipe{SharedAddress(shared)};
+  // The shuffles tell the compiler that these are the same in a whole warp, and worth keeping.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const Pipeline pipe{__shfl_sync(~0u, SharedAddress(shared), 0)};
   if (threadIdx.x == 0) {
-    pipe.steps.Init(kConsumerWarps);
-    pipe.operands.Init(kConsumerWarps);
-    pipe.resident.Init(1);
+    pipe.steps.Init(kTeamWarps);
+    pipe.operands.Init(kTeamWarps);
     FenceAsyncProxy();
   }
   Epilogue<4>::CopyTables(params);
   __syncthreads();
-  if (threadIdx.x >= 32 * kConsumerWarps) {
-    if (threadIdx.x == 32 * kConsumerWarps) Produce(pipe, params, maps);
+  if (warp >= kConsumerWarps) {
+    if constexpr (knob::registers != 0) ShrinkRegisters<32>();
+    if (warp == kConsumerWarps && IsElected()) Produce(pipe, params, maps);
   } else {
-    Consume(pipe, params, shared);
+    if constexpr (knob::registers != 0) GrowRegisters<knob::registers>();
+    Consume(pipe, params, shared, warp);
   }
 }
 
