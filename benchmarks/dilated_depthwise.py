@@ -4,11 +4,11 @@ One such layer takes less time than a call, so each side runs a chain of them as
 """
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from resnet50 import time_rows, vm_call
+from harness.contestants import called, replayed
+from harness.timing import Contestant, take_turns
 
 import tvm_cudnn_int8 as ci8
 
@@ -32,7 +32,7 @@ def our_chain() -> tuple[ci8.Model, Net]:
     return model, net
 
 
-def fp16_chain(layout: torch.memory_format) -> Callable[[], object]:
+def fp16_chain(layout: torch.memory_format) -> Contestant:
     """It leaves out the bias, which would cost PyTorch a second kernel."""
     torch.backends.cudnn.benchmark = True
     first, *filters = (
@@ -40,26 +40,23 @@ def fp16_chain(layout: torch.memory_format) -> Callable[[], object]:
         for shape in [SHAPE, *[(CHANNELS, 1, 3, 3)] * LAYERS]
     )
 
-    def forward() -> None:
-        x = first
+    def forward(x: torch.Tensor) -> torch.Tensor:
         for weights in filters:
             x = torch.conv2d(x, weights, **SETTINGS)
+        return x
 
-    forward()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        forward()
-    return lambda keep_alive=forward: graph.replay()
+    return replayed(forward, [first])
 
 
 def main() -> None:
     model, net = our_chain()
-    calls = {
-        "Ours, int8": vm_call(model._runnable, net.arrays[0]),
+    images = torch.from_numpy(net.arrays[0]).cuda()
+    rows = {
+        "Ours, int8": called(model, [images], torch.cuda.synchronize),
         "fp16, channels last": fp16_chain(torch.channels_last),
         "fp16, channels first": fp16_chain(torch.contiguous_format),
     }
-    for row, milliseconds in time_rows(calls).items():
+    for row, milliseconds in take_turns({row: c.milliseconds for row, c in rows.items()}).items():
         print(f"{row}: {milliseconds * 1e3 / LAYERS:.2f} us a layer")
 
 

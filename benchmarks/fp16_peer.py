@@ -1,5 +1,6 @@
 """The peer to beat: torchvision's ResNet50 in float16, with every fusion that cuDNN offers."""
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -40,26 +41,19 @@ class _Bottleneck:
 
 
 @torch.no_grad()
-def capture_fp16_resnet50(images: torch.Tensor) -> Callable[[], object]:
-    """A function that replays the network on float32 NCHW `images` as a CUDA graph."""
+def fused_fp16(network: torchvision.models.ResNet) -> Callable[[torch.Tensor], torch.Tensor]:
+    """From float32 NCHW images on the device. It leaves `network` as it is."""
     torch.backends.cudnn.benchmark = True
-    network = torchvision.models.resnet50().eval()
     stem = _folded(network.conv1, network.bn1)
     stages = network.layer1, network.layer2, network.layer3, network.layer4
     blocks = [_Bottleneck(block) for stage in stages for block in stage]
-    head = network.fc.to("cuda", torch.half)
+    head = copy.deepcopy(network.fc).to("cuda", torch.half)
 
-    def forward() -> torch.Tensor:
+    def forward(images: torch.Tensor) -> torch.Tensor:
         x = images.to(torch.half, memory_format=torch.channels_last)
         x = network.maxpool(_conv_relu(stem, x))
         for block in blocks:
             x = block(x)
         return head(x.mean((2, 3)))
 
-    for _ in range(3):
-        forward()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        forward()
-    # The graph holds only the addresses of the weights.
-    return lambda keep_alive=forward: graph.replay()
+    return forward

@@ -4,7 +4,7 @@ Needs PyTorch and torchvision, torchao for the PT2E row, and TensorFlow for the 
 
 Each seeded network is quantized by a real producer and compiled with a symbolic batch. All its
 convolutions must be offloaded, and it must agree with the producer's runtime. Both sides start
-from float32 images on the device. The peers warm up in parallel, then ours do, and then they take
+from float32 images on the device. The peers warm up first, then ours do, and then they take
 turns of back-to-back calls while all else is idle. A time is the median turn. The exit status says
 whether every check passed.
 """
@@ -13,13 +13,13 @@ import argparse
 import itertools
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
+from harness.timing import take_turns
 from model_table.rows import CHECKED_IMAGES, ROWS, Row
 from model_table.table import Results, failures, render
 from model_table.workers import Worker, WorkerError
@@ -32,10 +32,6 @@ SLOW_NETWORKS = ("densenet121", "inception_v3", "efficientnet_b0", "mobilenet_v3
 
 class Run:
     def __init__(self, arguments: argparse.Namespace, rows: list[Row], folder: Path):
-        # Not at the top, since each worker imports this file, and the peers must not load TVM.
-        from resnet50 import ROUNDS, TURN_MILLISECONDS
-
-        self.schedule = ROUNDS, TURN_MILLISECONDS
         self.arguments, self.rows, self.folder = arguments, rows, folder
         self.results: Results = {row.name: {b: {} for b in arguments.batch} for row in rows}
         self.started = time.monotonic()
@@ -81,6 +77,7 @@ class Run:
         return self.start(
             f"fp16 {row.network}, batch {batch}",
             *("peer.Peer", row, self.folder, batch, self.arguments.device),
+            self.arguments.peer_mode,
             TORCHINDUCTOR_CACHE_DIR=str(self.folder / "inductor"),
             TORCHINDUCTOR_COMPILE_THREADS="4" if row.network in SLOW_NETWORKS else "1",
         )
@@ -124,23 +121,20 @@ class Run:
             workers[""] = self.collect(self.peers[network, batch], [*results.values()], "peer")
         if self.arguments.device == "cpu":
             return
-        rounds, turn_milliseconds = self.schedule
-        turns: dict[str, list[float]] = {name: [] for name, worker in workers.items() if worker}
-        for turn in range(1 + rounds):
-            for name, times in list(turns.items()):
-                try:
-                    count = max(1, round(turn_milliseconds / times[-1])) if times else 4
-                    times.append(workers[name].milliseconds(count))
-                    if name and turn == rounds:
-                        results[name]["profile"] = workers[name].profile()
-                except WorkerError as error:
-                    del turns[name]
-                    for result in [results[name]] if name else results.values():
-                        result.setdefault("errors", []).append(f"timing: {error}")
+
+        def drop(name: str, error: Exception) -> None:
+            for result in [results[name]] if name else results.values():
+                result.setdefault("errors", []).append(f"timing: {error}")
+
+        times = take_turns({name: w.milliseconds for name, w in workers.items() if w}, drop)
         for name, result in results.items():
-            for side, key in (("ours", name), ("peer", "")):
-                if key in turns:
-                    result[side] = statistics.median(turns[key][1:])
+            if "" in times:
+                result["peer"] = times[""]
+            if name in times:
+                try:
+                    result.update(ours=times[name], profile=workers[name].profile())
+                except WorkerError as error:
+                    drop(name, error)
             self.log(f"{name}, batch {batch}: {result.get('ours')} ms, fp16 {result.get('peer')}")
 
     def stop(self) -> None:
@@ -159,6 +153,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--work", type=Path, help="a folder to keep and reuse models and torch.compile's cache in")
     add("--prepare", action="store_true", help="only make the models, which needs no GPU")
     add("--no-peer", action="store_true", help="time only ours")
+    add(
+        "--peer-mode",
+        choices=["max-autotune", "default"],
+        default="max-autotune",
+        help="torch.compile's mode; max-autotune compiles one network at a time",
+    )
     add("--jobs", type=int, default=os.cpu_count(), help="how many processes warm up at once")
     add("--warm-seconds", type=float, default=7200, help="time what is ready after this long")
     add("--json", type=Path, help="also write everything here, profiles included")

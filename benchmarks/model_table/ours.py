@@ -1,24 +1,17 @@
 """Compiles a row, checks it, and readies it for timing."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import tvm
+from harness.checking import MOST_DISTANCE, distance, sample_images
+from harness.contestants import called
+from harness.timing import input_count
 
 import tvm_cudnn_int8 as ci8
 
-from .rows import CHECKED_IMAGES, Row, sample_images
-
-# An output that ignored its image would be 1 or more away.
-_MOST_DIFFERENCE = 0.1
-
-
-def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The RMS difference, as a share of how much the output varies from image to image."""
-    variation = np.sqrt(np.mean(expected.var(axis=0)))
-    return float(np.sqrt(np.mean((actual - expected) ** 2)) / variation)
+from .rows import CHECKED_IMAGES, Row
 
 
 def compile_row(row: Row, folder: Path, device: str) -> ci8.Model:
@@ -45,14 +38,14 @@ def check(model: ci8.Model, row: Row, folder: Path, batch: int) -> dict:
     differences, errors = [], []
     for index, parts in enumerate(outputs):
         expected = saved[f"producer{index}"]
-        differences.append(_distance(np.concatenate(parts), expected[repeats]))
-        errors.append(_distance(saved[f"float{index}"], expected))
+        differences.append(distance(np.concatenate(parts), expected[repeats]))
+        errors.append(distance(saved[f"float{index}"], expected))
     pairs = zip(differences, errors, strict=True)
     return {
         **model.report.to_dict(),
         "difference": max(differences),
         "quantization_error": max(errors),
-        "agrees": all(difference <= min(error, _MOST_DIFFERENCE) for difference, error in pairs),
+        "agrees": all(difference <= min(error, MOST_DISTANCE) for difference, error in pairs),
     }
 
 
@@ -60,10 +53,9 @@ class Ours:
     def __init__(self, row: Row, folder: Path, batch: int, device: str):
         self.model = compile_row(row, folder, device)
         self.facts = check(self.model, row, folder, batch)
-        main = self.model._main()
-        images = tvm.runtime.tensor(images_for(row, batch), self.model._device)
-        self.call: Callable[[], object] = lambda: main(images)
-        self.wait: Callable[[], object] = self.model._device.sync
+        images, where = images_for(row, batch), self.model._device
+        inputs = [tvm.runtime.tensor(images, where) for _ in range(input_count(images.nbytes))]
+        self.milliseconds = called(self.model, inputs, where.sync).milliseconds
 
     def profile(self) -> list:
         return self.model._query("profile")

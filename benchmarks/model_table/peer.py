@@ -1,26 +1,43 @@
 """The peer: a network in float16 under torch.compile, frozen, channels-last, in a CUDA graph."""
 
+import contextlib
 import fcntl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from harness.checking import sample_images
+from harness.contestants import replayed
+from harness.timing import input_count
 
 from .networks import architecture, condition
-from .rows import CALIBRATION_IMAGES, Row, sample_images
+from .rows import CALIBRATION_IMAGES, Row
 
 
-def _inductor_in_turns(lock: Path) -> Callable:
-    """A first call picks kernels by timing them, which another process on the GPU would spoil."""
+@contextlib.contextmanager
+def _alone(lock: Path) -> Iterator[None]:
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _inductor_in_turns(lock: Path, mode: str) -> Callable:
+    """Inductor picks kernels by timing them, which another process on the GPU would spoil.
+
+    It does so in a first call, and under max-autotune also while it compiles.
+    """
+    from torch._inductor import list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+
+    tunes = mode == "max-autotune"
+    options = list_mode_options("max-autotune-no-cudagraphs") if tunes else {}  # we capture it
 
     def backend(graph: torch.fx.GraphModule, inputs: list) -> Callable:
-        from torch._inductor.compile_fx import compile_fx
-
-        compiled = compile_fx(graph, inputs)
+        with _alone(lock) if tunes else contextlib.nullcontext():
+            compiled = compile_fx(graph, inputs, config_patches=options)
 
         def call(*arguments: torch.Tensor) -> object:
-            with lock.open("w") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
+            with _alone(lock):
                 return compiled(*arguments)
 
         return call
@@ -30,7 +47,7 @@ def _inductor_in_turns(lock: Path) -> Callable:
 
 class Peer:
     @torch.no_grad()
-    def __init__(self, row: Row, folder: Path, batch: int, device: str):
+    def __init__(self, row: Row, folder: Path, batch: int, device: str, mode: str):
         from torch._inductor import config
 
         config.freezing = True
@@ -40,15 +57,12 @@ class Peer:
         network.to(device, torch.half, memory_format=torch.channels_last)
         images = torch.from_numpy(sample_images(batch, row.size)).to(device)
 
-        @torch.compile(fullgraph=True, dynamic=False, backend=_inductor_in_turns(folder / "lock"))
+        backend = _inductor_in_turns(folder / "lock", mode)
+
+        @torch.compile(fullgraph=True, dynamic=False, backend=backend)
         def forward(x: torch.Tensor) -> object:
             return network(x.to(torch.half, memory_format=torch.channels_last))
 
-        for _ in range(3):
-            forward(images)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            forward(images)
-        self._keep_alive = forward, images  # the graph holds only addresses
-        self.facts = {"torch": torch.__version__}
-        self.call, self.wait = graph.replay, torch.cuda.synchronize
+        inputs = [images.clone() for _ in range(input_count(images.nbytes))]
+        self.milliseconds = replayed(forward, inputs).milliseconds
+        self.facts = {"torch": torch.__version__, "peer_mode": mode}

@@ -12,9 +12,10 @@ from unittest import mock
 import numpy as np
 import onnx
 import torch
+from harness.checking import sample_images
 
 from .networks import architecture, condition
-from .rows import CALIBRATION_IMAGES, CHECKED_IMAGES, Row, sample_images
+from .rows import CALIBRATION_IMAGES, CHECKED_IMAGES, Row
 
 Outputs = list[np.ndarray]
 

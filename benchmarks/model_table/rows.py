@@ -1,8 +1,6 @@
-"""What the table covers, and the images that it uses."""
+"""What the table covers."""
 
 import dataclasses
-
-import numpy as np
 
 CALIBRATION_IMAGES = 8
 CHECKED_IMAGES = 4
@@ -35,15 +33,3 @@ ROWS = [
     Row("yolo", "YOLO-style, 640 px", "yolo", size=640),
     Row("centernet", "CenterNet-style, 512 px", "centernet", size=512),
 ]
-
-
-def sample_images(count: int, size: int, seed: int = 0) -> np.ndarray:
-    """NCHW patchwork at several scales, in which each image has its own colour."""
-    images = np.zeros((count, 3, size, size), np.float32)
-    for index, image in enumerate(images):
-        random = np.random.default_rng([seed, index])
-        for cells, strength in ((1, 1), (3, 0.5), (9, 0.3), (27, 0.2), (size, 0.1)):
-            cell = np.arange(size) * cells // size
-            patches = strength * random.uniform(-1.2, 1.2, (3, cells, cells))
-            image += patches[:, cell][:, :, cell]
-    return images

@@ -9,7 +9,6 @@ import importlib
 import multiprocessing
 import os
 import signal
-import time
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
@@ -17,16 +16,6 @@ from typing import Any
 
 class WorkerError(Exception):
     pass
-
-
-def _milliseconds(contestant: Any, count: int) -> float:
-    contestant.call()
-    contestant.wait()
-    start = time.perf_counter()
-    for _ in range(count):
-        contestant.call()
-    contestant.wait()
-    return (time.perf_counter() - start) * 1e3 / count
 
 
 def _serve(pipe: Connection, maker: str, arguments: tuple, environment: dict[str, str]) -> None:
@@ -38,7 +27,7 @@ def _serve(pipe: Connection, maker: str, arguments: tuple, environment: dict[str
         pipe.send((None, getattr(made, "facts", None)))
         while True:
             request = pipe.recv()
-            pipe.send((None, made.profile() if request is None else _milliseconds(made, request)))
+            pipe.send((None, made.profile() if request is None else made.milliseconds(request)))
     except (EOFError, BrokenPipeError):
         pass  # the parent has gone
     except Exception as error:

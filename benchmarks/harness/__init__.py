@@ -1,0 +1,1 @@
+"""How every benchmark here times a contestant and checks its results."""
