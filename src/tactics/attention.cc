@@ -1,4 +1,3 @@
-#include "support/error.h"
 #include "tactics/common/kernel_tactic.h"
 
 namespace ci8 {
@@ -12,8 +11,15 @@ class Attention final : public KernelTactic {
     return &BaselineTactic(region.layers[first]) == this;
   }
 
-  KernelSpec Specify(const Task&, const Knobs&, const cuda::Gpu&) const override {
-    throw Unsupported("this op has no kernel yet");
+  KernelSpec Specify(const Task& task, const Knobs&, const cuda::Gpu& gpu) const override {
+    const View& result = task.layer().result;
+    const int64_t warps =
+        task.batch * result.size(0) * result.size(1) * CeilDiv(result.size(2), 128);
+    KernelSpec spec = KernelSpec::Flat("attention", 32 * warps, gpu);
+    spec.definitions.Define("Output", task.output())
+        .Define("Epilogue", {*task.region, task.layer().epilogue, DType::kFloat32, task.output()})
+        .DefineViews(*task.region, task.layer());
+    return spec;
   }
 };
 

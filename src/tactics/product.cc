@@ -1,4 +1,3 @@
-#include "support/error.h"
 #include "tactics/common/kernel_tactic.h"
 
 namespace ci8 {
@@ -12,8 +11,14 @@ class Product final : public KernelTactic {
     return &BaselineTactic(region.layers[first]) == this;
   }
 
-  KernelSpec Specify(const Task&, const Knobs&, const cuda::Gpu&) const override {
-    throw Unsupported("this op has no kernel yet");
+  KernelSpec Specify(const Task& task, const Knobs&, const cuda::Gpu& gpu) const override {
+    const View& left = task.layer().views[0];
+    const int64_t squares =
+        task.batch * left.size(0) * CeilDiv(left.size(1), 4) * task.output().padded_channels() / 4;
+    KernelSpec spec = KernelSpec::Flat("product", squares, gpu);
+    spec.definitions.DefineLayer(*task.region, task.layer())
+        .DefineViews(*task.region, task.layer());
+    return spec;
   }
 };
 

@@ -33,12 +33,25 @@ double LargestScale(const Region& region, const Step& step) {
 struct Allowance {
   float distance = 0;
   int roundings = 0;
+  int one_in = 1000;
 
   explicit Allowance(const Task& task) {
+    if (task.main().op == Layer::Op::kAttention) StartFromAttention(*task.region, task.main());
     for (int i = 0; i < task.span.count; ++i) {
       for (const Step& step : task.layer(i).epilogue) Follow(*task.region, step);
     }
     if (IsFloat(task.output().dtype)) distance = INFINITY, ++roundings;
+  }
+
+  // Its weights may be rounded to float16. That error is small beside the range of the values, but
+  // far larger than float32's, so it carries more results over a step of a quantization.
+  void StartFromAttention(const Region& region, const Layer& layer) {
+    const View& values = layer.views[2];
+    const float unit = IsFloat(region.tensors[values.tensor].dtype) ? QuantizationStep(layer) : 1;
+    distance = 1e-3f * 256 * unit * std::abs(values.scale);
+    for (const Step& step : layer.epilogue) {
+      if (step.kind == Step::Kind::kRound || step.is_integer()) one_in = 16;
+    }
   }
 
   void Follow(const Region& region, const Step& step) {
@@ -66,6 +79,8 @@ struct Allowance {
 float NoiseOf(const Task& task, bool tf32) {
   if (task.main().op == Layer::Op::kReduce || task.main().op == Layer::Op::kNormalize) return 1e-5f;
   const DType dtype = task.region->tensors[task.main().input].dtype;
+  if (task.main().op == Layer::Op::kAttention) return 1e-3f;
+  if (task.main().op == Layer::Op::kProduct) return IsFloat(dtype) ? 1e-4f : 0;
   if (task.main().op != Layer::Op::kConv || !IsFloat(dtype)) return 0;
   return dtype == DType::kFloat16 || tf32 ? 1e-3f : 1e-5f;
 }
@@ -146,7 +161,8 @@ void Trial::CheckOutput() const {
       data_.Compare(task_, actual_.get(), expected_.get(), allowed.distance, noise_, stream_.get());
   const int64_t count =
       task_.output_rows() * std::min(task_.output().padded_channels(), task_.output().pitch());
-  if (far > 0 || static_cast<int64_t>(different) > allowed.roundings * CeilDiv(count, 1000)) {
+  if (far > 0 ||
+      static_cast<int64_t>(different) > allowed.roundings * CeilDiv(count, allowed.one_in)) {
     throw WrongOutput(Concat(different, " of ", count, " elements differ"));
   }
 }

@@ -69,6 +69,10 @@ class Builder:
         """Whether the region has read or computed it so far."""
         return value in self._stored
 
+    def computes(self, value: Value) -> bool:
+        """Whether its producer is in this region, so that its producer's inputs can be read."""
+        return value in self._computed
+
     def read(self, value: Value, layout: str | None = None) -> Stored:
         """In the layout that it happens to have, unless one is asked for."""
         if value not in self._stored:

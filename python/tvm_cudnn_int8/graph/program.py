@@ -8,7 +8,7 @@ import warnings
 
 from .._reasons import Reason
 from .._report import Declined, DeclinedWarning, Report, with_products
-from .ir.layers import BYTE_RANGES, Conv
+from .ir.layers import BYTE_RANGES, Attention, Conv, Layer, Product
 from .ir.op_graph import Node, OpGraph, Value
 from .lower import lower_region
 from .ops import Dequantize
@@ -21,6 +21,14 @@ from .serialize import Json, serialize_program, serialize_region
 def _is_quantized(value: Value) -> bool:
     producer = origin(value).producer
     return value.dtype in BYTE_RANGES or bool(producer and isinstance(producer.op, Dequantize))
+
+
+def _operand_type(layer: Layer) -> str | None:
+    """Attention counts as one product, that of its queries and keys."""
+    if not isinstance(layer.op, Conv | Product | Attention):
+        return None
+    dtypes = [tensor.dtype for tensor in layer.sources()[:2]]
+    return min(dtypes, key=BYTE_RANGES.__contains__)
 
 
 class ProgramBuilder:
@@ -48,8 +56,7 @@ class ProgramBuilder:
         name = f"cudnn_int8_region{len(self._regions)}_{digest}"
         self._regions[name] = header, constants
         self._convs_offloaded += sum(node.op.is_convolution for node in region.nodes)
-        layers = builder.graph.layers
-        self._operand_types += [one.input.dtype for one in layers if isinstance(one.op, Conv)]
+        self._operand_types += filter(None, map(_operand_type, builder.graph.layers))
         return name
 
     def report(self) -> Report:

@@ -14,7 +14,7 @@ from ..graph import ops
 from ..graph.ir.layers import Axis, Window
 from ..graph.ir.op_graph import Decline
 from ..graph.ops.base import require, require_layout
-from . import elementwise, movement, reductions
+from . import elementwise, movement, products, reductions
 from .reductions import axes_of
 
 # The op, and the expressions that are its tensors.
@@ -138,7 +138,7 @@ def _plain(op: type[ops.Op]) -> Translator:
 _TRANSLATORS: dict[str, Translator] = {
     **{f"conv{rank}d": _convolution(ops.Conv2d) for rank in (1, 2, 3)},
     **{f"conv{rank}d_transpose": _convolution(ops.Conv2dTranspose) for rank in (1, 2, 3)},
-    "matmul": _plain(ops.Dense),
+    **products.TRANSLATORS,
     "quantize": lambda call: (ops.Quantize(int(call.attrs.axis)), call.args),
     "dequantize": lambda call: (ops.Dequantize(int(call.attrs.axis)), call.args),
     "add": _plain(ops.Add),

@@ -11,8 +11,10 @@ const Tactic& FmaTactic();
 const Tactic& MmaTactic();
 const Tactic& PointwiseTactic();
 const Tactic& PoolTactic();
+const Tactic& AttentionMmaTactic();
 const Tactic& AttentionTactic();
 const Tactic& NormalizeTactic();
+const Tactic& ProductMmaTactic();
 const Tactic& ProductTactic();
 const Tactic& RearrangeTactic();
 const Tactic& ReduceTactic();
@@ -23,10 +25,11 @@ const Tactic& WgmmaTactic();
 
 const std::vector<const Tactic*>& AllTactics() {
   static const auto* tactics = new std::vector<const Tactic*>{
-      &CudnnTactic(),     &WgmmaTactic(),     &MmaTactic(),       &SplitKTactic(),
-      &StemTactic(),      &DepthwiseTactic(), &FmaTactic(),       &DirectTactic(),
-      &PoolTactic(),      &SoftmaxTactic(),   &PointwiseTactic(), &AttentionTactic(),
-      &NormalizeTactic(), &ProductTactic(),   &RearrangeTactic(), &ReduceTactic()};
+      &CudnnTactic(),      &WgmmaTactic(),     &MmaTactic(),       &SplitKTactic(),
+      &StemTactic(),       &DepthwiseTactic(), &FmaTactic(),       &DirectTactic(),
+      &PoolTactic(),       &SoftmaxTactic(),   &PointwiseTactic(), &AttentionMmaTactic(),
+      &ProductMmaTactic(), &AttentionTactic(), &NormalizeTactic(), &ProductTactic(),
+      &RearrangeTactic(),  &ReduceTactic()};
   return *tactics;
 }
 

@@ -13,6 +13,7 @@ from .arithmetic import (
     RightShift,
     Subtract,
 )
+from .attention import Attention
 from .base import Opaque
 from .concat import Concat
 from .convolution import Conv2d, Conv2dTranspose, Dense
@@ -21,6 +22,7 @@ from .functions import Function, Negative, Softplus, Square
 from .logic import Compare, Where
 from .normalization import Norm
 from .pooling import AdaptiveAveragePool, AveragePool2d, MaxPool2d
+from .product import Einsum
 from .quantization import Dequantize, Quantize
 from .reduction import REDUCTIONS, Max, Mean, Min, Reduction, Sum, Variance
 from .sampling import Pad, Repeat, Resize, Slice
@@ -32,6 +34,7 @@ __all__ = [
     "REDUCTIONS",
     "AdaptiveAveragePool",
     "Add",
+    "Attention",
     "AveragePool2d",
     "BatchNorm",
     "Broadcast",
@@ -44,6 +47,7 @@ __all__ = [
     "Dense",
     "Dequantize",
     "Divide",
+    "Einsum",
     "Extreme",
     "Function",
     "Identity",

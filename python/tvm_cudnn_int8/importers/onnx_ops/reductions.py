@@ -160,10 +160,18 @@ def _log_softmax(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 def _matmul(left: relax.Expr, right: relax.Expr) -> relax.Expr:
     left = typed(left)
     depth = sizes_of(left)[-1:] if isinstance(left.ty.shape, relax.ShapeExpr) else []
-    # The engine takes only a matrix on the right, and TVM would sum in 16 bits.
+    # If the engine declines it, as it may any product but a dense layer, TVM would sum in 16 bits.
     is_narrow = dtype_of(left) in ("float16", "bfloat16") and typed(right).ty.ndim != 2
     product = op.matmul(left, right, "float32" if is_narrow else None)
     return _unless_empty(cast(product, dtype_of(left)), depth, 0)
+
+
+def _einsum(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """TVM's converter writes loops, in which the engine could not see a product."""
+    operands = [typed(one) for one in inputs if one is not None]
+    if len(operands) != 2:
+        return None
+    return op.einsum(operands, attrs["equation"].decode().replace(" ", ""))
 
 
 def _gemm(inputs: Inputs, attrs: Attributes) -> relax.Expr:
@@ -208,6 +216,7 @@ CONVERTERS: dict[str, Converter] = {
     **{name: in_float32(functools.partial(_reduce, reduce)) for name, reduce in _SUMS.items()},
     "CumProd": _cumulative_product,
     "CumSum": _require_constant_axis,
+    "Einsum": _einsum,
     "Gemm": _gemm,
     "LogSoftmax": in_float32(_log_softmax),
     "MatMul": lambda inputs, _: _matmul(*inputs[:2]),

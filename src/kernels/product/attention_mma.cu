@@ -1,0 +1,279 @@
+// Attention on tensor cores, with an online softmax. A block holds the keys and values of one group
+// in shared memory, and each warp takes 16 or 32 queries through them. Scores stay in registers.
+//
+// The host defines what attention.cuh needs, the knobs, and:
+//   kKeyBiases, kScoreBiases  a bit for each bias that is read once a key, or once a score
+//   kHasBiasTable             whether the others are summed in params.corrections (score_biases.h)
+//   kBiased                   whether the scores are scaled before their maximum is taken
+//   kHasQueryZeroPoint
+#include "attention_tiles.cuh"
+#include "base_two.h"
+
+namespace ci8 {
+
+constexpr int kStep = knob::step, kRowBlocks = knob::rows / 16, kPasses = knob::passes;
+constexpr int kQueryBlocks = CeilDiv(kQueries, knob::rows* knob::warps* kPasses);
+static_assert(kChunks == 1 || (kPasses == 1 && kHeld % kStep == 0));
+
+// Softmax ignores what is added to a whole row. So of the zero points only the query's matters, and
+// small integer sums may start from the bits of kRounder, which makes them floats at no cost.
+constexpr int kStart = kBiased ? 0 : kRounderBits;
+
+// Exponents are taken from an earlier maximum until a score exceeds that by this much.
+constexpr float kHeadroom = 8;
+
+inline float Exp2(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
+
+// The lane's part of a warp's queries: rows g and g + 8 of each block of 16.
+struct Rows {
+  int first;
+  Pack<Queries::Element, kPieceSize> stored[kRowBlocks][2][kSegments];
+
+  int Query(int block, int half) const {
+    return first + 16 * block + 8 * half + threadIdx.x % 32 / 4;
+  }
+
+  void Load(const Queries& queries, int first_query) {
+    first = first_query;
+#pragma unroll
+    for (int i = 0; i < 2 * kRowBlocks * kSegments; ++i) {
+      const int block = i / kSegments / 2, half = i / kSegments % 2, segment = i % kSegments;
+      stored[block][half][segment] = queries.Along<kPieceSize>(
+          min(Query(block, half), kQueries - 1), (4 * segment + threadIdx.x % 4) * kPieceSize, 0);
+    }
+  }
+};
+
+// The running softmax of a warp's queries.
+struct Attender {
+  const KernelParams& params;
+  const Group& group;
+  const Tiles& tiles;
+  const Rows& rows;
+  float scale;  // from sums to exponents of 2
+  const float4* table;
+  Piece queries[kRowBlocks][2][kSegments];
+  float offsets[kRowBlocks][2];
+  float totals[kRowBlocks][4] = {}, sums[kRowBlocks][kPaddedWidth / 8][4] = {};
+
+  void Begin(const Converter<Queries::Element, Operand>& convert) {
+    // The compiler cannot tell that this is zero. So it puts the words in the order that mma wants
+    // here, where it would otherwise leave them as they were loaded and copy them at each use.
+    const unsigned zero = params.batch >> 31;
+#pragma unroll
+    for (int i = 0; i < 2 * kRowBlocks; ++i) {
+      offsets[i / 2][i % 2] = kLowest;
+#pragma unroll
+      for (int s = 0; s < kSegments; ++s) {
+        queries[i / 2][i % 2][s] = convert(rows.stored[i / 2][i % 2][s]);
+        for (unsigned& word : queries[i / 2][i % 2][s].word) word ^= zero;
+      }
+    }
+  }
+
+  // Of eight keys from `key` on, which is the `held`-th in shared memory.
+  void Multiply(float (&scores)[kRowBlocks][4], int key, int held) const {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    int2 starts = {kIntegers ? kStart : 0, kIntegers ? kStart : 0};
+    if (kHasQueryZeroPoint) starts = *reinterpret_cast<const int2*>(&tiles.starts[held + 2 * t]);
+    Piece keys[kSegments];
+#pragma unroll
+    for (int s = 0; s < kSegments; ++s) {
+      keys[s] = Piece::Load(&tiles.keys[s][held + g][t * sizeof(Piece)]);
+    }
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m) {
+      Score own[4] = {Score(starts.x), Score(starts.y), Score(starts.x), Score(starts.y)};
+#pragma unroll
+      for (int s = 0; s < kSegments; ++s) {
+        MultiplyPieces(own, queries[m][0][s], queries[m][1][s], keys[s]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        scores[m][i] = kIntegers && !kBiased ? __int_as_float(own[i]) : float(own[i]);
+      }
+      if (kBiased) AddBiases(scores[m], m, key, held);
+    }
+  }
+
+  void AddBiases(float (&scores)[4], int m, int key, int held) const {
+    const int t = threadIdx.x % 4;
+    float4 tabled = {};
+    if (kHasBiasTable) {
+      const int block = min(rows.first / 16 + m, (kQueries - 1) / 16);
+      tabled = __ldg(table + (block * CeilDiv(kKeys, 8) + key / 8) * 32 + threadIdx.x % 32);
+    }
+    const float2 shared = *reinterpret_cast<const float2*>(&tiles.biases[held + 2 * t]);
+    const float from_table[4] = {tabled.x, tabled.y, tabled.z, tabled.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float bias = -0.f;  // which the compiler need not add
+      if (kHasBiasTable) bias += from_table[i];
+      if (kKeyBiases) bias += i % 2 ? shared.y : shared.x;
+      if (kScoreBiases) {
+        bias += InBaseTwo(SumOfBiases<kScoreBiases>(Views{}, params, group,
+                                                    min(rows.Query(m, i / 2), kQueries - 1),
+                                                    min(key + 2 * t + i % 2, kKeys - 1)));
+      }
+      scores[i] = fmaf(scores[i], scale, bias);
+    }
+  }
+
+  float Exponent(float score, float offset) const {
+    return kBiased ? score - offset : fmaf(score, scale, -offset);
+  }
+
+  void Rebase(const float (&largest)[kRowBlocks][2]) {
+#pragma unroll
+    for (int i = 0; i < 2 * kRowBlocks; ++i) {
+      const int m = i / 2, half = i % 2;
+      float offset = fmaxf(offsets[m][half], largest[m][half] * (kBiased ? 1 : scale));
+      offset = fmaxf(offset, __shfl_xor_sync(~0u, offset, 1));
+      offset = fmaxf(offset, __shfl_xor_sync(~0u, offset, 2));
+      const float factor = Exp2(offsets[m][half] - offset);
+      offsets[m][half] = offset;
+      totals[m][2 * half] *= factor;
+#pragma unroll
+      for (auto& four : sums[m]) four[2 * half] *= factor, four[2 * half + 1] *= factor;
+    }
+  }
+
+  template <int kCount>
+  void Step(int key, int held) {
+    constexpr int kEights = CeilDiv(kCount, 8);
+    float scores[kEights][kRowBlocks][4], largest[kRowBlocks][2];
+#pragma unroll
+    for (int n = 0; n < kEights; ++n) {
+      Multiply(scores[n], key + 8 * n, held + 8 * n);
+#pragma unroll
+      for (int i = 0; i < 4 * kRowBlocks; ++i) {
+        float& score = scores[n][i / 4][i % 4];
+        if (8 * n + 8 > kCount && 8 * n + threadIdx.x % 4 * 2 + i % 2 >= kCount) {
+          score = MinusInfinity();
+        }
+        float& most = largest[i / 4][i % 4 / 2];
+        most = n == 0 && i % 2 == 0 ? score : fmaxf(most, score);
+      }
+    }
+    bool outgrown = false;
+#pragma unroll
+    for (int i = 0; i < 2 * kRowBlocks; ++i) {
+      outgrown |= Exponent(largest[i / 2][i % 2], offsets[i / 2][i % 2]) > kHeadroom;
+    }
+    if (__any_sync(~0u, outgrown)) Rebase(largest);
+
+#pragma unroll
+    for (int n = 0; n < kEights; n += 2) {
+      unsigned weights[kRowBlocks][4] = {};
+#pragma unroll
+      for (int m = 0; m < kRowBlocks; ++m) {
+#pragma unroll
+        for (int i = 0; i < Min(4, 2 * (kEights - n)); ++i) {
+          const float *pair = &scores[n + i / 2][m][i % 2 * 2], offset = offsets[m][i % 2];
+          weights[m][i] =
+              Float16Pair(Exp2(Exponent(pair[0], offset)), Exp2(Exponent(pair[1], offset)));
+        }
+        // The total is of the weights as they were rounded, and needs no shuffle.
+        MultiplyAdd(totals[m], weights[m], kOnes<float16>, kOnes<float16>);
+      }
+#pragma unroll
+      for (int column = 0; column < kPaddedWidth; column += 16) {
+        unsigned values[4];
+        LoadValues(values, tiles, held + 8 * n, column);
+#pragma unroll
+        for (int m = 0; m < kRowBlocks; ++m) {
+          MultiplyAdd(sums[m][column / 8], weights[m], values[0], values[1]);
+          MultiplyAdd(sums[m][column / 8 + 1], weights[m], values[2], values[3]);
+        }
+      }
+    }
+  }
+
+  void Finish(int first_query, float value_scale) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kRowBlocks; ++i) {
+      const int m = i / 2, half = i % 2, query = first_query + 8 * i + threadIdx.x % 32 / 4;
+      const float factor = __fdividef(value_scale, totals[m][2 * half]);
+#pragma unroll
+      for (int first = 0; first < kPaddedWidth; first += 4 * kSpan) {
+        float span[kSpan];
+#pragma unroll
+        for (int c = 0; c < kSpan; ++c) {
+          span[c] = sums[m][first / 8 + c / 2][2 * half + c % 2] * factor;
+        }
+        if (query < kQueries) {
+          StoreResults(span, params, group, query, first + threadIdx.x % 4 * kSpan);
+        }
+      }
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, knob::resident)
+    KERNEL_NAME(const __grid_constant__ KernelParams params) {
+  extern __shared__ __align__(128) char memory[];
+  Tiles& tiles = *reinterpret_cast<Tiles*>(memory);
+  ReleaseNextKernel();
+  const unsigned block = params.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const Group group = GroupOf<View0>(block / kQueryBlocks);
+  const Queries queries(params, group);
+  const Converter<Queries::Element, Operand> convert{queries.zero_point};
+  KeyCopy keys{{params, group}};
+  ValueCopy values{{params, group}};
+  const float scale = params.scale * queries.scale * keys.source.scale * kLog2E;
+  const float4* table = nullptr;
+  if (kHasBiasTable) {
+    table = reinterpret_cast<const float4*>(params.corrections) + params.corrections[group.index];
+  }
+  ShareTables<Epilogue<4>>(params);
+  AwaitPreviousKernel();
+
+  auto load = [&](int first_key) { keys.Load(first_key), values.Load(first_key); };
+  auto share = [&](int first_key) {
+    for (int key = threadIdx.x; kKeyBiases && key < kHeld; key += kThreads) {
+      tiles.biases[key] = InBaseTwo(
+          SumOfBiases<kKeyBiases>(Views{}, params, group, 0, min(first_key + key, kKeys - 1)));
+    }
+    Store(keys, tiles), Store(values, tiles);
+    __syncthreads();
+    if (!kHasQueryZeroPoint) return;
+    for (int key = threadIdx.x; key < kHeld; key += kThreads) {
+      tiles.starts[key] = kStart - convert.ZeroPointLeft() * SumOfKey(tiles, key);
+    }
+    __syncthreads();
+  };
+  constexpr int kPassRows = knob::warps * knob::rows;
+  Rows rows;
+  rows.Load(queries, block % kQueryBlocks * kPasses * kPassRows + threadIdx.x / 32 * knob::rows);
+  load(0), share(0);
+
+#pragma unroll 1
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int first_query = rows.first;
+    // With more keys to come, a warp that has no queries still helps to copy them.
+    if (kChunks == 1 && first_query >= kQueries) return;
+    Attender attender{params, group, tiles, rows, scale, table};
+    attender.Begin(convert);
+#pragma unroll 1
+    for (int first = 0; first < kKeys; first += kHeld) {
+      const bool is_last = kChunks == 1 || first + kHeld >= kKeys;
+      if (!is_last) load(first + kHeld);
+#pragma unroll knob::unroll
+      for (int held = 0; held + kStep <= Min(kHeld, kKeys - first); held += kStep) {
+        attender.Step<kStep>(first + held, held);
+      }
+      if (is_last) break;
+      __syncthreads();
+      share(first + kHeld);
+    }
+    constexpr int kWhole = kKeys / kStep * kStep;
+    if constexpr (kWhole < kKeys) attender.Step<kKeys - kWhole>(kWhole, kWhole % kHeld);
+    if (pass + 1 < kPasses) rows.Load(queries, first_query + kPassRows);
+    attender.Finish(first_query, values.source.scale);
+  }
+}
+
+}  // namespace ci8

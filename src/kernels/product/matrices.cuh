@@ -1,0 +1,61 @@
+// Products and attention read views of [groups, rows, columns] as one matrix for each group.
+#pragma once
+
+#include "view.cuh"
+
+namespace ci8 {
+
+struct Group {
+  int image, index;
+};
+
+// Counting through the groups of all images.
+template <class View>
+Group GroupOf(unsigned number) {
+  constexpr unsigned kGroups = View::template Axis<0>::kSize;
+  return {int(number / kGroups), int(number % kGroups)};
+}
+
+template <class View>
+struct Matrix {
+  using Element = typename View::Element;
+  static constexpr int kRows = View::template Axis<1>::kSize;
+  static constexpr int kColumns = View::template Axis<2>::kSize;
+  const KernelParams& params;
+  Place start;
+  int zero_point;
+  float scale;
+
+  Matrix(const KernelParams& params, const Group& group)
+      : params(params),
+        start(View::Start(group.image) + View::template Offset<0>(params, group.index)),
+        zero_point(View::Of(params).zero_point),
+        scale(View::Of(params).scale) {}
+
+  // Nothing lies outside these views, and saying so saves the test.
+  template <int A>
+  Place Moved(const Place& from, int index) const {
+    const Place offset = View::template Offset<A>(params, index);
+    return {from.pixel + offset.pixel, from.channel + offset.channel};
+  }
+
+  Place At(int row, int column) const { return Moved<2>(Moved<1>(start, row), column); }
+
+  float Value(int row, int column) const {
+    Pack<Element, 4> pack{};
+    pack.Read(0, View::Address(params, At(row, column)));
+    return View::Value(params, pack, 0);
+  }
+
+  // V elements of a row, or of a column if A is 1, from a multiple of V. Past the end is `fill`.
+  template <int V, int A = 2>
+  Pack<Element, V> Along(int line, unsigned first, unsigned fill = 0) const {
+    constexpr int kSize = View::template Axis<A>::kSize;
+    auto pack = Pack<Element, V>::Filled(fill);
+    View::template LoadInto<V, A>(pack, params, Moved<3 - A>(start, line), first,
+                                  kSize - int(first));
+    return pack;
+  }
+};
+
+}  // namespace ci8

@@ -1,0 +1,115 @@
+#include <algorithm>
+
+#include "tactics/common/kernel_tactic.h"
+#include "tactics/common/score_biases.h"
+
+namespace ci8 {
+namespace {
+
+constexpr int kDeepest = 256;  // a warp keeps its queries and its results in registers
+
+// The sizes that attention_tiles.cuh works with.
+struct Sizes {
+  int64_t groups, queries, keys, depth, width;
+  bool integers;
+  int64_t depth_bytes, padded_width, loaded_per_key;
+
+  explicit Sizes(const Task& task) {
+    const std::vector<View>& views = task.layer().views;
+    auto size_of = [&](int i) { return SizeOf(task.region->tensors[views[i].tensor].dtype); };
+    groups = task.batch * views[0].size(0);
+    queries = views[0].size(1), keys = views[1].size(1);
+    depth = views[0].size(2), width = views[2].size(2);
+    integers = size_of(0) == 1 && size_of(1) == 1;
+    depth_bytes = RoundUp(depth * (integers ? 1 : 2), 32), padded_width = RoundUp(width, 16);
+    loaded_per_key = depth_bytes / (integers ? 1 : 2) * size_of(1) + padded_width * size_of(2);
+  }
+
+  int64_t shared_per_key() const { return depth_bytes + 2 * (padded_width + 8) + 8; }
+
+  // All the keys if the registers can carry them in at once. Otherwise the next ones share the
+  // registers with the sums.
+  int64_t HeldKeys(int warps, int step, const cuda::Gpu& gpu) const {
+    const int64_t all = RoundUp(keys, 16),
+                  fitting = (gpu.shared_per_block - 2048) / shared_per_key();
+    if (all <= fitting && all * loaded_per_key <= 448 * 32 * warps) return all;
+    const int64_t held = std::min(fitting, 128 * 32 * warps / loaded_per_key);
+    return std::min(std::max<int64_t>(held / step, 1) * step, all);
+  }
+};
+
+// Whether the integer sums are below 2^22, and scaled down so far that an offset of 2^23 is benign.
+bool SumsFitMantissa(const Layer& layer, const Sizes& sizes) {
+  return sizes.depth * 255 * 128 < 1 << 22 &&
+         layer.scale * layer.views[0].scale * layer.views[1].scale < 0.25;
+}
+
+class AttentionMma final : public KernelTactic {
+ public:
+  const char* name() const override { return "attention_mma"; }
+
+  int Takes(const Region& region, int first, const cuda::Gpu&) const override {
+    const Layer& layer = region.layers[first];
+    return layer.op == Layer::Op::kAttention &&
+           std::all_of(layer.views.begin(), layer.views.begin() + 3, [&](const View& view) {
+             return SizeOf(region.tensors[view.tensor].dtype) <= 2 && view.size(2) <= kDeepest;
+           });
+  }
+
+  std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
+    const Sizes sizes(task);
+    std::vector<Knobs> candidates;
+    auto offer = [&](int warps, int rows, int passes, int step, int resident, int unroll) {
+      const int64_t held = sizes.HeldKeys(warps, step, gpu);
+      const Knobs knobs{
+          {"warps", warps},  {"rows", rows}, {"passes", held < sizes.keys ? 1 : passes},
+          {"keys", held},    {"step", step}, {"resident", resident},
+          {"unroll", unroll}};
+      if (!std::count(candidates.begin(), candidates.end(), knobs)) candidates.push_back(knobs);
+    };
+    const int tiles = CeilDiv(sizes.queries, 16), pairs = CeilDiv(tiles, 2);
+    offer(std::min(tiles, 4), 16, 1, 64, 1, 1);
+    if (tiles > 4 && sizes.padded_width <= 64 && sizes.groups * tiles > 8 * gpu.multiprocessors) {
+      offer(4, 32, std::min<int>(CeilDiv(pairs, 4), 2), 32, 3, 1);
+    }
+    return candidates;
+  }
+
+  KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
+    const Region& region = *task.region;
+    const Layer& layer = task.layer();
+    const Sizes sizes(task);
+    const ScoreBiases biases(region, layer);
+    const View& query = layer.views[0];
+    const int signed_zero = region.tensors[query.tensor].dtype == DType::kUInt8 ? 128 : 0;
+    const bool is_plain = layer.views.size() == 3 &&
+                          layer.scale * query.scale * layer.views[1].scale > 1e-30f &&
+                          (!sizes.integers || SumsFitMantissa(layer, sizes));
+    KernelSpec spec;
+    spec.file = "attention_mma";
+    spec.definitions.Define("Output", task.output())
+        .Define("Epilogue", {region, layer.epilogue, DType::kFloat32, task.output()})
+        .DefineViews(region, layer)
+        .Define(knobs)
+        .Define("kKeyBiases", biases.by_key)
+        .Define("kScoreBiases", biases.by_score)
+        .Define("kHasBiasTable", biases.tabled != 0)
+        .Define("kBiased", !is_plain)
+        .Define("kHasQueryZeroPoint", sizes.integers && query.zero_point != signed_zero);
+    if (biases.tabled) spec.make_corrections = [&] { return BiasTable(region, layer); };
+    spec.threads = 32 * knobs.at("warps");
+    spec.blocks = sizes.groups *
+                  CeilDiv(sizes.queries, knobs.at("warps") * knobs.at("rows") * knobs.at("passes"));
+    spec.shared_bytes = knobs.at("keys") * sizes.shared_per_key();
+    return spec;
+  }
+};
+
+}  // namespace
+
+const Tactic& AttentionMmaTactic() {
+  static const AttentionMma tactic;
+  return tactic;
+}
+
+}  // namespace ci8
