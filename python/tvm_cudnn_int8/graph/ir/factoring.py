@@ -30,7 +30,8 @@ def as_view(tensor: Tensor, places: Places, zero_point: int = 0, scale: float = 
         origin.append(int(lines[0].flat[anchor[0] if term.shape[0] > 1 else 0]))
         if ((term != sum(line - origin[-1] for line in lines) + origin[-1]) & inside).any():
             return None
-    axes, (pixel, channel) = [], origin
+    axes: list[tuple[Mode, ...]] = []
+    pixel, channel = origin
     for size, *terms in zip(places.shape, pixels, channels, strict=True):
         along = view_of(tensor, Places((size,), *(term.ravel() for term in terms)).flat(tensor))
         assert along
@@ -54,18 +55,16 @@ def as_flat_view(tensor: Tensor, places: Places, result: Tensor) -> View:
 def places_of(view: View) -> Places:
     """Of a view that is nowhere outside."""
 
-    def offsets(mode: Mode, name: str) -> np.ndarray:
-        step = getattr(mode, name)
-        return np.asarray(step if np.ndim(step) else np.arange(mode.size) * step, np.int32)
+    def line(modes: tuple[Mode, ...], name: str) -> np.ndarray:
+        offsets = np.zeros(1, np.int32)
+        for mode in modes:
+            step = getattr(mode, name)
+            own = step if np.ndim(step) else np.arange(mode.size) * step
+            offsets = np.add.outer(offsets, own.astype(np.int32)).ravel()
+        return compact(offsets)
 
     def term(name: str) -> np.ndarray:
-        lines = (
-            functools.reduce(np.add.outer, (offsets(mode, name) for mode in modes), np.int32(0))
-            for modes in view.axes
-        )
-        grids = np.meshgrid(
-            *(compact(np.ravel(line)) for line in lines), indexing="ij", sparse=True
-        )
+        grids = np.meshgrid(*(line(modes, name) for modes in view.axes), indexing="ij", sparse=True)
         return sum(grids[1:], grids[0] + getattr(view, name))
 
     return Places(view.shape, term("pixel"), term("channel"))

@@ -88,6 +88,9 @@ class Places:
     def count_inside(self) -> int:
         return int((self.pixel >= 0).sum()) * (self.size // self.pixel.size)
 
+    def broadcast(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.broadcast_to(self.pixel, self.shape), np.broadcast_to(self.channel, self.shape)
+
     def flat(self, tensor: Tensor) -> np.ndarray:
         """pixel * channels + channel, or -1, for every element."""
         places = np.where(self.pixel < 0, -1, self.pixel * tensor.channels + self.channel)

@@ -9,12 +9,14 @@ from .drop_unused import drop_unused
 from .fold_padding import fold_padding
 from .fuse import fuse_pointwise
 from .hoist import hoist_over_gathers
+from .moves import remove_moves, resolve_moves
 from .place_slices import place_slices
-from .resolve_moves import resolve_moves
 from .simplify import finish_epilogues, simplify_epilogues
 from .tabulate import tabulate
 
 _FUSIONS = [
+    remove_moves,
+    resolve_moves,
     fuse_pointwise,
     drop_copies,
     fold_padding,
@@ -27,7 +29,7 @@ _FUSIONS = [
 
 
 def optimize(graph: LayerGraph, fusion: bool) -> None:
-    fusions = _FUSIONS if fusion else []
+    fusions = _FUSIONS if fusion else [resolve_moves]
     last = [place_slices, finish_epilogues, tabulate]
-    for rewrite in (drop_unused, resolve_moves, simplify_epilogues, *fusions, *last):
+    for rewrite in (drop_unused, simplify_epilogues, *fusions, *last):
         rewrite(graph)

@@ -7,8 +7,8 @@ import itertools
 
 import numpy as np
 
-from ..ir.factoring import as_flat_view
-from ..ir.layers import (
+from ...ir.factoring import as_flat_view
+from ...ir.layers import (
     Gather,
     Layer,
     LayerGraph,
@@ -19,8 +19,8 @@ from ..ir.layers import (
     Reshape,
     Split,
 )
-from ..ir.places import Places
-from ..ir.tensors import Tensor
+from ...ir.places import Places
+from ...ir.tensors import Tensor
 
 
 def _rows_and_columns(pixels: np.ndarray, source: Tensor, fill: float) -> Gather | None:
@@ -56,24 +56,21 @@ def _split_and_gather(layer: Layer, places: Places, fill: float) -> list[Layer] 
     ]
 
 
+def _list_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    spots = np.linspace(0, first.size - 1, 61).astype(np.int64)  # these rule out most, and quickly
+    return all(np.array_equal(first.flat[some], second.flat[some]) for some in (spots, slice(None)))
+
+
 def _reshape(layer: Layer, places: Places) -> LayerOp | None:
     source, result = layer.input, layer.output
     if places.size != source.pixels * source.channels:
         return None
     matrix = places.reshape((result.pixels, result.channels))
-    # A few elements rule out most maps, before all are compared.
-    spots = np.linspace(0, places.size - 1, 61).astype(np.int64)
     for source_planar, result_planar in itertools.product((False, True), repeat=2):
         listed = matrix.transpose((1, 0)) if result_planar else matrix
         own = Places.of(source).transpose((1, 0) if source_planar else (0, 1))
-        if all(
-            np.array_equal(*(np.broadcast_to(t, p.shape).flat[some] for t, p in pair))
-            for some in (spots, slice(None))
-            for pair in (
-                ((listed.pixel, listed), (own.pixel, own)),
-                ((listed.channel, listed), (own.channel, own)),
-            )
-        ):
+        pairs = zip(listed.broadcast(), own.broadcast(), strict=True)
+        if all(_list_alike(*pair) for pair in pairs):
             return Reshape(source_planar, result_planar)
     return None
 

@@ -1,0 +1,37 @@
+"""Rewrites that make moves vanish, or leave them where they copy the fewest bytes."""
+
+from __future__ import annotations
+
+from ...ir.layers import LayerGraph, Move
+from ..drop_copies import drop_copies
+from ..drop_unused import drop_unused
+from ..fuse import fuse_pointwise
+from .absorb import absorb_into_views
+from .channels import fold_into_readers, fold_into_writers, join_in_place
+from .compose import compose_moves
+from .narrow import narrow_moves
+from .reorder import reorder_pixels
+from .resolve import resolve_moves
+
+__all__ = ["remove_moves", "resolve_moves"]
+
+_REWRITES = [
+    compose_moves,
+    narrow_moves,
+    compose_moves,
+    absorb_into_views,
+    reorder_pixels,
+    compose_moves,
+]
+_LAST_REWRITES = [fold_into_writers, join_in_place, compose_moves, fold_into_readers]
+
+
+def remove_moves(graph: LayerGraph) -> None:
+    # What one round removes lets layers fuse, which gives the next round more to find.
+    for rewrite in (*_REWRITES, *_REWRITES, *_LAST_REWRITES):
+        if not any(isinstance(layer.op, Move) for layer in graph.layers):
+            return
+        for tidy in (drop_unused, fuse_pointwise, drop_copies):
+            tidy(graph)
+        rewrite(graph)
+    drop_unused(graph)

@@ -1,0 +1,157 @@
+"""Hands the epilogues of moves to the layer before them, so that they copy bytes, or nothing.
+
+dense -> floats -> move [quantize q], move [quantize k], move [quantize v]
+dense [quantize by channel] -> bytes -> move, move, move
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from ...ir.layers import Join, Layer, LayerGraph, Move, ViewOp
+from ...ir.places import Places
+from ...ir.steps import Affine, Clamp, Round, Step, fingerprint, map_channels
+from ...ir.tensors import Tensor
+from ..fuse import extended
+from ..ranges import is_integer_shift
+from .flow import Flow, is_same_everywhere, is_slice, move_of, operands, set_move, width
+
+
+def _channel_pairs(places: Places, result: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Channels of the source, and those of the result that they go to."""
+    matrix = places.reshape((result.pixels, result.channels))
+    inside = matrix.pixel >= 0
+    if matrix.channel.shape[0] == 1:
+        inside = inside.any(0, keepdims=True)
+    source, target, inside = np.broadcast_arrays(matrix.channel, np.arange(result.channels), inside)
+    return source[inside], target[inside]
+
+
+def _steps_before(layer: Layer, source: Tensor) -> tuple[list[Step], np.ndarray] | None:
+    """The move's epilogue for the channels of a source, and which of them it reads."""
+    parts = [places for tensor, places in move_of(layer).parts if tensor is source]
+    used = np.zeros(source.channels, bool)
+    if is_same_everywhere(layer):
+        for places in parts:
+            used[places.channel] = True
+        return layer.epilogue, used
+    pairs = [_channel_pairs(places, layer.output) for places in parts]
+    own, target = map(np.concatenate, zip(*pairs, strict=True))
+    used[own], goes_to = True, np.zeros(source.channels, np.int64)
+    goes_to[own] = target
+    fits = True
+
+    def moved(values: np.ndarray) -> np.ndarray:
+        nonlocal fits
+        fits = fits and np.array_equal(values[goes_to][own], values[target])
+        return values[goes_to]
+
+    steps = [map_channels(step, moved) for step in layer.epilogue]
+    return (steps, used) if fits else None
+
+
+def _alternating(steps: list[Step]) -> list[Step]:
+    """With an affine step before and after every other."""
+    result: list[Step] = [Affine()]
+    for step in steps:
+        if not isinstance(step, Affine):
+            result += [step, Affine()]
+        elif fingerprint(result[-1]) == fingerprint(Affine()):
+            result[-1] = step
+        else:
+            result.append(step)
+    return result
+
+
+def _with_one_rounding(epilogues: list[list[Step]]) -> list[list[Step]]:
+    """Roundings that differ only by their zero points saturate after those instead."""
+    ends = []
+    for steps in epilogues:
+        match steps[-2:]:
+            case [Round(low, high), Affine(bias=bias) as shift] if (
+                is_integer_shift(shift) and np.ndim(bias) == 0
+            ):
+                ends.append((low, high, low + float(bias), high + float(bias)))
+            case _:
+                return epilogues
+    if len({end[:2] for end in ends}) == 1 or len({end[2:] for end in ends}) > 1:
+        return epilogues
+    rounding = Round(min(end[0] for end in ends), max(end[1] for end in ends))
+    return [[*steps[:-2], rounding, steps[-1], Clamp(*ends[0][2:])] for steps in epilogues]
+
+
+def _merged(epilogues: list[list[Step]], used: list[np.ndarray]) -> list[Step] | None:
+    """One epilogue that is each of these on the channels that it uses."""
+    if len({tuple(map(fingerprint, steps)) for steps in epilogues}) == 1:
+        return epilogues[0]
+    epilogues = _with_one_rounding(list(map(_alternating, epilogues)))
+    if np.sum(used, 0).max() > 1 or len(set(map(len, epilogues))) > 1:
+        return None
+    merged = []
+    for steps in zip(*epilogues, strict=True):
+        affines = [step for step in steps if isinstance(step, Affine)]
+        if len(set(map(fingerprint, steps))) == 1:
+            merged.append(steps[0])
+        elif len(affines) == len(steps):
+            scale = np.select(used, [np.float64(step.scale) for step in affines], 1.0)
+            bias = np.select(used, [np.float64(step.bias) for step in affines], 0.0)
+            merged.append(Affine(scale if np.ptp(scale) else scale[0], bias if bias.any() else 0.0))
+        else:
+            return None
+    return merged
+
+
+def _pays(layer: Layer, flow: Flow) -> bool:
+    if layer.output.storage != "arena" or operands(layer) or move_of(layer).has_fill():
+        return False
+    growth = width(layer.output) - width(layer.input)
+    may_vanish = all(isinstance(one.op, ViewOp | Move) for one in flow.readers[layer.output])
+    return growth < 0 or may_vanish or is_slice(layer)
+
+
+def _longer_writer(source: Tensor, flow: Flow) -> Layer | None:
+    """The source's writer, with the epilogues of all its readers."""
+    writer, moves = flow.writer.get(source), flow.moves_from(source)
+    if not writer or (isinstance(writer.op, Join | Move) and not writer.epilogue):
+        return None
+    found = [before for layer in moves if (before := _steps_before(layer, source))]
+    if len(found) < len(moves):
+        return None
+    steps = _merged([steps for steps, _ in found], [used for _, used in found])
+    return None if steps is None else extended(writer, steps, source.like(moves[0].output.dtype))
+
+
+def _siblings(layer: Layer, flow: Flow) -> list[Layer]:
+    """The moves that share sources with it, if nothing else reads those."""
+    found = [layer]
+    for move in found:
+        for source in move.sources():
+            if not (readers := flow.moves_from(source)):
+                return []
+            found += [reader for reader in readers if reader not in found]
+    return found
+
+
+def narrow_moves(graph: LayerGraph) -> None:
+    flow = Flow(graph)
+    # From the end, so that a move passes on what it is handed.
+    for layer in reversed(graph.layers):
+        if not isinstance(layer.op, Move) or not layer.epilogue:
+            continue
+        moves = _siblings(layer, flow)
+        dtypes = {move.output.dtype for move in moves}
+        if len(dtypes) != 1 or not all(map(functools.partial(_pays, flow=flow), moves)):
+            continue
+        sources = dict.fromkeys(source for move in moves for source in move.sources())
+        longer = {old: writer for old in sources if (writer := _longer_writer(old, flow))}
+        if len(longer) < len(sources):
+            continue
+        for old, new in longer.items():
+            flow.writer[old].epilogue, flow.writer[old].output = new.epilogue, new.output
+        for move in moves:
+            move.epilogue = []
+            move.redirect({old: new.output for old, new in longer.items()})
+            set_move(move, move_of(move))
+        flow = Flow(graph)
