@@ -88,20 +88,29 @@ def fold_into_writers(graph: LayerGraph) -> None:
         _read_from(moves, old, layer.output, channels)
 
 
+def _with_padded_filters(layer: Layer) -> Tensor:
+    count = layer.output.channels
+    _pick_filters(layer, np.minimum(np.arange(_padded(count)), count - 1))
+    return layer.output
+
+
 def _whole_source(part: Tensor, flow: Flow) -> tuple[Tensor, np.ndarray]:
     """What to join in place of a part, and the part's channels in that."""
     writer, own = flow.writer.get(part), np.arange(part.channels)
     if not writer or len(flow.readers[part]) > 1:
         return part, own
     if _has_free_filters(writer):
-        _pick_filters(writer, np.minimum(np.arange(_padded(part.channels)), part.channels - 1))
-        return writer.output, own
+        return _with_padded_filters(writer), own
     channels, source = picked_channels(writer), writer.input
     if channels is None or channels.min() < 0 or writer.epilogue or source.dtype != part.dtype:
         return part, own
     is_placed = any(isinstance(reader.op, Join) for reader in flow.readers[source])
     if is_placed or source.channels > _MOST_GROWTH * part.channels:
         return part, own
+    if _has_free_filters(flow.writer.get(source)) and (moves := flow.moves_from(source)):
+        padded = _with_padded_filters(flow.writer[source])
+        _read_from(moves, source, padded, np.arange(source.channels))
+        source = padded
     return source, channels
 
 
