@@ -48,7 +48,7 @@ def modules():
         "one group": (norm := nn.GroupNorm(1, 16), norm, ["normalize"]),
         "by hand": (by_hand, None, ["normalize"]),
         "by variance": (by_variance, None, ["normalize"]),
-        "l2": (F.normalize, None, ["reduce", "pointwise"]),
+        "l2": (F.normalize, None, ["reduce", "rearrange"]),
         "response": (response_norm, None, ["reduce", "reduce", "pointwise", "pointwise"]),
         "channel maximum": (lambda x: x * x.amax(1, True).sigmoid(), None, ["reduce", "pointwise"]),
         "log softmax": (lambda x: x.log_softmax(1), None, None),

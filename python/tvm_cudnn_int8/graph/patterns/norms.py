@@ -71,10 +71,11 @@ def _with_constant(node: Node | None) -> tuple[Value, Value] | None:
 
 def _power(value: Value) -> _Power:
     """Also looks through reshapes, which keep the order of the elements."""
-    kinds = ops.Reshape, ops.Function, ops.Power, ops.Multiply, ops.Divide
+    kinds = ops.Reshape, ops.Broadcast, ops.Function, ops.Power, ops.Multiply, ops.Divide
     node, outer = _made_by(value, *kinds), None
-    if node and isinstance(node.op, ops.Reshape):
-        outer = _Power(1, node.inputs[0], 1)
+    if node and isinstance(node.op, ops.Reshape | ops.Broadcast):
+        if isinstance(node.op, ops.Reshape) or node.inputs[0].shape == value.shape:
+            outer = _Power(1, node.inputs[0], 1)
     elif node and isinstance(node.op, ops.Function):
         if node.op.name in _EXPONENTS:
             outer = _Power(1, node.inputs[0], _EXPONENTS[node.op.name])
@@ -228,7 +229,9 @@ def norm(node: Node, builder: Builder) -> Stored | None:
                     formula = Formula(node, builder)
                     plain = formula.apply(standardize, formula.given(x))
                     gain = np.asarray(gain * second_gain * factor)
-                    return formula.result(formula.apply(ops.Multiply(), plain, gain))
+                    if (gain != 1).any():
+                        plain = formula.apply(ops.Multiply(), plain, gain)
+                    return formula.result(plain)
     return None
 
 
