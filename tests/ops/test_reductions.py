@@ -145,7 +145,7 @@ class Spelling:
     def __getattr__(self, name):
         if name in ("mean", "sum", "variance", "std"):
             return lambda x, axes=self.axes: reduced(self.net, name, x, axes)
-        if name in ("sqrt", "rsqrt", "square", "abs"):
+        if name in ("sqrt", "rsqrt", "square", "abs", "negative"):
             return lambda x: function(self.net, name, x)
         return lambda a, b: self.net.binary(name, a, b)
 
@@ -158,8 +158,14 @@ class Spelling:
     def times_rsqrt(self, main, variance):
         return self.multiply(self.rsqrt(self.add(0.1, variance)), main)
 
+    def distributed(self, shift):
+        k = self.multiply(self.rsqrt(self.add(self.variance(self.x), 0.1)), np.arange(6))
+        return self.add(self.multiply(self.x, k), shift(self.mean(self.x), k))
+
 
 NORMS = {
+    "tensorflow": lambda s: s.distributed(lambda m, k: s.subtract(np.arange(6), s.multiply(m, k))),
+    "keras": lambda s: s.distributed(lambda m, k: s.add(s.multiply(s.negative(m), k), 2)),
     "power": lambda s: s.over_root(s.d(), s.mean(s.power(s.d(), 2))),
     "variance": lambda s: s.times_rsqrt(s.d(), s.variance(s.x)),
     "unbiased": lambda s: s.over_root(s.d(), s.multiply(s.variance(s.x), s.count / (s.count - 1))),
@@ -176,6 +182,7 @@ NORMS = {
     "l2": lambda s: s.multiply(s.x, s.divide(3, s.sqrt(s.add(s.sum(s.square(s.abs(s.x))), 0.1)))),
 }
 LOOK_ALIKES = {
+    "plus the mean": lambda s: s.distributed(lambda m, k: s.subtract(s.multiply(m, k), 2)),
     "not centered": lambda s: s.times_rsqrt(s.x, s.variance(s.x)),
     "centered only above": lambda s: s.over_root(s.d(), s.mean(s.square(s.x))),
     "epsilon outside": lambda s: s.divide(s.d(), s.add(s.std(s.x), 0.1)),

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from ..builder import Builder, Stored
 from ..ir.op_graph import Node
 from .attention import attention, scaled_operand
-from .norms import infinite_extreme, norm, sum_of_squares
+from .norms import distributed_norm, infinite_extreme, norm, sum_of_squares
 
 PATTERNS: list[Callable[[Node, Builder], Stored | None]] = [
     norm,
+    distributed_norm,
     sum_of_squares,
     infinite_extreme,
     attention,

@@ -9,7 +9,9 @@ an op of its own or mean(x * x) - mean(x) ** 2, and d may be x itself.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -209,29 +211,79 @@ def _with_gain(value: Value, output: Value) -> list[tuple[Value, np.ndarray]]:
     return readings
 
 
-def norm(node: Node, builder: Builder) -> Stored | None:
-    divides, output = isinstance(node.op, ops.Divide), node.output
-    if not (divides or isinstance(node.op, ops.Multiply)) or output.dtype not in FLOATS:
-        return None
-    if len(node.activations()) < 2:
-        return None
-    matcher = _Matcher(builder)
-    for main, other in [node.inputs] if divides else [node.inputs, node.inputs[::-1]]:
-        for root, second_gain in _with_gain(_unexpanded(other), output)[: 1 if divides else None]:
-            if not (found := matcher.spread(root, 0.5 if divides else -0.5)):
-                continue
+def _spreads(
+    matcher: _Matcher, value: Value, output: Value, divides: bool = False
+) -> Iterator[tuple[_Moment, Standardize, np.ndarray]]:
+    """The ways to read the value as what a norm multiplies or divides by, each with its gain."""
+    for root, gain in _with_gain(_unexpanded(value), output)[: 1 if divides else None]:
+        if found := matcher.spread(root, 0.5 if divides else -0.5):
             moment, standardize, factor = found
-            if moment.source.shape != output.shape or not _per_set(root, output, moment.axes):
-                continue
-            for deviation, gain in _with_gain(main, output):
+            if moment.source.shape == output.shape and _per_set(root, output, moment.axes):
+                yield moment, standardize, gain * factor
+
+
+def _lower(
+    node: Node, builder: Builder, x: Value, op: Standardize, gain: np.ndarray, bias: np.ndarray
+) -> Stored:
+    formula = Formula(node, builder)
+    result = formula.apply(op, formula.given(x))
+    for step, constant, idle in (ops.Multiply(), gain, 1), (ops.Add(), bias, 0):
+        if np.any(constant != idle):
+            result = formula.apply(step, result, np.asarray(constant))
+    return formula.result(result)
+
+
+def _orders(node: Node | None, kind: type[Op]) -> list[list[Value]]:
+    """Both orders of the operands, if it is such an op of two tensors of floats."""
+    if not node or type(node.op) is not kind or node.output.dtype not in FLOATS:
+        return []
+    return [node.inputs, node.inputs[::-1]] if len(node.activations()) == 2 else []
+
+
+def norm(node: Node, builder: Builder) -> Stored | None:
+    matcher, quotient = _Matcher(builder), _orders(node, ops.Divide)[:1]
+    for main, other in quotient or _orders(node, ops.Multiply):
+        for moment, op, gain in _spreads(matcher, other, node.output, bool(quotient)):
+            for deviation, more in _with_gain(main, node.output):
                 x = matcher.uncentered(deviation, moment.axes) if moment.centered else deviation
                 if x and matcher.are_same(x, moment.source):
-                    formula = Formula(node, builder)
-                    plain = formula.apply(standardize, formula.given(x))
-                    gain = np.asarray(gain * second_gain * factor)
-                    if (gain != 1).any():
-                        plain = formula.apply(ops.Multiply(), plain, gain)
-                    return formula.result(plain)
+                    return _lower(node, builder, x, op, gain * more, np.zeros(()))
+    return None
+
+
+def _signed(value: Value) -> tuple[int, Value]:
+    node = _made_by(value, ops.Negative)
+    return (-1, node.inputs[0]) if node else (1, value)
+
+
+def _with_bias(value: Value, output: Value) -> tuple[int, Value, np.ndarray]:
+    """The value as sign * another + a constant."""
+    node = _made_by(value, ops.Add, ops.Subtract)
+    if node and (pair := _with_constant(node)) and pair[1].constant:
+        sign = -1 if isinstance(node.op, ops.Subtract) else 1
+        signs = (1, sign) if pair[0] is node.inputs[0] else (sign, 1)
+        with contextlib.suppress(Decline):  # it varies along the batch
+            return signs[0], pair[0], signs[1] * output.one_image_of(pair[1].constant.real())
+    return *_signed(value), np.zeros(())
+
+
+def distributed_norm(node: Node, builder: Builder) -> Stored | None:
+    """TensorFlow's: x * k + (bias - mean * k), where k is the gain over the deviation."""
+    matcher, output = _Matcher(builder), node.output
+    for product, shift in _orders(node, ops.Add):
+        sign, other_product, bias = _with_bias(shift, output)
+        for (x, k), (signed_mean, other_k) in itertools.product(
+            *(_orders(_made_by(v, ops.Multiply), ops.Multiply) for v in (product, other_product))
+        ):
+            mean_sign, mean = _signed(signed_mean)
+            if k is not other_k or sign * mean_sign != -1:
+                continue
+            for moment, op, gain in _spreads(matcher, k, output):
+                lined_up = moment.centered and _per_set(mean, output, moment.axes)
+                if not lined_up or not matcher.is_mean_of(lined_up, x, moment.axes):
+                    continue
+                if matcher.are_same(x, moment.source):
+                    return _lower(node, builder, x, op, gain, bias)
     return None
 
 
