@@ -132,6 +132,7 @@ Trial::Trial(const Task& task, const std::vector<std::unique_ptr<Runner>>& basel
     buffers_.push_back(data.Random(task, tensor, stream_.get()));
     memory_.tensors[tensor] = buffers_.back().get() + region.tensors[tensor].offset_in_host();
   }
+  for (const auto& runner : baseline) ReserveWorkspace(*runner);
   std::vector<cuda::Buffer> outputs;
   const Drain drain(stream_.get());
   StreamQueue queue(stream_.get());
@@ -179,15 +180,18 @@ void Trial::CheckDeviceAlive(const std::string& tactic) const {
   }
 }
 
+void Trial::ReserveWorkspace(const Runner& runner) {
+  if (runner.workspace_size() <= workspace_size_) return;
+  workspace_ = cuda::Allocate(runner.workspace_size());
+  workspace_size_ = runner.workspace_size();
+  memory_.workspace = workspace_.get();
+}
+
 double Trial::Measure(const Runner& runner, double best) {
-  if (runner.workspace_size() > workspace_size_) {
-    try {
-      workspace_ = cuda::Allocate(runner.workspace_size());
-    } catch (const OutOfMemory&) {
-      throw NoRoomForWorkspace();
-    }
-    workspace_size_ = runner.workspace_size();
-    memory_.workspace = workspace_.get();
+  try {
+    ReserveWorkspace(runner);
+  } catch (const OutOfMemory&) {
+    throw NoRoomForWorkspace();
   }
   const CUstream stream = stream_.get();
   PlaceOutput(task_.last().output, actual_);

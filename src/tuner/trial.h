@@ -55,6 +55,7 @@ class Trial {
   void CheckDeviceAlive(const std::string& tactic) const;
 
  private:
+  void ReserveWorkspace(const Runner& runner);
   void PlaceOutput(int tensor, const cuda::Buffer& buffer);
   void CheckOutput() const;
 
