@@ -320,3 +320,4 @@ class LayerGraph:
     layers: list[Layer] = field(default_factory=list)
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
+    has_float16_scales: bool = False

@@ -46,10 +46,6 @@ def require(holds: object, text: str, cause: Cause = Cause.FORM) -> None:
         raise Decline(text, cause)
 
 
-def require_float32(value: Value) -> None:
-    require(value.dtype == "float32", f"it works on {value.dtype}, not float32", Cause.DTYPE)
-
-
 def require_float(value: Value) -> None:
     require(value.dtype in FLOATS, f"it works on {value.dtype}, not floats", Cause.DTYPE)
 

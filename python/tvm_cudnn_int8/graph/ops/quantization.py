@@ -10,7 +10,7 @@ from ..builder import Builder, Stored
 from ..ir.layers import BYTE_RANGES
 from ..ir.op_graph import Constant, Decline, Node, Op
 from ..ir.steps import Affine, Round, Step
-from .base import per_channel, require, require_float32
+from .base import per_channel, require, require_float
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Quantize(_Scaled):
         return Constant(np.clip(steps + zero_point, *BYTE_RANGES[dtype]).astype(dtype))
 
     def check_types(self, node: Node) -> None:
-        require_float32(node.inputs[0])
+        require_float(node.inputs[0])
         require(
             node.output.dtype in BYTE_RANGES,
             f"it quantizes to {node.output.dtype}",
@@ -93,6 +93,7 @@ class Quantize(_Scaled):
         require(low <= zero_point <= high, "its zero point is outside its type", Cause.QUANTIZATION)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
+        builder.graph.has_float16_scales |= node.inputs[0].dtype == "float16"
         scale, stated = self.channel_parameters(node)
         zero_point = int(stated)
         low, high = BYTE_RANGES[node.output.dtype]
@@ -121,7 +122,7 @@ class Dequantize(_Scaled):
     def check_types(self, node: Node) -> None:
         dtype = node.inputs[0].dtype
         require(dtype in (*BYTE_RANGES, "int32"), f"it dequantizes {dtype}", Cause.QUANTIZATION)
-        require_float32(node.output)
+        require_float(node.output)
 
     def check(self, node: Node) -> None:
         self.check_types(node)
@@ -133,6 +134,7 @@ class Dequantize(_Scaled):
         return np.ndim(scale) == np.ndim(zero_point) == 0 and bool(low <= zero_point <= high)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
+        builder.graph.has_float16_scales |= node.output.dtype == "float16"
         scale, zero_point = self.channel_parameters(node)
         if not self.is_view(node):
             return builder.pointwise(

@@ -1,4 +1,4 @@
-"""Rewrites of a layer graph. Each keeps every rounding that the model states, and adds none."""
+"""Rewrites of a layer graph. Each keeps the roundings that the contract names, and adds none."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from .hoist import hoist_over_gathers
 from .moves import remove_moves, resolve_moves
 from .place_slices import place_slices
 from .simplify import finish_epilogues, simplify_epilogues
+from .skip_float16 import skip_float16_roundings
 from .tabulate import tabulate
 
 _FUSIONS = [
     remove_moves,
     resolve_moves,
+    skip_float16_roundings,
     fuse_pointwise,
     drop_copies,
     fold_padding,
