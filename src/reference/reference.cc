@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "program/arena.h"
+#include "program/int64.h"
 #include "reference/image.h"
 #include "reference/views.h"
 
@@ -107,7 +108,15 @@ Values Softmax(const Layer& layer, const Image& image, int64_t pixel) {
 }
 
 Values Copy(const Layer& layer, const Image& image, int64_t pixel) {
-  return image.Load(layer.input, pixel);
+  const Tensor& input = image.tensor(layer.input);
+  if (!ReadsInt64AsFloat(layer, input, image.tensor(layer.output))) {
+    return image.Load(layer.input, pixel);
+  }
+  std::vector<float> values(input.channels);
+  for (int c = 0; c < input.channels; ++c) {
+    values[c] = *reinterpret_cast<const int64_t*>(image.Address(layer.input, pixel, c));
+  }
+  return Values(std::move(values));
 }
 
 void RunLayer(const Layer& layer, const Image& image) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "program/int64.h"
 #include "tactics/common/kernel_tactic.h"
 
 namespace ci8 {
@@ -54,8 +55,12 @@ KernelSpec SpecifyPointwise(const Region& region, const Tensor& input, const Ten
   const int64_t all_rows = batch * output.pixels(), channels = output.padded_channels();
   const auto [vector, rows] = ShareOf(input, output, layer, all_rows * channels, gpu);
   KernelSpec spec = KernelSpec::Flat("pointwise", CeilDiv(all_rows, rows) * channels / vector, gpu);
-  spec.definitions.Define("Input", input)
-      .Define("Output", output)
+  if (ReadsInt64AsFloat(layer, input, output)) {
+    spec.definitions.Define("Wide", input).Append("using Input = Wide::AsFloats;");
+  } else {
+    spec.definitions.Define("Input", input);
+  }
+  spec.definitions.Define("Output", output)
       .Define("Epilogue", {region, layer.epilogue, input.dtype, output})
       .Define("kVector", vector)
       .Define("kRows", rows)

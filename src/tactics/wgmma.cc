@@ -59,9 +59,9 @@ int HaloSize(const Axis& axis, int size) {
 
 // The four-byte constants that the epilogue reads for each channel.
 int ConstantsPerChannel(const Layer& layer) {
-  const auto affines = std::count_if(layer.epilogue.begin(), layer.epilogue.end(),
-                                     [](const Step& step) { return step.scales.size > 0; });
-  return 2 * affines + (layer.zero_point != 0 && !layer.window.padded());
+  int count = layer.zero_point != 0 && !layer.window.padded();
+  for (const Step& step : layer.epilogue) count += (step.scales.size > 0) + (step.biases.size > 0);
+  return count;
 }
 
 // The sizes that follow from a task and its knobs, as conv_wgmma.cu derives them.

@@ -287,7 +287,9 @@ def test_int64_that_does_not_fit_never_passes_for_one_that_does(backend):
     given = net.input(np.int64([7, 2**32 + 7, -(2**32) + 7, 2**31 - 1000]).reshape(1, 4, 1, 1))
     wide = op.add(net.cast(op.greater(x, 99), "int64"), given)
     outputs = op.equal(wide, 7), net.cast(wide, "float32"), op.add(op.multiply(wide, 2), -9)
-    _, (equal, floats, integers) = run(backend, net, *outputs)
+    scaled = op.add(op.multiply(x, 0), net.cast(net.slice(given, C=(-1, -9, -1)), "float32"))
+    _, (equal, floats, integers, direct) = run(backend, net, *outputs, scaled)
+    np.testing.assert_array_equal(direct, np.float32(scaled.value))
     assert equal.ravel().tolist() == [True, False, False, False]
     assert floats.ravel().tolist() == [7, np.inf, -np.inf, np.float32(2**31 - 1000)]
     assert integers.ravel().tolist() == [5, 2**31 - 1, 1 - 2**31, 2**31 - 1]

@@ -7,6 +7,7 @@ import math
 from .builder import Builder, Stored
 from .ir.layers import Pointwise, Port
 from .ir.op_graph import NCHW, Value
+from .ir.steps import NARROWING
 from .ir.tensors import Tensor
 from .partition.regions import Region
 from .patterns import PATTERNS
@@ -29,8 +30,10 @@ def lower_region(region: Region) -> Builder:
     first_weights = len(region.inputs) - region.given_weights
     for value in region.inputs[:first_weights]:
         builder.graph.inputs.append(_port(value))
-        stored = Stored(builder.graph.inputs[-1].tensor, value.layout)
-        builder.store(value, builder.in_arena(stored) if value.dtype == "int64" else stored)
+        tensor = builder.graph.inputs[-1].tensor
+        if tensor.dtype == "int64":
+            tensor = builder.add("input", Pointwise(), tensor, tensor.like(), [NARROWING])
+        builder.store(value, Stored(tensor, value.layout))
     for value in region.inputs[first_weights:]:
         builder.graph.inputs.append(_weights_port(value))
         builder.given_weights[value] = builder.graph.inputs[-1].tensor

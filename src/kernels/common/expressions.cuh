@@ -32,7 +32,13 @@ template <class T>
 struct ChannelOperand : Step<T> {
   template <int V>
   struct Constants {
+    static constexpr int kFours = V / 4;
     float4 values[V / 4];
+    template <class Visitor>
+    void VisitFours(Visitor& visit) {
+#pragma unroll
+      for (int i = 0; i < V / 4; ++i) visit(values[i]);
+    }
     void Load(const StepParams& step, int channel) {
 #pragma unroll
       for (int i = 0; i < V / 4; ++i)
@@ -103,14 +109,15 @@ struct Combine : Other {
 template <int kChannels>
 struct ZeroPadding : Step<float> {
   template <int V>
-  struct Constants {
-    int real;
-    void Load(const StepParams&, int channel) { real = kChannels - channel; }
+  struct Operand {
+    int real;  // how many channels are left before the padding
+    void Load(const StepParams&, int, int channel, const void*) { real = kChannels - channel; }
+    Operand<4> Four(int i) const { return {real - 4 * i}; }
   };
-  template <int V, class Operand>
-  static float Apply(float value, int i, const StepParams&, const Constants<V>& constants,
-                     const Operand&) {
-    return i < constants.real ? value : 0;
+  template <int V, class Constants>
+  static float Apply(float value, int i, const StepParams&, const Constants&,
+                     const Operand<V>& operand) {
+    return i < operand.real ? value : 0;
   }
 };
 

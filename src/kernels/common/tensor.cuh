@@ -289,16 +289,24 @@ template <Storage S, int H, int W, int C, int Pitch>
 struct Tensor<int64, S, H, W, C, Pitch, 0, true> : Tensor<int32, S, H, W, C, Pitch> {
   using Narrow = Tensor<int32, S, H, W, C, Pitch>;
 
-  template <int V>
-  static Pack<int32, V> Load(const void* data, int row, int channel) {
-    Pack<int32, V> pack{};
+  template <int V, class T = int32>
+  static Pack<T, V> Load(const void* data, int row, int channel) {
+    Pack<T, V> pack{};
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       if (channel + i >= C) break;
-      pack.word[i] = Narrowed(static_cast<const int64*>(data)[Narrow::Index(row, channel + i)]);
+      const int64 value = static_cast<const int64*>(data)[Narrow::Index(row, channel + i)];
+      pack.word[i] = kSame<T, int32> ? Narrowed(value) : __float_as_int(value);
     }
     return pack;
   }
+
+  struct AsFloats : ci8::Tensor<float32, S, H, W, C, Pitch> {
+    template <int V>
+    static Pack<float32, V> Load(const void* data, int row, int channel) {
+      return ci8::Tensor<int64, S, H, W, C, Pitch>::template Load<V, float32>(data, row, channel);
+    }
+  };
 
   template <int V>
   static void Store(void* data, int row, int channel, const Pack<int32, V>& pack) {

@@ -204,6 +204,8 @@ class Wrap:
         return [*steps, IntegerAffine(bias=middle)] if middle else steps
 
 
+NARROWING = IntegerClamp(-BEYOND_INT32, BEYOND_INT32)
+
 TensorStep = AddTensor | MultiplyTensor | IntegerAddTensor | CombineTensor
 CombineStep = CombineConstant | CombineTensor | CombineSaved
 IntegerStep = IntegerAffine | IntegerAddTensor | IntegerShift | IntegerClamp | IntegerLookup | Wrap

@@ -10,7 +10,7 @@ import numpy as np
 from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir import steps
-from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Pointwise
+from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Move, Part, Pointwise
 from ..ir.op_graph import Constant, Node, Op
 from ..ir.steps import BEYOND_INT32, Operator
 from .base import require, require_float
@@ -93,13 +93,25 @@ class Cast(Elementwise):
             return _INFINITE_IF_BEYOND if source == "int64" else []
         if source not in FLOATS:
             return wrap_to(result)
-        limit = [steps.IntegerClamp(-BEYOND_INT32, BEYOND_INT32)] if result == "int64" else []
+        limit = [steps.NARROWING] if result == "int64" else []
         return [steps.Truncate(), *limit, *wrap_to(result)]
 
     def lower(self, node: Node, builder: Builder) -> Stored:
         value = node.inputs[0]
         if self.is_view(node):
             return builder.read(value)
+        if value.dtype == "int64" and node.output.dtype in FLOATS:
+            data, move = builder.elements(value)
+            narrowing = builder.writer(move.parts[0].tensor)
+            if len(move.parts) == 1 and narrowing and narrowing.input.dtype == "int64":
+                # From the caller's own values, which need not fit int32.
+                port, result = (
+                    data.held_in(narrowing.input),
+                    narrowing.input.like(node.output.dtype),
+                )
+                floats = builder.compute(node.name, Pointwise(), port, result)
+                part = Part(floats.tensor, move.parts[0].places)
+                return builder.arrange(node, floats, Move((part,), move.fill))
         return builder.pointwise(node, value, self._steps(value.dtype, node.output.dtype))
 
 

@@ -147,7 +147,8 @@ def _branches(
         for branch in map(producers.get, reads[1:])
         if branch
         and isinstance(branch.op, Pointwise)
-        and branch.input.dtype != "int64"
+        and "int64"
+        not in (branch.input.dtype, layer.input.dtype)  # the first step says how to read
         and branch.output.hwc == layer.output.hwc
         and uses[branch.output] == len(_readers(layer, branch.output))
         and not _ancestors(branch, producers).isdisjoint(reads)

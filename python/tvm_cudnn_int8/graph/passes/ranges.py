@@ -123,8 +123,6 @@ def after(step: Step, known: Known) -> Known:
 
 
 def at_start(layer: Layer) -> Known:
-    if layer.input.dtype == "int64":
-        return ANY_INT32
     if layer.input.dtype not in INTEGER_RANGES:
         return Known()
     yields = YIELDS[type(layer.op)]

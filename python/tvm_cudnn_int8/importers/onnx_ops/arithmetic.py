@@ -166,10 +166,12 @@ def _sign(inputs: Inputs, _: Attributes) -> relax.Expr | None:
     return op.minimum(inputs[0], like(inputs[0], 1)) if is_unsigned else None
 
 
-def _shrink(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
-    if is_float(inputs[0]):
-        return None
-    return cast(by_tvm("Shrink")([cast(inputs[0], "float64")], attrs), dtype_of(inputs[0]))
+def _shrink(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    data = inputs[0] if is_float(inputs[0]) else cast(inputs[0], "float64")
+    bound, bias = attrs.get("lambd", 0.5), like(data, attrs.get("bias", 0.0))
+    above = op.where(op.greater(data, like(data, bound)), op.subtract(data, bias), like(data, 0))
+    result = op.where(op.less(data, like(data, -bound)), op.add(data, bias), above)
+    return cast(result, dtype_of(inputs[0]))
 
 
 def _in_pairs(pairwise: Callable[..., relax.Expr], inputs: Inputs, _: Attributes) -> Any:
@@ -184,10 +186,15 @@ def _mean(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     return None if total is None else op.divide(total, like(inputs[0], count))
 
 
-def _name_cast_type(_: Inputs, attrs: Attributes) -> None:
-    """Opset 1 spells the type out."""
-    if isinstance(attrs["to"], bytes):
+def _cast(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """TVM takes floats to small integers through int64, in ops that we cannot claim."""
+    if isinstance(attrs["to"], bytes):  # opset 1 spells the type out
         attrs["to"] = onnx.TensorProto.DataType.Value(attrs["to"].decode())
+    data, dtype = inputs[0], onnx.helper.tensor_dtype_to_np_dtype(attrs["to"]).name
+    is_tensor = isinstance(data, relax.Var) and isinstance(data.ty, relax.TensorType)
+    if not (is_tensor and is_float(data) and dtype in ("int8", "uint8", "int32")):
+        return None
+    return cast(cast(op.where(op.isfinite(data), data, like(data, 0)), "int32"), dtype)
 
 
 def _dropout(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
@@ -207,7 +214,7 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(_BROADCASTING, _align_legacy_broadcast),
     **{name: in_float32(by_tvm(name)) for name in _ONLY_WIDE},
     "BitShift": _bit_shift,
-    "Cast": _name_cast_type,
+    "Cast": _cast,
     "Celu": in_float32(_celu),
     "Dropout": _dropout,
     "Elu": in_float32(lambda inputs, attrs: _elu(inputs[0], attrs.get("alpha", 1.0), inputs[0])),
