@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tvm import relax
+from tvm import relax, tirx
 
 from ..graph import ops
 from ..graph.ops.base import require
@@ -23,10 +23,24 @@ def _repeat(call: relax.Call) -> Translation:
     return ops.Repeat(each_element=True), call.args
 
 
+def _arange(call: relax.Call) -> Translation:
+    start, _, step = call.args
+    numbers = [x.value if isinstance(x, tirx.IntImm) else None for x in (start, step)]
+    require(numbers == [0, 1], "it does not count from 0 in steps of 1")
+    return ops.Count(), []
+
+
+def _filled(call: relax.Call, fill: relax.Expr) -> Translation:
+    require(fill.ty.dtype == call.ty.dtype, "it converts its fill")
+    return ops.Broadcast(), [fill]
+
+
 TRANSLATORS: dict[str, Callable[[relax.Call], Translation]] = {
+    "arange": _arange,
     "broadcast_to": lambda call: (ops.Broadcast(), call.args[:1]),
     "flatten": lambda call: (ops.Reshape(), call.args),
     "flip": lambda call: (ops.Slice({_axis(call): slice(None, None, -1)}), call.args),
+    "full": lambda call: _filled(call, call.args[1]),
     "repeat": _repeat,
     "take": lambda call: (ops.Take(_axis(call), str(call.attrs.mode)), call.args),
     "tile": lambda call: (ops.Repeat(each_element=False), call.args),

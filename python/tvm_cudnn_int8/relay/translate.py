@@ -14,7 +14,7 @@ from .._reasons import Cause
 from ..graph import ops
 from ..graph.ops.base import require
 from ..graph.ops.by_name import ELEMENTWISE
-from . import convolutions, products, qnn, reductions
+from . import convolutions, products, movement, qnn, reductions
 from .qnn import Translator
 from .recipe import Recipe, axis_of, layout_of, one_number, shape_of, window_of
 
@@ -162,6 +162,7 @@ _TRANSLATORS: dict[str, Translator] = {
     "annotation.stop_fusion": _plain(ops.Identity),
     "annotation.cast_hint": _plain(ops.Identity),
     **products.TRANSLATORS,
+    **movement.TRANSLATORS,
     **qnn.TRANSLATORS,
     **reductions.TRANSLATORS,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,6 +83,8 @@ class Constant:
 
     values: np.ndarray
     scale: np.ndarray | None = None  # of the same rank as the values, and broadcast to them
+    # If the values count along an open batch: what they would be if every image had the number 0.
+    uncounted: np.ndarray | None = None
 
     def real(self) -> np.ndarray:
         real = self.values.astype(np.float64)
@@ -238,6 +240,10 @@ class Op:
         """The result for constant inputs, if the op can work it out."""
         return None
 
+    def is_linear(self, node: Node) -> bool:
+        """Whether values that grow evenly from image to image still do so afterwards."""
+        return False
+
     def check(self, node: Node) -> None:
         """Raises Decline unless `lower` can take the node."""
 
@@ -258,14 +264,38 @@ class Op:
         raise NotImplementedError
 
 
+def is_open(value: Value) -> bool:
+    return any(isinstance(size, str) for size in value.shape or ())
+
+
+def _folded(node: Node) -> Constant | None:
+    """What holds for a trial batch holds for any only if the op does not depend on its size."""
+    op, constants = node.op, [value.constant for value in node.inputs if value.constant]
+    only_maps = is_open(node.output) and (op.is_elementwise or op.keeps_quantization)
+    if any(map(is_open, node.inputs)) and not only_maps:
+        return None
+    if all(constant.uncounted is None for constant in constants):
+        return op.fold(node)
+    if not op.is_linear(node):
+        return None
+    inputs = [
+        value if c.uncounted is None else replace(value, constant=Constant(c.uncounted))
+        for value, c in zip(node.inputs, constants, strict=True)
+    ]
+    result, uncounted = op.fold(node), op.fold(replace(node, inputs=inputs))
+    if not result or not uncounted or np.array_equal(result.values, uncounted.values):
+        return result
+    return replace(result, uncounted=uncounted.values)
+
+
 @dataclass
 class OpGraph:
     nodes: list[Node] = field(default_factory=list)  # producers first
 
     def add(self, node: Node) -> None:
         """Folds the node if all its inputs are constants."""
-        if node.inputs and not node.activations():
-            node.output.constant = node.op.fold(node)
+        if not node.activations():
+            node.output.constant = _folded(node)
         node.output.producer = node
         for value in node.inputs:
             value.consumers.append(node)

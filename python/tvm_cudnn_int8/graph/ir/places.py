@@ -13,7 +13,7 @@ from .tensors import Tensor
 
 def compact(array: np.ndarray) -> np.ndarray:
     """With a size of 1 along each axis that it does not vary along."""
-    for axis, size in enumerate(array.shape):
+    for axis, size in enumerate(array.shape if array.size else ()):
         line = array[(0,) * axis + (slice(None),) + (0,) * (array.ndim - axis - 1)]
         first = array[(slice(None),) * axis + (slice(1),)]
         if size > 1 and (line == line[0]).all() and (array == first).all():

@@ -26,7 +26,7 @@ from .product import Einsum
 from .quantization import Dequantize, Quantize
 from .reduction import REDUCTIONS, Max, Mean, Min, Reduction, Sum, Variance
 from .sampling import Pad, Repeat, Resize, Slice
-from .shape import Broadcast, Reshape, Transpose
+from .shape import Broadcast, Count, Reshape, Transpose
 from .softmax import LogSoftmax, Softmax
 from .take import Take
 
@@ -44,6 +44,7 @@ __all__ = [
     "Concat",
     "Conv2d",
     "Conv2dTranspose",
+    "Count",
     "Dense",
     "Dequantize",
     "Divide",

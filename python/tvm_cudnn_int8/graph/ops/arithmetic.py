@@ -98,6 +98,10 @@ class _Arithmetic(Binary):
             return Operator(f"saturating_{self.name}", integer=True)
         return super().operator(node, is_first)
 
+    def is_linear(self, node: Node) -> bool:
+        counting = sum(bool(v.constant and v.constant.uncounted is not None) for v in node.inputs)
+        return self.name == "add" or (self.name, counting) == ("multiply", 1)
+
     def check(self, node: Node) -> None:
         require(node.output.dtype != "bool", "it works on bool", Cause.DTYPE)
         super().check(node)

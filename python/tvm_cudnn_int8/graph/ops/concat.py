@@ -78,6 +78,9 @@ class Concat(Op):
         joined = np.concatenate(arrays, self.axis)
         return Constant(joined) if joined.shape == trial_shape(node.output.shape) else None
 
+    def is_linear(self, node: Node) -> bool:
+        return isinstance((node.output.shape or ())[self.axis], int)
+
     def batch_run(self, node: Node) -> int:
         if self.axis % node.output.rank != self.batch_axis(node):
             return super().batch_run(node)

@@ -12,12 +12,14 @@ from ..._reasons import Cause
 from ..builder import Builder, Stored, constant_tensor
 from ..ir.factoring import as_view
 from ..ir.layers import BYTE_RANGES, FLOATS, Embedding, Pointwise
-from ..ir.op_graph import NHWC, Constant, Decline, Node, as_hwc, trial_shape
+from ..ir.op_graph import NHWC, Constant, Decline, Node, Value, as_hwc, for_each_image, trial_shape
 from ..ir.places import Places, compact
 from ..ir.steps import Affine, IntegerClamp, MultiplyTensor
 from ..ir.tensors import Tensor
 from .base import layout_with_channels, require, require_size
 from .shape import Rearranging
+
+_ALONG_BATCH = "it picks along the batch axis"
 
 
 @dataclass
@@ -27,30 +29,57 @@ class Take(Rearranging):
     axis: int  # not negative
     mode: str
 
-    def _indices(self, node: Node) -> np.ndarray:
-        data, indices = node.inputs
+    def _inside(self, indices: Value, size: int) -> np.ndarray:
         assert indices.constant
-        known, size = indices.constant.values.astype(np.int64), data.one_image[self.axis]
+        known = indices.constant.values.astype(np.int64)
         is_inside = ((known >= 0) & (known < size)).all()
-        require(
-            size and (is_inside or self.mode in ("clip", "wrap")), "an index is outside its axis"
-        )
+        # Along an open batch, the size that an index wraps at is not known.
+        may_wrap = self.mode in ("clip", "wrap") and indices.constant.uncounted is None
+        require(size and (is_inside or may_wrap), "an index is outside its axis")
         return known.clip(0, size - 1) if self.mode == "clip" else known % size
 
+    def _within_images(self, node: Node) -> tuple[int, np.ndarray]:
+        """For indices along the batch axis: the axis of theirs that is the batch, and one image's.
+
+        Each image must pick its own elements, and all the same ones.
+        """
+        data, indices = node.inputs
+        run, counts = data.batch_run, trial_shape([data.batch])
+        require(counts and data.one_image[self.axis] == run, _ALONG_BATCH, Cause.BATCH_AXIS)
+        assert counts and indices.shape is not None and indices.constant
+        is_counted = isinstance(data.batch, int) or indices.constant.uncounted is not None
+        known = self._inside(indices, counts[0] * run)
+        for axis, size in enumerate(indices.shape):
+            if is_counted and for_each_image(size, data.batch):
+                images = np.split(known, counts[0], axis)
+                if all((own - at * run == images[0] % run).all() for at, own in enumerate(images)):
+                    return axis, images[0]
+        raise Decline(_ALONG_BATCH, Cause.BATCH_AXIS)
+
+    def _is_along_batch(self, node: Node) -> bool:
+        data = node.inputs[0]
+        return data.batch != 1 and self.axis == data.batch_axis
+
+    def _indices(self, node: Node) -> np.ndarray:
+        """Those for one image."""
+        if self._is_along_batch(node):
+            return self._within_images(node)[1]
+        return self._inside(node.inputs[1], node.inputs[0].one_image[self.axis])
+
+    def is_linear(self, node: Node) -> bool:
+        indices = node.inputs[1].constant
+        return bool(indices and indices.uncounted is None)
+
     def fold(self, node: Node) -> Constant | None:
-        constant = node.inputs[0].constant
-        assert constant
-        if trial_shape(node.output.shape) is None or isinstance(
-            (node.inputs[0].shape or ())[self.axis], str
-        ):
+        (data, indices), shape = node.inputs, trial_shape(node.output.shape)
+        assert data.constant
+        if shape is None or isinstance((data.shape or ())[self.axis], str):
             return None
         try:
-            indices = self._indices(node)
+            few = compact(self._inside(indices, data.one_image[self.axis]))
         except Decline:
             return None
-        # Indices that are expanded along the batch pick the same for every image.
-        shape, few = trial_shape(node.output.shape) or (), compact(indices)
-        return constant.rearranged(
+        return data.constant.rearranged(
             lambda array: np.broadcast_to(np.take(array, few, self.axis), shape)
         )
 
@@ -68,8 +97,15 @@ class Take(Rearranging):
         if data.constant:
             return self.axis + indices.batch_axis
         require(indices.constant, "its data and indices both vary", Cause.NOT_CONSTANT)
-        require(self.axis != data.batch_axis, "it picks along the batch axis", Cause.BATCH_AXIS)
+        if self._is_along_batch(node):
+            return self.axis + self._within_images(node)[0]
         return data.batch_axis + (indices.rank - 1) * (data.batch_axis > self.axis)
+
+    def batch_run(self, node: Node) -> int:
+        if node.inputs[0].constant or not self._is_along_batch(node):
+            return super().batch_run(node)
+        axis, indices = self._within_images(node)
+        return indices.shape[axis]
 
     def check(self, node: Node) -> None:
         data, indices = node.inputs

@@ -217,8 +217,19 @@ def _compress(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     return op.take(data, indices, attrs.get("axis", 0), "wrap")
 
 
-def _widen_indices(inputs: Inputs, _: Attributes) -> None:
-    inputs[1] = cast(inputs[1], "int64")
+def _gather_nd(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """As a take from the axes that it indexes, flattened."""
+    data, indices = inputs[0], typed(cast(inputs[1], "int64"))
+    inputs[1], shape, depth = indices, sizes_of(data), sizes_of(indices)[-1]
+    if attrs.get("batch_dims") or not isinstance(depth, int) or not depth:
+        return None
+    if not all(isinstance(size, int) for size in shape[1:depth]):
+        return None
+    flat, *inner = (op.take(indices, literal(at, "int64"), -1) for at in range(depth))
+    for index, size in zip(inner, (literal(n, "int64") for n in shape[1:depth]), strict=True):
+        index = op.where(op.less(index, literal(0, "int64")), op.add(index, size), index)
+        flat = op.add(op.multiply(flat, size), index)
+    return op.take(op.reshape(data, [math.prod(shape[:depth]), *shape[depth:]]), flat, 0, "wrap")
 
 
 def _scatter(inputs: Inputs, attrs: Attributes, by_elements: bool) -> relax.Expr:
@@ -307,7 +318,7 @@ CONVERTERS: dict[str, Converter] = {
     "Expand": _expand,
     "EyeLike": _eye_like,
     "Gather": _gather,
-    "GatherND": _widen_indices,
+    "GatherND": _gather_nd,
     "OneHot": _one_hot,
     "OptionalHasElement": _has_element,
     "Reshape": _reshape,

@@ -101,6 +101,8 @@ def _range(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
     if not isinstance(step, tirx.IntImm) or "float" in f"{start.ty}{end.ty}" or not step.value:
         return None
     count = _count(start, end, step.value)
+    if are_same(start, 0) and step.value == 1 and is_open(count):
+        return relax.op.arange(0, count, 1, dtype)
     return compute("range", [count], lambda a, i: (a + i * step).astype(dtype), start)
 
 
