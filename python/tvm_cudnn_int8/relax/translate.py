@@ -210,7 +210,8 @@ def translate(
         op, used = (
             _PART_TRANSLATORS[kind](call, expr.index) if is_part else _TRANSLATORS[kind](call)
         )
-        computed = any(isinstance(argument, relax.Var) for argument in call.args[len(used) :])
+        settings = (arg for arg in call.args[len(used) :] if not tvm.ir.is_prim_expr(arg))
+        computed = any(isinstance(setting, relax.Var) for setting in settings)
         require(not computed, "one of its settings is computed at run time", Cause.NOT_CONSTANT)
     except Decline as why:
         opaque = ops.Opaque(why.reason, is_convolution=kind.startswith("conv"))

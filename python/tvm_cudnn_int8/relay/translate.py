@@ -14,7 +14,7 @@ from .._reasons import Cause
 from ..graph import ops
 from ..graph.ops.base import require
 from ..graph.ops.by_name import ELEMENTWISE
-from . import convolutions, products, movement, qnn, reductions
+from . import convolutions, movement, products, qnn, reductions
 from .qnn import Translator
 from .recipe import Recipe, axis_of, layout_of, one_number, shape_of, window_of
 

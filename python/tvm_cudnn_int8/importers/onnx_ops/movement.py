@@ -225,7 +225,7 @@ def _gather_nd(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
         return None
     if not all(isinstance(size, int) for size in shape[1:depth]):
         return None
-    flat, *inner = (op.take(indices, literal(at, "int64"), -1) for at in range(depth))
+    flat, *inner = (op.take(indices, literal(at, "int64"), -1, "wrap") for at in range(depth))
     for index, size in zip(inner, (literal(n, "int64") for n in shape[1:depth]), strict=True):
         index = op.where(op.less(index, literal(0, "int64")), op.add(index, size), index)
         flat = op.add(op.multiply(flat, size), index)
