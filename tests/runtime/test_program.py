@@ -42,13 +42,14 @@ def test_format_1_still_runs(device):
     np.testing.assert_array_equal(output.numpy(), case["expected"])
 
 
-def test_format_2_still_runs(device):
-    case, place = np.load(FIXTURES / "program_v2.npz"), tvm.device(device)
+@pytest.mark.parametrize("version", [2, 3])
+def test_later_formats_still_run(version, device):
+    case, place = np.load(FIXTURES / f"program_v{version}.npz"), tvm.device(device)
     inputs = [tvm.runtime.tensor(case[name], place) for name in case if name.startswith("input")]
     expected = [case[name] for name in case if name.startswith("expected")]
     outputs = [tvm.runtime.empty(array.shape, str(array.dtype), place) for array in expected]
     with ci8.options(executor="cuda" if device == "cuda" else "reference"):
-        call(EVERY_OP, *inputs, *outputs)
+        call((FIXTURES / f"program_v{version}.bin").read_bytes(), *inputs, *outputs)
     for output, array in zip(outputs, expected, strict=True):
         assert_meets_contract(output.numpy(), array, roundings=0)
 
@@ -137,6 +138,34 @@ def test_inconsistent_program_of_format_2_is_refused(damage, message):
     damage(header["regions"][0])
     with pytest.raises(ValueError, match=message):
         ffi.program_module(reseal(header, constants, version=2))
+
+
+def layer_of(region, op):
+    return next(layer for layer in region["layers"] if layer["op"] == op)
+
+
+def fastest_mode(region, op, view=0):
+    return layer_of(region, op)["views"][view]["axes"][-1][-1]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda r: fastest_mode(r, "reduce").update(channel=2), "leaves its tensor"),
+        (lambda r: fastest_mode(r, "reduce").update(table=0), "table is too short"),
+        (lambda r: layer_of(r, "reduce")["views"][0].update(pixel=-1), "leaves its tensor"),
+        (lambda r: fastest_mode(r, "product", 1).update(size=1), "wrong shape"),
+        (lambda r: layer_of(r, "embedding")["views"].pop(), "wrong views"),
+        (lambda r: layer_of(r, "attention")["views"][1]["axes"].pop(), "wrong rank"),
+        (lambda r: layer_of(r, "attention")["result"].update(tensor=0), "not placed in the output"),
+        (lambda r: layer_of(r, "normalize").update(groups=3), "does not fit"),
+    ],
+)
+def test_inconsistent_program_of_format_3_is_refused(damage, message):
+    header, constants = header_of((FIXTURES / "program_v3.bin").read_bytes())
+    damage(header["regions"][0])
+    with pytest.raises(ValueError, match=message):
+        ffi.program_module(reseal(header, constants, version=3))
 
 
 def test_region_checks_its_tensors():
