@@ -33,7 +33,7 @@ def redirect(readers: Iterable[ir.Node], old: ir.Value, new: ir.Value) -> None:
 
 
 class Editor:
-    """New nodes go to the end of the graph, and `finish` puts them in order."""
+    """A new node follows the one that makes its first input. `finish` puts all in order."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
@@ -55,7 +55,12 @@ class Editor:
         self, op: str, inputs: Sequence[ir.Value | None], name: str, **attributes: Any
     ) -> ir.Value:
         name = self.fresh(name)
-        return self._tape.op(op, inputs, attributes, name=name, output=ir.Value(name=name))
+        result = self._tape.op(op, inputs, attributes, name=name, output=ir.Value(name=name))
+        # The engine runs a fused layer where its last node stands, so that must stay close.
+        source = None if inputs[0] is None else inputs[0].producer()
+        if source is not None and source.graph is self.model.graph:
+            source.append(self.model.graph[-1])
+        return result
 
     def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
         outputs = [ir.Value(name=self.fresh(f"{value.name}_copy")) for value in node.outputs]

@@ -35,8 +35,14 @@ class Grid:
 
 
 def may_have_any_zero_point(group: Group) -> bool:
-    """The fastest kernel for a convolution pads with 0 in int8 or uint8, and nothing else."""
-    for node in (node for value in group.tensors for node in value.consumers()):
+    """The fastest kernel for a convolution pads with 0 in int8 or uint8, and nothing else.
+
+    A skip that only waits for its sum is not worth the steps that a zero point adds.
+    """
+    readers = [node for value in group.tensors for node in value.consumers()]
+    if all(node.op_type in ("Add", "Sub") for node in readers):
+        return False
+    for node in readers:
         if node.op_type in ("Conv", "ConvTranspose") and node.attributes.get_int("group", 1) == 1:
             automatic = "SAME" in node.attributes.get_string("auto_pad", "")
             if automatic or any(node.attributes.get_ints("pads", ())):
