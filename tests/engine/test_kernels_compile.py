@@ -41,3 +41,14 @@ def test_softmax_compiles_for_a_few_lanes_a_warp_and_a_block(classes):
     y = net.softmax(net.dense_layer(net.dequantize(net.input(net.bytes((1, 16))), 0.1), classes), 1)
     kernels = ci8.compile(net.module(y))._query("compile_kernels", 1, 90, 1)
     assert "softmax" in {k["tactic"] for k in kernels}
+
+
+def test_wgmma_shares_the_constants_of_every_kind_of_step():
+    net = Net()
+    y = net.conv_layer(net.quantized_input(1, 16, 9, 9, zero_point=5), 100)
+    y = net.binary("divide", net.constant(net.floats((100, 1, 1))), y)
+    model = ci8.compile(net.module(net.pool("max", y, (2, 2), (2, 2))))
+    kernels = model._query("compile_kernels", 512, 90, 1)
+    (wgmma,) = (k for k in kernels if k["tactic"] == "wgmma")
+    assert "divide" in wgmma["signature"]
+    assert wgmma["knobs"]["shared_constants"] == 1

@@ -11,7 +11,7 @@ int Counted(int start) {
                        : min(start + Window::kSize, kSize) - max(start, 0);
 }
 
-inline float Combine(float a, float b) { return kAverage ? a + b : fmaxf(a, b); }
+inline float Pooled(float a, float b) { return kAverage ? a + b : fmaxf(a, b); }
 
 constexpr int kTeam = kSplit <= 32 ? 32 : kThreads, kItems = kTeam / kSplit;
 constexpr int kTaps = WindowY::kSize * WindowX::kSize;
@@ -35,13 +35,13 @@ struct Batch {
       for (int b = 0; b < kSize; ++b) {
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
-          if (inside[b]) values[i] = Combine(values[i], packs[b].Float(i));
+          if (inside[b]) values[i] = Pooled(values[i], packs[b].Float(i));
         }
       }
     } else {
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
-        values[i] = Combine(values[i], kAverage ? Sum(i, zero_point) : Largest(i / 4).Float(i % 4));
+        values[i] = Pooled(values[i], kAverage ? Sum(i, zero_point) : Largest(i / 4).Float(i % 4));
       }
     }
   }
@@ -83,7 +83,7 @@ inline void CombineInWarp(float (&values)[kVector]) {
   for (float& value : values) {
 #pragma unroll
     for (int lanes = kItems; lanes < 32; lanes *= 2) {
-      value = Combine(value, __shfl_xor_sync(~0u, value, lanes));
+      value = Pooled(value, __shfl_xor_sync(~0u, value, lanes));
     }
   }
 }
@@ -104,7 +104,7 @@ inline void CombineInTeam(float (&values)[kVector]) {
     Clear(values);
     for (int partial = lane; partial < kPartials; partial += 32) {
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) values[i] = Combine(values[i], partials[i][partial]);
+      for (int i = 0; i < kVector; ++i) values[i] = Pooled(values[i], partials[i][partial]);
     }
     CombineInWarp(values);
   }
