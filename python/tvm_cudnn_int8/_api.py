@@ -32,14 +32,25 @@ def compile(
         input_shapes: shapes by input name, in place of those that a model file states.
     """
     from .importers import import_model
-    from .importers.culprit import compile_naming_failures
+    from .importers.culprit import Uncompilable, compile_naming_failures
+    from .relax.host_calls import warn_of_host_ops
     from .relax.partition import partition
 
     target = cuda_target(target)
     arch = str(target.attrs["arch"])
-    mod = import_model(model, input_shapes)
-    with options_for(device):
-        if executor_in_force() == "reference":
-            target = tvm.target.Target("llvm")
-        executable = compile_naming_failures(partition(mod, target.kind.name), target)
+    uncompilable: set[str] = set()
+    while True:
+        mod = import_model(model, input_shapes, uncompilable)
+        with options_for(device):
+            if executor_in_force() == "reference":
+                target = tvm.target.Target("llvm")
+            try:
+                executable = compile_naming_failures(partition(mod, target.kind.name), target)
+                break
+            except Uncompilable as failure:
+                if failure.node in uncompilable:
+                    raise
+                uncompilable.add(failure.node)  # onnxruntime may run it
+    if target.kind.name != "cuda":  # the build for CUDA warns by itself
+        warn_of_host_ops(mod)
     return Model(executable.mod, device, arch=arch)

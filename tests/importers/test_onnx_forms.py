@@ -1,9 +1,11 @@
 """Forms of ops that ONNX's node tests leave out: old opsets, open sizes and narrow types."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
@@ -337,10 +339,27 @@ def test_any_name_will_do_for_an_input():
     assert_matches_onnxruntime(model)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_mean_of_integers_keeps_their_type(dtype):
+    body = "a = Sub(x, k) b = ReduceMean<axes=[1]>(a) y = Add(b, a)"
+    assert_matches_onnxruntime(parse(17, f"{dtype}[n,6] x", body, f"{dtype} k = {{2}}"), n=9)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_tvm_prints_nothing(target, capfd):
+    body = """a = Pow(x, k)  b = LpPool<p=3, kernel_shape=[1]>(a)  c = ScatterND(b, i, b)
+        s = ReduceSum<keepdims=0>(x)  t = Pow(s, k)  d = ScatterElements(c, j, c)  y = Add(d, t)"""
+    constants = "float k = {3}, int64[2,1] i = {1, 0}, int64[2,1,2] j = {1, 0, 0, 1}"
+    model = parse(18, "float[2,1,2] x", body, constants)
+    assert_matches_onnxruntime(model) if target == "cpu" else ci8.compile(model)
+    assert capfd.readouterr() == ("", "")
+
+
 REFUSALS = {
-    "the op is not supported, nor is Zap": (17, MATRIX, "[here] a = Det(x) y = Zap(a)"),
+    "the op is not supported": (17, MATRIX, "[here] y = Zap(x)"),
     r"\(trt::Relu\): the op is not": (17, MATRIX, "[here] y = trt.Relu(x)"),
-    "its axes must be constant": (17, f"{MATRIX}, int64[1] t", "[here] y = ReduceSum(x, t)"),
+    "its axes must be constant": (17, "bfloat16[2] x, int64[1] t", "[here] y = ReduceSum(x, t)"),
+    r"its result is seq\(tensor": (17, f"{MATRIX}, int64 t", "[here] y = SplitToSequence(x, t)"),
     "input 'x' is string": (19, "string[2] x", "[here] y = Equal(x, x)"),
     "its result is float8_e4m3fn": (19, MATRIX, "[here] a = Cast<to=17>(x) y = Cast<to=1>(a)"),
     "an index is outside": (17, MATRIX, "[here] y = Gather<axis=1>(x, t)", ints("t", 6)),
@@ -358,7 +377,13 @@ def test_refusal_is_one_line_that_names_the_node_and_the_cause(cause, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_failure_after_the_import_names_its_node():
+@pytest.fixture
+def without_onnxruntime(monkeypatch):
+    """As if it could not run the node either."""
+    monkeypatch.setattr(onnxruntime, "InferenceSession", mock.Mock(side_effect=RuntimeError))
+
+
+def test_a_failure_after_the_import_names_its_node(without_onnxruntime):
     body = (
         """a = Neg(x) b = Greater(a, x) [here] c = ScatterND<reduction="add">(b, i, b) y = Not(c)"""
     )
@@ -367,7 +392,7 @@ def test_a_failure_after_the_import_names_its_node():
         ci8.compile(model, device="cpu")
 
 
-def test_an_attribute_that_no_converter_reads_is_refused(monkeypatch):
+def test_an_attribute_that_no_converter_reads_is_refused(monkeypatch, without_onnxruntime):
     """As one from a later opset would be."""
     from tvm_cudnn_int8.importers.converters import CONVERTERS
 

@@ -1,19 +1,23 @@
 """ONNX's own node tests: each is right, or is listed here and refused in one line."""
 
 import re
+from itertools import filterfalse
 
+import numpy as np
 import pytest
 
 import tvm_cudnn_int8 as ci8
-from support.node_cases import node_cases, side_by_side
+from support.node_cases import node_cases, opsets_of, side_by_side
 
 # Some of the cases quantize weights in ways that the engine runs in float.
-pytestmark = pytest.mark.filterwarnings("ignore::tvm_cudnn_int8.DeclinedWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::tvm_cudnn_int8.DeclinedWarning",
+    "ignore:TVM has no CUDA kernel",
+    "ignore:onnxruntime runs",
+)
 
-AS_INPUT = "[^/]*"  # and not its twin with constants
 # For each cause that a message gives, patterns for the names of the cases.
-REFUSED = {
-    # Types that we do not run
+TYPES_THAT_WE_DO_NOT_RUN = {
     r"(float[48]_\w+|int[24]), which is not supported": [
         r"cast(like)?_.*(FLOAT[48]|INT[24]).*",
         r"(de)?quantizelinear_(e4m3fn|e5m2|float4e2m1|u?int[24]).*",
@@ -27,27 +31,21 @@ REFUSED = {
         r"optional_get_element_(optional_)?sequence|optional_get_element_optional_tensor",
         r"optional_has_element_(tensor|optional|empty_optional)_input",
     ],
-    "empty optional": ["if_opt"],
-    # What no exporter writes for inference
-    "must be constant": [
-        rf"(affine_grid|col2im|cumprod|cumsum|training_dropout){AS_INPUT}",
-        rf"reduce_(?!(max|min|prod)_default_axes){AS_INPUT}",
-        rf"resize_{AS_INPUT}(antialias|crop_and_resize|not_larger|not_smaller){AS_INPUT}",
-        r"(constant_pad|constant_pad_negative|negative_pad)_axes|split_to_sequence_[12]",
-    ],
+    r"its result is (optional|seq)\(": ["if_opt|split_to_sequence_[12]"],
+}
+WHAT_NO_EXPORTER_WRITES_FOR_INFERENCE = {
     "training mode": [
         r"batchnorm_.*_training_mode.*",
-        r"training_dropout(?!_zero_ratio).*/constants",
+        r"training_dropout(?!_zero_ratio.*/constants).*",
     ],
-    "its mode is max": ["roialign_mode_max.*"],
-    # Ops that we do not import
-    "the op is not supported": [
-        r"(adagrad|adam|(nesterov_)?momentum|bernoulli|ai_onnx_ml_(?!label_encoder)).*",
-        r"(bitcast|dequantizepacked|det|dft|stft|melweightmatrix|image_decoder).*",
-        r"(loop11|scan|tensorscatter|tfidfvectorizer).*",
+    "onnxruntime cannot run it either": [
+        r"(adagrad|adam|(nesterov_)?momentum).*",
+        r"(bitcast_bool_to_uint8|dequantizepacked|image_decoder|logcumsumexp).*",
     ],
-    "its definition has control flow": [r"(linear_attention|logcumsumexp|pack|unpack)_.*"],
 }
+REFUSED = TYPES_THAT_WE_DO_NOT_RUN | WHAT_NO_EXPORTER_WRITES_FOR_INFERENCE
+# onnxruntime loads it, and raises when it is called. With constant axes, it is ours and is right.
+FAILS_WHEN_CALLED = "reduce_max_empty_set_bool"
 # One for each way in which TVM's own importer is wrong.
 SAMPLE = [
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
@@ -73,9 +71,12 @@ SAMPLE = [
     "rotary_embedding/constants",
     "spacetodepth_crd_mode_example",
     "upsample_nearest/constants",
-    *("batchnorm_example_training_mode", "cast_FLOAT_to_INT4", "roialign_mode_max"),
+    *("batchnorm_example_training_mode", "cast_FLOAT_to_INT4"),
+    # And some that onnxruntime runs for us.
+    *("bernoulli", "dft_inverse", "loop11", "pack_3bit", "roialign_mode_max", "scan9_sum", "stft"),
+    FAILS_WHEN_CALLED,
 ]
-SHARDS = 8
+SHARDS = 64
 
 
 def cause_of_refusal(name):
@@ -85,11 +86,23 @@ def cause_of_refusal(name):
 
 def check(name, device="cpu"):
     case, cause = node_cases()[name], cause_of_refusal(name)
-    if cause is None:
-        case.check(ci8.compile(case.model, device=device))
+    if cause is not None:
+        with pytest.raises(ValueError, match=rf"\A.*\b(node|input) '.+'.*{cause}.*\Z"):
+            ci8.compile(case.model, device=device)
         return
-    with pytest.raises(ValueError, match=rf"\A.*\b(node|input) '.+'.*{cause}.*\Z"):
-        ci8.compile(case.model, device=device)
+    model = ci8.compile(case.model, device=device)
+    if name == FAILS_WHEN_CALLED:
+        with pytest.raises(ValueError, match="onnxruntime cannot run ReduceMax"):
+            model(*case.inputs)
+    elif name.startswith("bernoulli"):  # it expects one draw of numpy's
+        certain = case.inputs[0].round()
+        drawn = certain.astype(case.outputs[0].dtype)
+        case._replace(inputs=[certain], outputs=[drawn]).check(model)
+    elif name.startswith("dft_inverse"):  # it expects numpy's float32 roundings, in place of zeros
+        exact = np.fft.ifft(case.inputs[0].astype("f8") @ [1, 1j], axis=1)
+        case._replace(outputs=[np.stack([exact.real, exact.imag], -1).astype("f4")]).check(model)
+    else:
+        case.check(model)
 
 
 def failures(names, device):
@@ -120,9 +133,11 @@ def test_every_case_is_right_or_refused(shard):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:TVM has no CUDA kernel")
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_accepted_case_compiles_for_cuda(shard):
-    accepted = {name: case for name, case in node_cases().items() if not cause_of_refusal(name)}
-    for model in list(side_by_side(accepted))[shard::SHARDS]:
+    cases = node_cases()
+    # Neighbours in one opset share a model.
+    accepted = sorted(filterfalse(cause_of_refusal, cases), key=lambda name: opsets_of(cases[name]))
+    names = np.array_split(accepted, SHARDS)[shard].tolist()
+    for model in side_by_side({name: cases[name] for name in names}):
         ci8.compile(model)

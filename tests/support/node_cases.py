@@ -74,13 +74,16 @@ def node_cases():
     return cases
 
 
+def opsets_of(case):
+    return tuple((entry.domain, entry.version) for entry in case.model.opset_import)
+
+
 def side_by_side(cases, most=40):
     """Models that each hold many cases of one opset, since every run of NVRTC takes a second."""
     by_opset = {}
     for name, case in cases.items():
-        opsets = tuple((entry.domain, entry.version) for entry in case.model.opset_import)
         prefix = re.sub(r"\W", "_", name) + "__"
-        by_opset.setdefault(opsets, []).append(onnx.compose.add_prefix(case.model, prefix))
+        by_opset.setdefault(opsets_of(case), []).append(onnx.compose.add_prefix(case.model, prefix))
     for models in by_opset.values():
         for start in range(0, len(models), most):
             whole, *others = models[start : start + most]

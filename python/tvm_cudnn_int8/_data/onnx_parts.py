@@ -12,6 +12,17 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and what its subgraphs take from around it."""
+    names = list(node.input)
+    for graph in subgraphs(node):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in names_read(inner)]
+        names += (name for name in (*read, *(one.name for one in graph.output)) if name not in own)
+    return [name for name in dict.fromkeys(names) if name]
+
+
 def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
     for graph in (graph for node in nodes for graph in subgraphs(node)):
         yield graph

@@ -15,12 +15,14 @@ import tvm_ffi
 
 from .elf import is_whole
 from .native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, chosen_executor, settings
+from .onnxruntime_calls import RUN_PART, run_part
 
 
 @functools.cache
 def load_library() -> tvm_ffi.Module:
     """Loading it registers the loader of saved programs."""
     tvm_ffi.register_global_func("tvm_cudnn_int8.settings", settings, override=True)
+    tvm_ffi.register_global_func(RUN_PART, run_part, override=True)
     return tvm_ffi.load_module(LIBRARY_FOLDER / "libtvm_cudnn_int8.so")
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import importlib.util
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import tvm
 
 from .formats import read_model
 
-__all__ = ["import_model", "read_model"]
+__all__ = ["import_model", "read_model", "warn_if_refused"]
 
 
 def _quieten_scatters() -> None:
@@ -19,7 +21,9 @@ def _quieten_scatters() -> None:
     tirx.seq_scope = lambda: tirx.attr(0, "sequence", 0)
 
 
-def import_model(model: Any, input_shapes: Mapping[str, Sequence[int]] | None) -> tvm.IRModule:
+def import_model(
+    model: Any, input_shapes: Mapping[str, Sequence[int]] | None, uncompilable: Collection[str] = ()
+) -> tvm.IRModule:
     if isinstance(model, tvm.IRModule):
         if input_shapes:
             raise ValueError("input_shapes applies to model files; a Relax module has its own")
@@ -27,5 +31,18 @@ def import_model(model: Any, input_shapes: Mapping[str, Sequence[int]] | None) -
     from .onnx import import_onnx
 
     _quieten_scatters()
+    mod = import_onnx(read_model(model, input_shapes), uncompilable)
     # Most tensors of sizes are read only while importing.
-    return tvm.relax.transform.DeadCodeElimination()(import_onnx(read_model(model, input_shapes)))
+    return tvm.relax.transform.DeadCodeElimination()(mod)
+
+
+def warn_if_refused(model: Any) -> None:
+    """With the line that `compile` would give. It imports the model, and compiles nothing."""
+    if importlib.util.find_spec("tvm.relay"):
+        return  # TVM 0.19 has no `compile`
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            import_model(model, None)
+    except ValueError as error:
+        warnings.warn(f"compile will refuse this model: {error}", stacklevel=4)

@@ -14,6 +14,10 @@ from ..relax.partition import NAMES_ATTRIBUTE
 from .refusals import plain_text
 
 
+class Uncompilable(ValueError):
+    node = ""
+
+
 def _beginning(mod: tvm.IRModule, bindings: Sequence[relax.Binding]) -> tvm.IRModule:
     """Whatever these bindings leave unread is returned, so that all of them are compiled."""
     main = mod["main"]
@@ -60,4 +64,6 @@ def compile_naming_failures(mod: tvm.IRModule, target: tvm.target.Target) -> tvm
         if (name := _culprit(mod, target)) is None:
             raise
         cause = plain_text(error) or "it has no kernel for these types"
-        raise ValueError(f"TVM cannot compile node {name!r}: {cause}") from error
+        failure = Uncompilable(f"TVM cannot compile node {name!r}: {cause}")
+        failure.node = name
+        raise failure from error

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from .._data.onnx_file import replace_nodes, standard_opset
-from .refusals import cause_of, refusal
+from .._data.onnx_parts import subgraphs
 
 Schema = Any  # onnx's OpSchema, whose stubs lack the functions
 
@@ -36,7 +36,29 @@ def _body(
     body = onnx.FunctionProto.FromString(build(version, node.SerializeToString(), known))
     if not body.node:
         raise ValueError("the standard has no definition for it in this form")
+    for inner in body.node:
+        if (node.op_type, inner.op_type) == ("Bernoulli", "Greater"):
+            inner.op_type = "Less"  # as it stands, the definition gives 0 with the probability of 1
     return body
+
+
+def _bind(
+    node: onnx.NodeProto, rename: Callable[[str], str], given: Mapping[str, onnx.AttributeProto]
+) -> None:
+    """Gives a node of a definition, and those in its subgraphs, the caller's names and settings."""
+    node.input[:], node.output[:] = list(map(rename, node.input)), list(map(rename, node.output))
+    for graph in subgraphs(node):
+        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+            value.name = rename(value.name)
+        for inner in graph.node:
+            _bind(inner, rename, given)
+    for attribute in [one for one in node.attribute if one.ref_attr_name]:
+        name, value = attribute.name, given[attribute.ref_attr_name]
+        if value.type:
+            attribute.CopyFrom(value)
+            attribute.name = name
+        else:
+            node.attribute.remove(attribute)
 
 
 def _inlined(
@@ -48,20 +70,14 @@ def _inlined(
     outer |= {own: given for own, given in zip(body.output, node.output, strict=False) if given}
     attributes = {key: a.default_value for key, a in schema.attributes.items()}
     attributes |= {attribute.name: attribute for attribute in node.attribute}
+
+    def rename(own: str) -> str:
+        return outer.get(own, f"{prefix}::{own}")
+
     for inner in body.node:
-        inputs, outputs = (
-            [outer.get(own, f"{prefix}::{own}") for own in names]
-            for names in (inner.input, inner.output)
-        )
-        copy = onnx.helper.make_node(inner.op_type, inputs, outputs, name)
-        for attribute in inner.attribute:
-            if attribute.HasField("g"):
-                raise ValueError("its definition has control flow")
-            value = attributes[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
-            if value.type:
-                copy.attribute.append(value)
-                copy.attribute[-1].name = attribute.name
-        yield copy
+        _bind(inner, rename, attributes)
+        inner.name = name
+        yield inner
 
 
 def _types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
@@ -77,12 +93,14 @@ def expand_function_bodies(
     model: onnx.ModelProto, has_converter: Callable[[onnx.NodeProto], bool]
 ) -> None:
     opset = standard_opset(model)
-
     stepwise: set[str] = set()
+    whole: set[str] = set()  # the results of nodes that are left for onnxruntime
 
     def schema_of(node: onnx.NodeProto) -> Schema | None:
         is_kept = has_converter(node) and stepwise.isdisjoint(node.output)
-        return None if is_kept else _schema_with_body(node, opset)
+        return (
+            None if is_kept or whole.intersection(node.output) else _schema_with_body(node, opset)
+        )
 
     while any(map(schema_of, model.graph.node)):
         types, nodes = _types(model), []
@@ -92,8 +110,10 @@ def expand_function_bodies(
                 continue
             try:
                 body = list(_inlined(node, _body(schema, node, opset, types), schema))
-            except (ValueError, RuntimeError) as error:
-                raise refusal(node, cause_of(error)) from error
+            except (ValueError, RuntimeError):
+                whole.update(filter(None, node.output))
+                nodes.append(node)
+                continue
             nodes += body
             stepwise.difference_update(node.output)
             first = types.get("".join(node.input[:1]), onnx.TypeProto())

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import threading
+from collections.abc import Collection
 from typing import Any
 
 import onnx
@@ -14,12 +16,14 @@ from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map
 
 from .._data.onnx_file import standard_opset
+from .._data.onnx_parts import names_read
 from ..relax.partition import NAMES_ATTRIBUTE
 from .converters import CONVERTERS
 from .function_bodies import expand_function_bodies
+from .host_nodes import HostNodes, Unheld
 from .onnx_ops.operands import as_tensor, by_tvm, constant
 from .qoperator import expand_qoperators
-from .refusals import Refusal, WatchedAttributes, cause_of, refusal
+from .refusals import Refusal, TrainingMode, WatchedAttributes, cause_of, refusal
 from .simplify import simplify
 from .sizes import OpenSizes
 from .tensor_types import check_inputs, rename_tensorrt_ops, widen_narrow_types
@@ -43,12 +47,15 @@ def _has_converter(node: onnx.NodeProto) -> bool:
 
 
 class _Importer(ONNXGraphImporter):
-    def __init__(self) -> None:
+    def __init__(self, model: onnx.ModelProto, uncompilable: Collection[str]) -> None:
         super().__init__({}, "float32")
         self._dtype: dict[str, str] = {}  # take each input's type from the model
         self.node_of_result: dict[str, str] = {}
         self.name_of_input: dict[str, str] = {}
         self._sizes = OpenSizes()
+        self._host = HostNodes(model)
+        self._uncompilable = uncompilable
+        self._is_speculating = False
         self.has_begun = False
 
     def _sanitize_name(self, name: str) -> str:
@@ -60,32 +67,60 @@ class _Importer(ONNXGraphImporter):
         return variable
 
     def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
-        if missing := [node for node in graph.node if not _has_converter(node)]:
-            others = sorted({node.op_type for node in missing} - {missing[0].op_type})
-            also = f", nor is {', '.join(others)}" if others else ""
-            raise refusal(missing[0], f"the op is not supported{also}")
+        """onnxruntime may have them."""
 
     def _construct_nodes(self, graph: onnx.GraphProto) -> None:
         self.has_begun = True
-        read = {name for node in graph.node for name in node.input}
+        read = {name for node in graph.node for name in names_read(node)}
         read |= {output.name for output in graph.output}
         for node in graph.node:
-            if unknown := [name for name in node.input if name and name not in self._nodes]:
+            if unknown := [name for name in names_read(node) if name not in self._nodes]:
                 raise refusal(node, f"nothing before it gives its input {unknown[0]!r}")
-            inputs = [self._nodes[name] if name else None for name in node.input]
-            try:
-                results = self._convert_node(node, inputs)
-            except Refusal:
-                raise
-            except Exception as error:
-                raise refusal(node, cause_of(error, inputs)) from error
-            if lacking := read.intersection(filter(None, node.output[len(results) :])):
-                raise refusal(node, f"its output {min(lacking)!r} is not supported")
-            self._nodes.update(zip(node.output, results, strict=False))
+            results = self._results(node, read)  # a branch replaces `_nodes`
+            self._nodes.update(results)
+            self._host.makers.update(dict.fromkeys(node.output, node))
         for output in graph.output:
             if output.name not in self._nodes:
                 raise ValueError(f"no node gives the model's output {output.name!r}")
+            if isinstance(kind := self._nodes[output.name], Unheld):
+                cause = f"its result is {kind}, which is not supported as an output"
+                raise refusal(self._host.makers[output.name], cause)
             self._nodes[output.name] = as_tensor(self._nodes[output.name])
+
+    def _results(self, node: onnx.NodeProto, read: set[str]) -> dict[str, Any]:
+        """From its converter, or else from onnxruntime."""
+        if node.name in self._uncompilable:
+            with contextlib.suppress(Exception):
+                return self._leave_on_host(node, is_suspect=False)
+        try:
+            return self._converted(node, read)
+        except Refusal as refused:
+            if self._is_speculating or isinstance(refused.__cause__, TrainingMode):
+                raise
+            # If a converter failed, the model may be at fault.
+            with contextlib.suppress(Exception):  # onnxruntime's errors have no common base
+                return self._leave_on_host(node, is_suspect=refused.__cause__ is not None)
+            raise
+
+    def _leave_on_host(self, node: onnx.NodeProto, is_suspect: bool) -> dict[str, Any]:
+        results = self._host.convert(node, self._nodes, is_suspect)
+        return {name: self._bind(result, node.name) for name, result in results.items()}
+
+    def _converted(self, node: onnx.NodeProto, read: set[str]) -> dict[str, Any]:
+        if not _has_converter(node):
+            raise refusal(node, "the op is not supported, and onnxruntime cannot run it either")
+        inputs = [self._nodes[name] if name else None for name in node.input]
+        if any(map(self._host.must_read, inputs)):
+            raise refusal(node, "its input is not a tensor of a known rank")
+        try:
+            results = self._convert_node(node, inputs)
+        except Refusal:
+            raise
+        except Exception as error:
+            raise refusal(node, cause_of(error, inputs)) from error
+        if lacking := read.intersection(filter(None, node.output[len(results) :])):
+            raise refusal(node, f"its output {min(lacking)!r} is not supported")
+        return dict(zip(node.output, results, strict=False))
 
     def _convert_node(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
         if node.op_type == "If":
@@ -136,7 +171,14 @@ class _Importer(ONNXGraphImporter):
         if (known := constant(condition)) is not None:
             return self._convert_branch(branches["then_branch" if known.item() else "else_branch"])
         condition = self.bb.emit(relax.op.reshape(as_tensor(condition), []))
-        then, otherwise = (self._convert_branch(branches[f"{x}_branch"]) for x in ("then", "else"))
+        # Both branches run, and onnxruntime might fail in the one that the condition guards.
+        was_speculating, self._is_speculating = self._is_speculating, True
+        try:
+            then, otherwise = (
+                self._convert_branch(branches[f"{x}_branch"]) for x in ("then", "else")
+            )
+        finally:
+            self._is_speculating = was_speculating
         pairs = zip(then, otherwise, strict=True)
         if not all(isinstance(result, relax.Expr) for result in (*then, *otherwise)):
             raise ValueError("a branch gives an empty optional, which is not supported")
@@ -145,12 +187,12 @@ class _Importer(ONNXGraphImporter):
     def _convert_branch(self, graph: onnx.GraphProto) -> list[Any]:
         outer = dict(self._nodes)
         widen_narrow_types(graph)
-        self._check_for_unsupported_ops(graph)
-        self._parse_graph_initializers(graph)
-        self._construct_nodes(graph)
-        results = [self._nodes[output.name] for output in graph.output]
-        self._nodes: dict[str, Any] = outer
-        return results
+        try:
+            self._parse_graph_initializers(graph)
+            self._construct_nodes(graph)
+            return [self._nodes[output.name] for output in graph.output]
+        finally:
+            self._nodes: dict[str, Any] = outer
 
 
 def _is_sequence(op: str) -> bool:
@@ -173,7 +215,8 @@ def _node_names(main: relax.Function, node_of_result: dict[str, str]) -> dict[st
     return names
 
 
-def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
+def import_onnx(model: onnx.ModelProto, uncompilable: Collection[str] = ()) -> tvm.IRModule:
+    """`uncompilable` names nodes that onnxruntime is to run though they have a converter."""
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     check_inputs(model.graph)
@@ -182,13 +225,11 @@ def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
     expand_function_bodies(model, _has_converter)
     simplify(model)
     widen_narrow_types(model.graph)
-    for node in model.graph.node:
-        node.name = node.name or node.output[0]
-    importer = _Importer()
+    importer = _Importer(model, uncompilable)
     with _ONE_IMPORT_AT_A_TIME:
         try:
             mod = importer.from_onnx(model.graph, standard_opset(model))
-        except ValueError:
+        except BaseException:
             if importer.has_begun:
                 importer.bb._end_block()  # or TVM complains of it on standard error
             raise

@@ -20,6 +20,13 @@ class Refusal(ValueError):
     """Names its node already."""
 
 
+class TrainingMode(ValueError):
+    """onnxruntime would run the node, but nobody means it to."""
+
+    def __init__(self, cause: str = "it is in training mode") -> None:
+        super().__init__(f"{cause}: export the model for inference")
+
+
 def refusal(node: onnx.NodeProto, cause: str) -> Refusal:
     name = node.name or "".join(node.output[:1])
     op = f"{node.domain}::{node.op_type}" if node.domain not in ("", "ai.onnx") else node.op_type

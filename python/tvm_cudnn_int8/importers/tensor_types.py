@@ -6,6 +6,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from .._data.onnx_file import node_attributes
+from .._data.onnx_parts import names_read
 from .refusals import refusal
 
 _RUN = {
@@ -68,7 +69,7 @@ def widen_narrow_types(graph: onnx.GraphProto) -> None:
     outputs = {output.name for output in graph.output}
     for node in graph.node:
         reads_narrow = node.op_type in ("Cast", "DequantizeLinear", "QuantizeLinear", *_MOVERS)
-        for name in filter(unusual.__contains__, node.input):
+        for name in filter(unusual.__contains__, names_read(node)):
             if not reads_narrow or _name(unusual[name]) not in CARRIERS:
                 raise refusal(node, f"it reads {_name(unusual[name])}, which is not supported")
         result = _stated_result(node, unusual)

@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from .._support.replacing import replacing
+from ..importers import warn_if_refused
 from .accuracy import Judge, describe_output
 from .calibration import measure_extremes
 from .channels import ChannelFinder
@@ -126,7 +127,9 @@ def run_pipeline(model: onnx.ModelProto, all_samples: Samples, settings: Setting
     record_factors(result, calibration.factors)
     result.metadata_props[ACCURACY_KEY] = json.dumps(accuracy)
     int8 = [name for name in network.layers if name not in mix.float16]
-    return Quantized(ir.to_proto(result), int8, mix.float16, accuracy)
+    quantized = ir.to_proto(result)
+    warn_if_refused(quantized)
+    return Quantized(quantized, int8, mix.float16, accuracy)
 
 
 def save_onnx(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:

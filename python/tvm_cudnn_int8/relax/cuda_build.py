@@ -6,8 +6,6 @@ Most models pass the first attempt, which is TVM's own pipeline. Later ones cost
 from __future__ import annotations
 
 import contextlib
-import re
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +15,7 @@ from tvm.relax.backend.cuda import pipeline
 from tvm.s_tir import dlight
 
 from .._runtime.ptx import compile_kernels
-from .host_calls import ON_HOST, copy_around_host_calls, is_on_host
+from .host_calls import ON_HOST, copy_around_host_calls, is_on_host, warn_of_host_ops
 from .partition import partition
 
 Kernels = dict[str, tvm.tirx.PrimFunc]
@@ -122,16 +120,6 @@ def _has_compiler(target: tvm.target.Target) -> bool:
         return not _failing(kernels, target)
 
 
-def _warn_of(host_ops: list[str]) -> None:
-    names = sorted({re.sub(r"^fused_|_?\d+$", "", name) for name in host_ops})
-    if names:
-        warnings.warn(
-            f"TVM has no CUDA kernel for {', '.join(names)}. That part of the model runs on the "
-            "host, so a call waits for the GPU and cannot be captured in a CUDA graph",
-            stacklevel=2,
-        )
-
-
 def build_for_cuda(
     mod: tvm.IRModule,
     target: tvm.target.Target,
@@ -155,6 +143,6 @@ def build_for_cuda(
         except Exception as error:
             errors.append(error)
         else:
-            _warn_of(host_ops)
+            warn_of_host_ops(mod, host_ops)
             return executable
     raise errors[0]

@@ -9,10 +9,16 @@
 Our runtime serves `to_device`, so that the copies follow the current stream.
 """
 
+import re
+import warnings
+from collections.abc import Sequence
+
 import tvm
 from tvm import relax
 from tvm.relax.transform.legalize_ops.inspect_op import TVMStructFieldKind
 from tvm.script import tirx as T
+
+from .._runtime.onnxruntime_calls import RUN_PART
 
 ON_HOST = {"tirx.is_host_func": True, "tirx.is_scheduled": True}
 _CPU = tuple(map(relax.prim_value, (tvm.cpu().dlpack_device_type(), 0)))
@@ -79,11 +85,13 @@ class _Copier(relax.PyExprMutator):
         if callee == "relax.call_tir" and is_on_host(self.mod[call.args[0]]):
             self.host_ops.append(call.args[0].name_hint)
             return self.call_on_host(call)
-        if callee not in _IN_NUMPY:
+        if callee not in (*_IN_NUMPY, RUN_PART):
             return call
         arguments = [self.copy(argument, _CPU) for argument in call.args]
         call = relax.Call(call.op, arguments, call.attrs, call.ty_args)
-        self.host_ops.append(callee.removeprefix("relax.run."))
+        self.host_ops.append(
+            call.args[0].value if callee == RUN_PART else callee.removeprefix("relax.run.")
+        )
         return self.copy(self.builder_.emit(call), self.device_of_vm())
 
 
@@ -94,3 +102,30 @@ def copy_around_host_calls(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
         if isinstance(function, relax.Function):
             copier.builder_.update_func(name, copier.visit_expr(function))
     return copier.builder_.get(), copier.host_ops
+
+
+def _ops_in_onnxruntime(mod: tvm.IRModule) -> list[str]:
+    functions = (f for f in mod.functions.values() if isinstance(f, relax.Function))
+    values = (binding.value for f in functions for b in f.body.blocks for binding in b.bindings)
+    calls = (value for value in values if isinstance(value, relax.Call))
+    packed = (call.args for call in calls if _callee(call) == "relax.call_pure_packed")
+    return sorted(
+        {args[1].value for args in packed if getattr(args[0], "global_symbol", "") == RUN_PART}
+    )
+
+
+def warn_of_host_ops(mod: tvm.IRModule, without_kernel: Sequence[str] = ()) -> None:
+    """`mod` is not yet lowered. `without_kernel` is from `copy_around_host_calls`."""
+    sentences = []
+    if names := sorted({re.sub(r"^fused_|_?\d+$", "", name) for name in without_kernel}):
+        sentences.append(
+            f"TVM has no CUDA kernel for {', '.join(names)}. That part of the model runs on the "
+            "host, so a call waits for the GPU and cannot be captured in a CUDA graph"
+        )
+    if names := _ops_in_onnxruntime(mod):
+        sentences.append(
+            f"onnxruntime runs {', '.join(names)}, so the library runs only in Python, with "
+            "tvm_cudnn_int8 installed"
+        )
+    if sentences:
+        warnings.warn(". ".join(sentences), stacklevel=3)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from tvm import relax, tirx
 
+from ..refusals import TrainingMode
 from .operands import (
     Attributes,
     Converter,
@@ -62,16 +63,23 @@ def _prelu(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     return None
 
 
-def _power(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+def power(base: relax.Expr, exponent: relax.Expr) -> relax.Expr:
+    """TVM prints advice for its own developers when it sees a scalar exponent of 3 or more."""
+    base, known = typed(base), constant(exponent)
+    if known is None or known.ndim or not known >= 3:
+        return op.power(base, exponent)
+    result = op.power(base, relax.const(known[None], dtype_of(base)))
+    return result if base.ty.ndim else op.reshape(result, [])
+
+
+def _power(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     """The operands may differ in type, and TVM takes only floats."""
     _align_legacy_broadcast(inputs, attrs)
     base, exponent = inputs[:2]
     if is_float(base):
-        if dtype_of(exponent) == dtype_of(base):
-            return None
-        return op.power(base, cast(exponent, dtype_of(base)))
+        return power(base, cast(exponent, dtype_of(base)))
     if is_float(exponent):
-        return cast(op.power(cast(base, "float64"), cast(exponent, "float64")), dtype_of(base))
+        return cast(power(cast(base, "float64"), cast(exponent, "float64")), dtype_of(base))
     # By squaring, which is exact. A larger exponent overflows, unless the base is -1, 0 or 1.
     exponent = cast(exponent, dtype_of(base))
     one = result = like(base, 1)
@@ -199,9 +207,11 @@ def _cast(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
 
 def _dropout(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
     data, ratio, training = inputs[:3]
+    if not are_known(training):
+        raise TrainingMode("its training mode is given at run time")
     is_training = training is not None and setting(training, "training mode").any()
-    if is_training and (ratio is None or setting(ratio, "ratio").any()):
-        raise ValueError("it is in training mode: export the model for inference")
+    if is_training and (ratio is None or not are_known(ratio) or setting(ratio, "ratio").any()):
+        raise TrainingMode
     if output_count(attrs) == 1:
         return [data]
     return [data, op.ones(sizes_of(data), "bool" if opset_of(attrs) >= 10 else dtype_of(data))]

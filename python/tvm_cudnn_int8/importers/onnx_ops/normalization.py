@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from tvm import relax
 
+from ..refusals import TrainingMode
+from .arithmetic import power
 from .operands import (
     Attributes,
     Converter,
@@ -117,12 +119,12 @@ def _local_response_norm(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     means = op.nn.avg_pool1d(lines, size, 1, padding, count_include_pad=True, layout="NWC")
     scaled = op.multiply(op.reshape(means, sizes), like(data, attrs.get("alpha", 1e-4)))
     base = op.add(scaled, like(data, attrs.get("bias", 1.0)))
-    return op.divide(data, op.power(base, like(data, attrs.get("beta", 0.75))))
+    return op.divide(data, power(base, like(data, attrs.get("beta", 0.75))))
 
 
 def _require_inference(_: Inputs, attrs: Attributes) -> None:
     if attrs.get("training_mode") or output_count(attrs) > 1:
-        raise ValueError("it is in training mode: export the model for inference")
+        raise TrainingMode
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -121,7 +121,7 @@ def _reduce(reduce: Reduction, inputs: Inputs, attrs: Attributes) -> relax.Expr:
 
 
 def _reduce_mean(inputs: Inputs, attrs: Attributes) -> relax.Expr:
-    convert = functools.partial(_reduce, _mean)
+    convert = functools.partial(_reduce, _of_floats(_mean))
     # Rank 3 may be a sequence's features, which TVM would sum in 16 bits.
     is_pooling = inputs[0].ty.ndim > 3 and _is_pooling(inputs[0], _reduced_axes(inputs, attrs))
     return (convert if is_pooling else in_float32(convert))(inputs, attrs)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from .arithmetic import power
 from .operands import (
     Attributes,
     Converter,
@@ -212,16 +213,16 @@ def _average_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 
 
 def _lp_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
-    data, power = inputs[0], attrs.get("p", 2)
-    window, powers = Window.of_pool(inputs, attrs), op.power(op.abs(data), like(data, power))
+    data, order = inputs[0], attrs.get("p", 2)
+    window, powers = Window.of_pool(inputs, attrs), power(op.abs(data), like(data, order))
     sums = window.sum(_pad_open_image(powers, attrs, 0) if _is_padding_open(attrs) else powers)
-    return op.power(sums, like(data, 1 / power))
+    return power(sums, like(data, 1 / order))
 
 
 def _global_lp_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
-    data, power = inputs[0], attrs.get("p", 2)
-    sums = op.sum(op.power(op.abs(data), like(data, power)), list(range(2, data.ty.ndim)), True)
-    return op.power(sums, like(data, 1 / power))
+    data, order = inputs[0], attrs.get("p", 2)
+    sums = op.sum(power(op.abs(data), like(data, order)), list(range(2, data.ty.ndim)), True)
+    return power(sums, like(data, 1 / order))
 
 
 def _columns_to_image(inputs: Inputs, attrs: Attributes) -> relax.Expr:

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..simplify import _drop_unused as drop_unused
+from ..simplify import simplify
 from .schema import OpenSize, Tensor
 
 _OPSET = 18
@@ -201,5 +201,5 @@ class Builder:
             self._graph.output.append(described)
         opsets = [helper.make_opsetid("", _OPSET)]
         model = helper.make_model(self._graph, opset_imports=opsets, ir_version=8)
-        drop_unused(model.graph)
+        simplify(model)
         return model
