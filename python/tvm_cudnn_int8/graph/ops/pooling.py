@@ -125,7 +125,8 @@ def _sum_windows(node: Node, builder: Builder, windows: dict[int, np.ndarray]) -
     """Gives each spatial axis a second, along which its windows lie, padded with zeros."""
     value, formula = node.inputs[0], Formula(node, builder)
     data, move = builder.elements(value, fill=builder.read(value).zero_point)
-    shape, axes, counts = list(value.one_image), [], np.ones([1] * value.rank)
+    shape, counts = list(value.one_image), np.ones([1] * value.rank)
+    axes: list[int] = []
     for axis, indices in windows.items():
         move = move.map(functools.partial(Places.take, indices=indices.ravel(), axis=axis))
         shape[axis + len(axes) : axis + len(axes) + 1] = indices.shape

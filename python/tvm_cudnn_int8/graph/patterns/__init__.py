@@ -11,7 +11,8 @@ from collections.abc import Callable
 from ..builder import Builder, Stored
 from ..ir.op_graph import Node
 from .attention import attention, scaled_operand
-from .norms import distributed_norm, infinite_extreme, norm, sum_of_squares
+from .norms import distributed_norm, norm
+from .reductions import infinite_extreme, sum_of_squares
 
 PATTERNS: list[Callable[[Node, Builder], Stored | None]] = [
     norm,

@@ -20,20 +20,10 @@ from .. import ops
 from ..builder import Builder, Stored
 from ..ir.layers import FLOATS
 from ..ir.op_graph import Decline, Node, Op, Value
-from ..ir.steps import Affine
 from ..ops.formula import Formula
 from ..ops.normalization import Standardize
 from ..ops.reduction import collapsed
-
-_EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5}
-
-
-class _Power(NamedTuple):
-    """factor * base ** exponent."""
-
-    factor: float
-    base: Value
-    exponent: float
+from .algebra import as_power, made_by, number_in, root_of_square, with_constant
 
 
 class _Moment(NamedTuple):
@@ -45,73 +35,9 @@ class _Moment(NamedTuple):
     centered: bool = False
 
 
-def _made_by(value: Value, *kinds: type[Op]) -> Node | None:
-    """Looks through casts between floats, since a norm may be more precise than it is spelled."""
-    while node := value.producer:
-        if type(node.op) in kinds:
-            return node
-        if not isinstance(node.op, ops.Identity | ops.Cast) or node.inputs[0].dtype not in FLOATS:
-            break
-        if value.dtype not in FLOATS:
-            break
-        value = node.inputs[0]
-    return None
-
-
-def _number(value: Value) -> float | None:
-    values = np.unique(value.constant.real()) if value.constant else ()
-    return float(values[0]) if len(values) == 1 else None
-
-
-def _with_constant(node: Node | None) -> tuple[Value, Value] | None:
-    """The operands of a product or a sum, with the constant last."""
-    if not node or len(node.activations()) != 1:
-        return None
-    first, second = node.inputs
-    return (second, first) if first.constant else (first, second)
-
-
-def _power(value: Value) -> _Power:
-    """Also looks through reshapes, which keep the order of the elements."""
-    kinds = ops.Reshape, ops.Broadcast, ops.Function, ops.Power, ops.Multiply, ops.Divide
-    node, outer = _made_by(value, *kinds), None
-    if node and isinstance(node.op, ops.Reshape | ops.Broadcast):
-        if isinstance(node.op, ops.Reshape) or node.inputs[0].shape == value.shape:
-            outer = _Power(1, node.inputs[0], 1)
-    elif node and isinstance(node.op, ops.Function):
-        if node.op.name in _EXPONENTS:
-            outer = _Power(1, node.inputs[0], _EXPONENTS[node.op.name])
-    elif node and (pair := _with_constant(node)) and (number := _number(pair[1])):
-        is_first = pair[0] is node.inputs[0]
-        if isinstance(node.op, ops.Power):
-            outer = _Power(1, pair[0], number) if is_first and abs(number) <= 1 else None
-        elif isinstance(node.op, ops.Divide):
-            outer = _Power(1 / number, pair[0], 1) if is_first else _Power(number, pair[0], -1)
-        else:
-            outer = _Power(number, pair[0], 1)
-    if not outer or not 1e-20 < outer.factor < 1e20:
-        return _Power(1, value, 1)
-    factor, base, exponent = _power(outer.base)
-    return _Power(outer.factor * factor**outer.exponent, base, exponent * outer.exponent)
-
-
-def _squared(value: Value) -> Value | None:
-    """What the value is the square of, signs aside."""
-    node = _made_by(value, ops.Square, ops.Multiply, ops.Power)
-    if not node:
-        return None
-    root, other = node.inputs[0], node.inputs[-1]
-    if not (_number(other) == 2 if isinstance(node.op, ops.Power) else other is root):
-        return None
-    if root.shape != value.shape:
-        return None
-    size = root.producer
-    return size.inputs[0] if size and size.op == ops.Function("abs") else root
-
-
 def _mean(value: Value) -> _Moment | None:
-    factor, base, exponent = _power(value)
-    node = _made_by(base, ops.Mean, ops.Sum)
+    factor, base, exponent = as_power(value)
+    node = made_by(base, ops.Mean, ops.Sum)
     if not node or exponent != 1:
         return None
     assert isinstance(node.op, ops.Reduction)
@@ -140,33 +66,36 @@ class _Matcher:
 
     def uncentered(self, value: Value, axes: frozenset[int]) -> Value | None:
         """x, if the value is x less its mean."""
-        node = _made_by(value, ops.Subtract)
-        mean = node and _per_set(node.inputs[1], value, axes)
-        return node.inputs[0] if mean and self.is_mean_of(mean, node.inputs[0], axes) else None
+        node = made_by(value, ops.Subtract)
+        if not node or not (mean := _per_set(node.inputs[1], value, axes)):
+            return None
+        return node.inputs[0] if self.is_mean_of(mean, node.inputs[0], axes) else None
 
     def _difference_of_moments(self, value: Value) -> _Moment | None:
-        if (clip := _made_by(value, ops.Clip)) and clip.op == ops.Clip(0, math.inf):
+        if (clip := made_by(value, ops.Clip)) and clip.op == ops.Clip(0, math.inf):
             value = clip.inputs[0]
-        node = _made_by(value, ops.Subtract)
+        node = made_by(value, ops.Subtract)
         if not node or node.inputs[0].shape != node.inputs[1].shape:
             return None
-        squares, mean = _mean(node.inputs[0]), _squared(node.inputs[1])
-        source = squares and squares.factor == 1 and _squared(squares.source)
+        squares, mean = _mean(node.inputs[0]), root_of_square(node.inputs[1])
+        source = squares and squares.factor == 1 and root_of_square(squares.source)
         if not (squares and source and mean and self.is_mean_of(mean, source, squares.axes)):
             return None
         return _Moment(1, source, squares.axes, True)
 
     def variance(self, value: Value, wanted: float = 1) -> _Moment | None:
         """If the value is a variance or a mean of squares, to the power of `wanted`."""
-        factor, base, exponent = _power(value)
-        node = _made_by(base, ops.Variance)
+        factor, base, exponent = as_power(value)
+        node = made_by(base, ops.Variance)
         if node and isinstance(op := node.op, ops.Variance):
             moment = _Moment(1, node.inputs[0], frozenset(op.axes), True)
             exponent /= 1 + op.is_root
-        elif (mean := _mean(base)) and (root := _squared(mean.source)):
+        elif (mean := _mean(base)) and (root := root_of_square(mean.source)):
             source = self.uncentered(root, mean.axes)
             moment = _Moment(mean.factor, source or root, mean.axes, bool(source))
-        elif not (moment := self._difference_of_moments(base)):
+        elif difference := self._difference_of_moments(base):
+            moment = difference
+        else:
             return None
         return (
             moment._replace(factor=moment.factor * factor ** (1 / wanted))
@@ -176,10 +105,10 @@ class _Matcher:
 
     def spread(self, value: Value, wanted: float) -> tuple[_Moment, Standardize, float] | None:
         """If the value is factor * (moment + epsilon) ** wanted: that, the norm and its gain."""
-        factor, base, exponent = _power(value)
-        pair = _with_constant(_made_by(base, ops.Add)) if exponent == wanted else None
+        factor, base, exponent = as_power(value)
+        pair = with_constant(made_by(base, ops.Add)) if exponent == wanted else None
         if pair:
-            moment, epsilon = self.variance(pair[0]), _number(pair[1])
+            moment, epsilon = self.variance(pair[0]), number_in(pair[1])
         else:
             moment, epsilon, factor = self.variance(value, wanted), 0, 1
         if not moment or epsilon is None or not 0 <= epsilon / moment.factor < 1e38:
@@ -189,7 +118,7 @@ class _Matcher:
 
 
 def _unexpanded(value: Value) -> Value:
-    while node := _made_by(value, ops.Broadcast):
+    while node := made_by(value, ops.Broadcast):
         value = node.inputs[0]
     return value
 
@@ -203,7 +132,7 @@ def _per_set(value: Value, data: Value, axes: frozenset[int]) -> Value | None:
 
 def _with_gain(value: Value, output: Value) -> list[tuple[Value, np.ndarray]]:
     """The ways to read the value as another times a constant."""
-    pair = _with_constant(_made_by(value, ops.Multiply))
+    pair = with_constant(made_by(value, ops.Multiply))
     readings = [(value, np.ones(()))]
     if pair and pair[1].constant:
         with contextlib.suppress(Decline):  # it varies along the batch
@@ -252,14 +181,14 @@ def norm(node: Node, builder: Builder) -> Stored | None:
 
 
 def _signed(value: Value) -> tuple[int, Value]:
-    node = _made_by(value, ops.Negative)
+    node = made_by(value, ops.Negative)
     return (-1, node.inputs[0]) if node else (1, value)
 
 
 def _with_bias(value: Value, output: Value) -> tuple[int, Value, np.ndarray]:
     """The value as sign * another + a constant."""
-    node = _made_by(value, ops.Add, ops.Subtract)
-    if node and (pair := _with_constant(node)) and pair[1].constant:
+    node = made_by(value, ops.Add, ops.Subtract)
+    if node and (pair := with_constant(node)) and pair[1].constant:
         sign = -1 if isinstance(node.op, ops.Subtract) else 1
         signs = (1, sign) if pair[0] is node.inputs[0] else (sign, 1)
         with contextlib.suppress(Decline):  # it varies along the batch
@@ -273,7 +202,7 @@ def distributed_norm(node: Node, builder: Builder) -> Stored | None:
     for product, shift in _orders(node, ops.Add):
         sign, other_product, bias = _with_bias(shift, output)
         for (x, k), (signed_mean, other_k) in itertools.product(
-            *(_orders(_made_by(v, ops.Multiply), ops.Multiply) for v in (product, other_product))
+            *(_orders(made_by(v, ops.Multiply), ops.Multiply) for v in (product, other_product))
         ):
             mean_sign, mean = _signed(signed_mean)
             if k is not other_k or sign * mean_sign != -1:
@@ -285,42 +214,3 @@ def distributed_norm(node: Node, builder: Builder) -> Stored | None:
                 if matcher.are_same(x, moment.source):
                     return _lower(node, builder, x, op, gain, bias)
     return None
-
-
-def sum_of_squares(node: Node, builder: Builder) -> Stored | None:
-    """The squares are never stored."""
-    op = node.op
-    if not isinstance(op, ops.Sum | ops.Mean) or node.inputs[0].dtype != "float32":
-        return None
-    maker, root = node.inputs[0].producer, _squared(node.inputs[0])
-    if not (root and maker and builder.holds(root)) or isinstance(
-        maker.op, ops.Cast | ops.Identity
-    ):
-        return None
-    scale = 1 / op.count(node) if isinstance(op, ops.Mean) else 1
-    return op.reduce(node, builder, "sum_squares", [Affine(scale)], root)
-
-
-def infinite_extreme(node: Node, builder: Builder) -> Stored | None:
-    """The ONNX importer helps TVM's maximum to be minus infinity. Ours needs no help.
-
-    where(max(x != -inf), max(x), -inf)      ->    max(x)
-    """
-    if not isinstance(node.op, ops.Where):
-        return None
-    condition, result, otherwise = node.inputs
-    extreme = result.producer
-    if (
-        not extreme
-        or not isinstance(extreme.op, ops.Max | ops.Min)
-        or result.shape != node.output.shape
-    ):
-        return None
-    infinity = -math.inf if isinstance(extreme.op, ops.Max) else math.inf
-    for op in (ops.Cast(), ops.Max(extreme.op.axes), ops.Cast(), ops.Compare("not_equal")):
-        maker = condition.producer
-        if not maker or type(maker.op) is not type(op) or vars(maker.op) != vars(op):
-            return None
-        condition = maker.inputs[0]
-    is_guard = condition is extreme.inputs[0] and _number(maker.inputs[1]) == infinity
-    return builder.read(result) if is_guard and _number(otherwise) == infinity else None

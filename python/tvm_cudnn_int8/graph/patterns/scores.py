@@ -19,7 +19,7 @@ from ..ir.layers import FLOATS
 from ..ir.op_graph import Node, Op, Value
 from ..ops.attention import MAX_BIASES
 from ..ops.logic import Classify, Where
-from .norms import infinite_extreme
+from .reductions import infinite_extreme
 
 # Which axes of a value make up the groups, the queries and the keys. Those of size 1 are left out.
 Axes = tuple[tuple[int, ...], ...]
