@@ -33,7 +33,7 @@ std::string TypeOf(const Region& region, const View& view, size_t index) {
     tensor.storage = Storage::kArena;
   }
   std::string type = Concat("View<", index, ", ", TypeOf(tensor), ", ", tensor.batched, ", ",
-                            view.pixel, ", ", view.channel);
+                            view.pixel, ", ", view.channel, ", ", view.pixel_table.table);
   for (size_t axis = 0; axis < view.axes.size(); ++axis) {
     type += Concat(", ViewAxis<", RunLength(region, view, axis));
     for (const auto& [size, pixel, channel, table] : view.axes[axis]) {

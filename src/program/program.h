@@ -143,6 +143,10 @@ struct View {
   float scale = 1;
   std::vector<std::vector<Mode>> axes;  // the last mode of each is the fastest
   Constant tables;                      // int32 pairs of pixel and channel; pixel -1 is outside
+  // If it has a table, the sum of the pixel offsets is an index into that, which gives the pixel.
+  Mode pixel_table;
+
+  bool looks_up_pixels() const { return pixel_table.table >= 0; }
 
   int64_t size(int axis) const {
     int64_t count = 1;

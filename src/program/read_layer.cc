@@ -57,6 +57,10 @@ View ReadView(const Json& json, const Region& region) {
     view.axes.emplace_back();
     for (const Json& mode : modes) view.axes.back().push_back(ReadMode(mode));
   }
+  if (json.contains("pixel_table")) {
+    view.pixel_table = ReadMode(json.at("pixel_table"));
+    Require(view.looks_up_pixels(), "a view's table is missing");
+  }
   return view;
 }
 

@@ -43,6 +43,15 @@ void ValidateView(const Region& region, const View& view, size_t rank, bool may_
       reads &= Reach(region, view, mode, may_leave, low, high);
     }
   }
+  if (view.looks_up_pixels()) {
+    auto stays = [](const Mode& mode) { return mode.table < 0 && mode.pixel == 0; };
+    Require(rank == 3 && std::all_of(view.axes[2].begin(), view.axes[2].end(), stays),
+            "a view cannot look up its pixels");
+    Require(low.pixel >= 0 && high.pixel < view.pixel_table.size, "a view leaves its table");
+    Place least, most;
+    Reach(region, view, view.pixel_table, false, least, most);
+    low.pixel = least.pixel, high.pixel = most.pixel;
+  }
   Require(!reads || (low.pixel >= 0 && low.channel >= 0 && high.pixel < tensor.pixels() &&
                      high.channel < tensor.channels),
           "a view leaves its tensor");

@@ -27,6 +27,9 @@ class Lines {
     Place place{view_.pixel, view_.channel};
     int axis = 0;
     for (int64_t index : indices) place = place + OffsetOf(image_.region(), view_, axis++, index);
+    if (view_.looks_up_pixels()) {
+      place.pixel = OffsetOf(image_.region(), view_, view_.pixel_table, place.pixel).pixel;
+    }
     return place;
   }
 

@@ -29,6 +29,7 @@ CASES = {
     "sharp": Case(2, 64, 300, 32, sharpness=12, result="float32"),
     "a negative scale": Case(1, 20, 20, 32, sharpness=-1),
     "windows": Case(3, 49, 49, 32, windows=4, biases=("constant head", "constant window partly")),
+    "rolled windows": Case(2, 16, 16, 32, windows=9, rolled=True, dtypes=HALVES),
     "three biases": Case(2, 30, 70, 32, biases=("constant head", "input key", "input head")),
     **{
         bias: Case(2, 35, 130, 32, biases=(bias,), result="float32")

@@ -4,15 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tvm_cudnn_int8.graph.ir.factoring import as_view
 from tvm_cudnn_int8.graph.ir.layers import Attention
+from tvm_cudnn_int8.graph.ir.places import Places
 from tvm_cudnn_int8.graph.ir.steps import Affine, Round
 from tvm_cudnn_int8.graph.ir.tensors import Tensor
-from tvm_cudnn_int8.graph.ir.views import view_of
 
 from .programs import Layers, places_in
 
 LOWEST = np.finfo(np.float32).min
 STEP = 0.03  # of an int8 result
+
+
+def view_of(tensor, places, *quantization):
+    return as_view(tensor, Places.from_flat(places, tensor), *quantization)
 
 
 def softmax(scores):
@@ -47,6 +52,7 @@ class Case:
     zero_points: tuple = (0, 0, 0)
     biases: tuple = ()
     windows: int = 1  # whose pixels are shuffled
+    rolled: bool = False  # so that some windows wrap around
     transposed: bool = False  # tokens lie along the channels
     sharpness: float = 1.0
     result: str = "int8"
@@ -80,6 +86,7 @@ class Case:
 
     def _places(self, tensor, tokens, size):
         places = places_in(tensor).T if self.transposed else places_in(tensor)
+        places = np.roll(places, 5 * self.rolled, 0)
         if self.windows > 1:
             order = np.random.default_rng(1).permutation(tokens)
             places = places[(np.arange(self.windows)[:, None] + order * self.windows).ravel()]

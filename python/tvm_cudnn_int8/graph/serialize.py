@@ -164,8 +164,12 @@ class _RegionWriter:
                     entries.append(np.stack([mode.pixel, mode.channel], 1))
                 else:
                     saved.append(vars(mode))
+        fields = {**vars(view)}
+        if (pixels := fields.pop("pixel_table")) is not None:
+            fields["pixel_table"] = {"size": len(pixels), "table": sum(map(len, entries))}
+            entries.append(np.stack([pixels, np.zeros_like(pixels)], 1))
         return {
-            **vars(view),
+            **fields,
             "tensor": self.index(tensor or view.tensor),
             "scale": float(_float32(view.scale)),
             "axes": axes,

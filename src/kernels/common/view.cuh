@@ -50,12 +50,14 @@ struct Nth<0, First, Others...> {
 };
 
 // Index is its place in KernelParams::views. Indices must lie within their axes.
-template <int Index, class Stored, bool Batched, int Pixel, int Channel, class... Axes>
+template <int Index, class Stored, bool Batched, int Pixel, int Channel, int PixelTable,
+          class... Axes>
 struct View {
   using Source = Stored;
   using Element = typename Stored::Element;
   template <int A>
   using Axis = typename Nth<A, Axes...>::Type;
+  static constexpr bool kLooksUpPixels = PixelTable >= 0;
   static constexpr int kLast = sizeof...(Axes) - 1;
 
   static const ViewParams& Of(const KernelParams& params) { return params.views[Index]; }
@@ -68,6 +70,15 @@ struct View {
   // The first element of an image. Its `pixel`, with offsets added, is a row of Source.
   static Place Start(int image) {
     return {(Batched ? image * Stored::kPixels : 0) + Pixel, Channel};
+  }
+
+  // Gives a place its real pixel. Only views of three axes need it, once the first two are added.
+  static Place LookUp(const KernelParams& params, Place place, int image) {
+    if constexpr (kLooksUpPixels) {
+      const int first = Batched ? image * Stored::kPixels : 0;
+      place.pixel = first + __ldg(Of(params).tables + 2 * (PixelTable + place.pixel - first));
+    }
+    return place;
   }
 
   static const Element* Address(const KernelParams& params, const Place& place) {

@@ -21,14 +21,18 @@ struct Matrix {
   using Element = typename View::Element;
   static constexpr int kRows = View::template Axis<1>::kSize;
   static constexpr int kColumns = View::template Axis<2>::kSize;
+  // Whether the elements of a column lie side by side, more than those of a row.
+  static constexpr bool kByColumn =
+      !View::kLooksUpPixels && View::template Axis<1>::kRun > View::template Axis<2>::kRun;
   const KernelParams& params;
   Place start;
-  int zero_point;
+  int image, zero_point;
   float scale;
 
   Matrix(const KernelParams& params, const Group& group)
       : params(params),
         start(View::Start(group.image) + View::template Offset<0>(params, group.index)),
+        image(group.image),
         zero_point(View::Of(params).zero_point),
         scale(View::Of(params).scale) {}
 
@@ -39,7 +43,8 @@ struct Matrix {
     return {from.pixel + offset.pixel, from.channel + offset.channel};
   }
 
-  Place At(int row, int column) const { return Moved<2>(Moved<1>(start, row), column); }
+  Place Row(int row) const { return View::LookUp(params, Moved<1>(start, row), image); }
+  Place At(int row, int column) const { return Moved<2>(Row(row), column); }
 
   float Value(int row, int column) const {
     Pack<Element, 4> pack{};
@@ -52,7 +57,7 @@ struct Matrix {
   Pack<Element, V> Along(int line, unsigned first, unsigned fill = 0) const {
     constexpr int kSize = View::template Axis<A>::kSize;
     auto pack = Pack<Element, V>::Filled(fill);
-    View::template LoadInto<V, A>(pack, params, Moved<3 - A>(start, line), first,
+    View::template LoadInto<V, A>(pack, params, A == 2 ? Row(line) : Moved<2>(start, line), first,
                                   kSize - int(first));
     return pack;
   }

@@ -7,7 +7,7 @@ namespace ci8 {
 // Four steps of depth of four rows, as [row][depth], read along whichever axis lies in one piece.
 template <class View>
 void LoadSquare(Sum (&square)[4][4], const Matrix<View>& matrix, int row, int depth) {
-  constexpr bool kByColumn = View::template Axis<1>::kRun > View::template Axis<2>::kRun;
+  constexpr bool kByColumn = Matrix<View>::kByColumn;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const auto four = kByColumn ? matrix.template Along<4, 1>(min(depth + i, kDepth - 1), row)

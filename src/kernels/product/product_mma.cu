@@ -16,7 +16,7 @@ using Tile = Operand[kTile][kTileDepth];
 template <class View>
 struct TileCopy {
   using Element = typename View::Element;
-  static constexpr bool kByColumn = View::template Axis<1>::kRun > View::template Axis<2>::kRun;
+  static constexpr bool kByColumn = Matrix<View>::kByColumn;
   static constexpr int kUnits = 4 * kTile / kThreads;
   Matrix<View> matrix;
   int first_row;

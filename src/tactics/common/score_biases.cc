@@ -64,7 +64,9 @@ ScoreBiases::ScoreBiases(const Region& region, const Layer& attention) {
     const bool fits =
         1.0 * bias.size(0) * RoundUp(bias.size(1), 16) * RoundUp(bias.size(2), 8) <= kMostTabled;
     const bool is_constant = region.tensors[bias.tensor].storage == Storage::kConstant;
-    int& bits = IsSameForAllQueries(bias) ? by_key : is_constant && fits ? tabled : by_score;
+    int& bits = IsSameForAllQueries(bias)                        ? by_key
+                : is_constant && fits && !bias.looks_up_pixels() ? tabled
+                                                                 : by_score;
     bits |= 1 << (i - kFirstBias);
   }
 }

@@ -56,7 +56,8 @@ std::string Describe(const Region& region, const Step& step) {
 
 std::string Describe(const Region& region, const View& view) {
   std::string text =
-      Concat(Describe(region.tensors[view.tensor]), view.zero_point ? " shifted" : "");
+      Concat(Describe(region.tensors[view.tensor]), view.zero_point ? " shifted" : "",
+             view.looks_up_pixels() ? " looked up" : "");
   for (size_t axis = 0; axis < view.axes.size(); ++axis) {
     text += Concat(" by ", RunLength(region, view, axis));
     for (const auto& [size, pixel, channel, table] : view.axes[axis]) {

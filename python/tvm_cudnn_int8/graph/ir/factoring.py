@@ -20,6 +20,24 @@ def _lines(term: np.ndarray, anchor: tuple[int, ...]) -> list[np.ndarray]:
 
 def as_view(tensor: Tensor, places: Places, zero_point: int = 0, scale: float = 1.0) -> View | None:
     """As `view_of`, without spelling out every element's place."""
+    view = _as_sum(tensor, places) or _with_pixel_table(tensor, places)
+    return view and dataclasses.replace(view, zero_point=zero_point, scale=scale)
+
+
+def _with_pixel_table(tensor: Tensor, places: Places) -> View | None:
+    """Windows that wrap around the image have no stride from one to the next."""
+    if len(places.shape) != 3 or places.pixel.shape[2] > 1 or places.pixel.min() < 0:
+        return None
+    pixels = places.pixel[..., 0]
+    _, firsts, kinds = np.unique(pixels, axis=0, return_index=True, return_inverse=True)
+    # Numbered as they first come, so that the numbers have strides.
+    numbers = np.argsort(np.argsort(firsts))[kinds.ravel()]
+    entries = numbers[:, None] * pixels.shape[1] + np.arange(pixels.shape[1])
+    view = _as_sum(tensor, dataclasses.replace(places, pixel=entries[..., None]))
+    return view and dataclasses.replace(view, pixel_table=pixels[np.sort(firsts)].ravel())
+
+
+def _as_sum(tensor: Tensor, places: Places) -> View | None:
     inside = places.pixel >= 0
     anchor = tuple(map(int, np.unravel_index(inside.argmax(), inside.shape)))
     pixels, channels = _lines(places.pixel, anchor), _lines(places.channel, anchor)
@@ -37,7 +55,7 @@ def as_view(tensor: Tensor, places: Places, zero_point: int = 0, scale: float = 
         assert along
         axes += along.axes
         pixel, channel = pixel + along.pixel - origin[0], channel + along.channel - origin[1]
-    return View(tensor, tuple(axes), pixel, channel, zero_point, scale)
+    return View(tensor, tuple(axes), pixel, channel)
 
 
 def as_flat_view(tensor: Tensor, places: Places, result: Tensor) -> View:
@@ -67,4 +85,5 @@ def places_of(view: View) -> Places:
         grids = np.meshgrid(*(line(modes, name) for modes in view.axes), indexing="ij", sparse=True)
         return sum(grids[1:], grids[0] + getattr(view, name))
 
-    return Places(view.shape, term("pixel"), term("channel"))
+    pixel = term("pixel") if view.pixel_table is None else view.pixel_table[term("pixel")]
+    return Places(view.shape, pixel, term("channel"))

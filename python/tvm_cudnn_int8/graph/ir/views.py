@@ -34,6 +34,8 @@ class View:
     channel: int = 0
     zero_point: int = 0
     scale: float = 1.0
+    # For three axes, of which the last stays in one pixel: the sum is looked up here for the pixel.
+    pixel_table: np.ndarray | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
