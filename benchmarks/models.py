@@ -1,6 +1,7 @@
-"""Checks and times 16 quantized CNNs beside the same networks in fp16 under torch.compile.
+"""Checks and times quantized networks beside the same networks in fp16 under torch.compile.
 
-Needs PyTorch and torchvision, torchao for the PT2E row, and TensorFlow for the TFLite row.
+Needs PyTorch and torchvision, and for some rows timm, transformers, ultralytics, torchao or
+TensorFlow.
 
 Each seeded network is quantized by a real producer and compiled with a symbolic batch. All its
 convolutions must be offloaded, and it must agree with the producer's runtime. Both sides start

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from .recent import RECENT
+
 # The last norm of a residual branch in torchvision's ResNets, or in a block of this file.
 _BRANCH_ENDS = {"BasicBlock": "bn2", "Bottleneck": "bn3", "_Residual": "last.1"}
 
@@ -145,6 +147,8 @@ class CenterNet(nn.Module):
 
 def architecture(name: str) -> nn.Module:
     torch.manual_seed(0)
+    if name in RECENT:
+        return RECENT[name]()
     if name in ("unet", "yolo"):
         return UNet() if name == "unet" else Yolo()
     from torchvision.models import get_model
@@ -178,7 +182,7 @@ def condition(network: nn.Module, images: torch.Tensor) -> nn.Module:
                 module.bias.normal_(0, 0.1)
     for module in network.modules():
         norms = [norm for norm in module.modules() if isinstance(norm, nn.BatchNorm2d)]
-        if type(module).__name__ in _BRANCH_ENDS:
+        if type(module).__name__ in _BRANCH_ENDS and "ultralytics" not in module.__module__:
             norms = [module.get_submodule(_BRANCH_ENDS[type(module).__name__])]
         elif not getattr(module, "use_res_connect", False):
             continue

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import tvm
-from harness.checking import MOST_DISTANCE, distance, sample_images
+from harness.checking import MOST_DISTANCE, distance
 from harness.contestants import called
 from harness.timing import input_count
 
@@ -20,7 +20,7 @@ def compile_row(row: Row, folder: Path, device: str) -> ci8.Model:
 
 
 def images_for(row: Row, count: int) -> np.ndarray:
-    images = sample_images(CHECKED_IMAGES, row.size)[np.arange(count) % CHECKED_IMAGES]
+    images = row.samples(CHECKED_IMAGES)[np.arange(count) % CHECKED_IMAGES]
     return (
         np.ascontiguousarray(images.transpose(0, 2, 3, 1)) if row.producer == "tflite" else images
     )

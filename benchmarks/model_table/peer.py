@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from harness.checking import sample_images
 from harness.contestants import replayed
 from harness.timing import input_count
 
@@ -52,16 +51,18 @@ class Peer:
 
         config.freezing = True
         torch.backends.cudnn.benchmark = True
-        samples = torch.from_numpy(sample_images(CALIBRATION_IMAGES, row.size))
+        samples = torch.from_numpy(row.samples(CALIBRATION_IMAGES))
         network = condition(architecture(row.network), samples)
         network.to(device, torch.half, memory_format=torch.channels_last)
-        images = torch.from_numpy(sample_images(batch, row.size)).to(device)
+        images = torch.from_numpy(row.samples(batch)).to(device)
 
         backend = _inductor_in_turns(folder / "lock", mode)
 
         @torch.compile(fullgraph=True, dynamic=False, backend=backend)
         def forward(x: torch.Tensor) -> object:
-            return network(x.to(torch.half, memory_format=torch.channels_last))
+            if x.is_floating_point():
+                x = x.to(torch.half, memory_format=torch.channels_last)
+            return network(x)
 
         inputs = [images.clone() for _ in range(input_count(images.nbytes))]
         self.milliseconds = replayed(forward, inputs).milliseconds

@@ -12,7 +12,6 @@ from unittest import mock
 import numpy as np
 import onnx
 import torch
-from harness.checking import sample_images
 
 from .networks import architecture, condition
 from .rows import CALIBRATION_IMAGES, CHECKED_IMAGES, Row
@@ -74,6 +73,20 @@ def by_onnxruntime(
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return session.run(None, {"images": checked})
+
+
+def by_ours(
+    network: torch.nn.Module, samples: np.ndarray, checked: np.ndarray, stem: Path
+) -> Outputs:
+    import onnxruntime
+
+    import tvm_cudnn_int8 as ci8
+
+    path = stem.with_suffix(".onnx")
+    ci8.quantize(export_onnx(network, samples), samples, path)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(path, options).run(None, {"images": checked})
 
 
 def by_pt2e(
@@ -153,12 +166,12 @@ def by_tflite(
 def produce(row: Row, folder: Path, network: torch.nn.Module | None = None) -> None:
     """Writes the row's model, and last an .npz file of what it and the float network give."""
     logging.getLogger().setLevel(logging.ERROR)
-    samples = sample_images(CALIBRATION_IMAGES, row.size)
+    samples = row.samples(CALIBRATION_IMAGES)
     checked = samples[:CHECKED_IMAGES]
     network = condition(network or architecture(row.network), torch.from_numpy(samples))
     floats = _as_arrays(network(torch.from_numpy(checked)))
     arguments = network, samples, checked, folder / row.name
-    other = {"tflite": by_tflite, "pt2e": by_pt2e}.get(row.producer)
+    other = {"tflite": by_tflite, "pt2e": by_pt2e, "ours": by_ours}.get(row.producer)
     outputs = other(*arguments) if other else by_onnxruntime(row.producer, *arguments)
     arrays = {f"producer{index}": output for index, output in enumerate(outputs)}
     arrays |= {f"float{index}": output for index, output in enumerate(floats)}

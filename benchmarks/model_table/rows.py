@@ -2,6 +2,9 @@
 
 import dataclasses
 
+import numpy as np
+from harness.checking import sample_images
+
 CALIBRATION_IMAGES = 8
 CHECKED_IMAGES = 4
 
@@ -12,7 +15,14 @@ class Row:
     title: str
     network: str
     producer: str = "per_channel"
-    size: int = 224
+    size: int = 224  # pixels along a side, or tokens
+
+    def samples(self, count: int) -> np.ndarray:
+        if self.network != "bert":
+            return sample_images(count, self.size)
+        tokens = np.random.default_rng(0).integers(1, 30_000, (count, self.size))
+        lengths = self.size - 9 * (np.arange(count) % 8)
+        return tokens * (np.arange(self.size) < lengths[:, None])
 
 
 ROWS = [
@@ -32,4 +42,15 @@ ROWS = [
     Row("unet", "U-Net, 256 px", "unet", size=256),
     Row("yolo", "YOLO-style, 640 px", "yolo", size=640),
     Row("centernet", "CenterNet-style, 512 px", "centernet", size=512),
+    Row("vit_b", "ViT-B/16", "vit_b", "ours"),
+    Row("convnext_t", "ConvNeXt-T", "convnext_t", "ours"),
+    Row("swin_t", "Swin-T", "swin_t", "ours"),
+    Row("mobilevit_s", "MobileViT-S, 256 px", "mobilevit_s", "ours", 256),
+    Row("segformer_b0", "SegFormer-B0, 512 px", "segformer_b0", "ours", 512),
+    Row("bert", "BERT-base, 128 tokens", "bert", "ours", 128),
+    Row("shufflenet_v2", "ShuffleNetV2 1.0", "shufflenet_v2_x1_0", "ours"),
+    Row("srresnet", "SRResNet x4, 128 px", "srresnet", "ours", 128),
+    Row("style_transfer", "Style transfer, 256 px", "style_transfer", "ours", 256),
+    Row("yolov8n", "YOLOv8n, 640 px", "yolov8n", "ours", 640),
+    Row("yolo11n", "YOLO11n, 640 px", "yolo11n", "ours", 640),
 ]
