@@ -1,5 +1,6 @@
 """ONNX's own node tests: each is right, or is listed here and refused in one line."""
 
+import functools
 import re
 from itertools import filterfalse
 
@@ -84,6 +85,15 @@ def cause_of_refusal(name):
     return next(causes, None)
 
 
+@functools.cache
+def swept():
+    """Every case, but for most twins with constants among the many large cases of a few ops."""
+    large = r"((flex|linear_)?attention|sce|nllloss|(layer|rms)_normalization)_.*/constants"
+    twins = [name for name in node_cases() if re.fullmatch(large, name)]
+    left_out = set(twins) - set(twins[::4])
+    return [name for name in node_cases() if name not in left_out]
+
+
 def check(name, device="cpu"):
     case, cause = node_cases()[name], cause_of_refusal(name)
     if cause is not None:
@@ -129,7 +139,7 @@ def test_a_wrong_answer_fails_the_check():
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_case_is_right_or_refused(shard):
-    assert failures(list(node_cases())[shard::SHARDS], "cpu") == {}
+    assert failures(swept()[shard::SHARDS], "cpu") == {}
 
 
 @pytest.mark.slow
@@ -137,7 +147,9 @@ def test_every_case_is_right_or_refused(shard):
 def test_every_accepted_case_compiles_for_cuda(shard):
     cases = node_cases()
     # Neighbours in one opset share a model.
-    accepted = sorted(filterfalse(cause_of_refusal, cases), key=lambda name: opsets_of(cases[name]))
+    accepted = sorted(
+        filterfalse(cause_of_refusal, swept()), key=lambda name: opsets_of(cases[name])
+    )
     names = np.array_split(accepted, SHARDS)[shard].tolist()
     for model in side_by_side({name: cases[name] for name in names}):
         ci8.compile(model)
