@@ -81,7 +81,7 @@ def test_only_the_op_without_a_kernel_goes_to_the_host(ending, tmp_path):
     with pytest.warns(UserWarning, match=f"no CUDA kernel for \\w*{ending}\\. "):
         model = ci8.compile(detector(ending))
     assert model.report.convs_offloaded == model.report.convs_total > 0
-    assert "trilu" in cuda_source(model)
+    assert "triu" in cuda_source(model)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model.save(tmp_path / "model.so")
@@ -113,7 +113,7 @@ def test_values_with_every_op_on_the_host(ending, tmp_path, monkeypatch):
             raise ValueError("no kernel compiles")
 
     monkeypatch.setattr(cuda_build, "compile_kernels", refuse)
-    with pytest.warns(UserWarning, match="trilu"):
+    with pytest.warns(UserWarning, match="triu"):
         executable = tvm.compile(import_model(detector(ending), None), cudnn_target())
     executable.export_library(str(tmp_path / "model.so"))
     model = pickle.loads(pickle.dumps(ci8.load(tmp_path / "model.so", device="cpu")))

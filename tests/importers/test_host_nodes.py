@@ -76,6 +76,11 @@ MODELS = {
         *("Abs, ReduceSum", 17, f"{MATRIX}, bool[1] t"),
         "axes = Cast<to=7>(t) a = ReduceSum(x, axes) y = Abs(a)",
     ),
+    "a result that broadcasts along an axis which only the call tells": (
+        *("ReduceSum, Reshape, Sub", 17, f"{MATRIX}, bool[1] t"),
+        "axes = Cast<to=7>(t) a = ReduceSum(x, axes) b = Sub(x, a) c = Reshape(b, s) y = Abs(c)",
+        "int64[2] s = {-1, 2}",
+    ),
     "an op of onnxruntime's own": (
         *("Inverse", 17, "float[n,3,3] x", "a = com.microsoft.Inverse(x) y = Add(a, x)"),
     ),
@@ -136,7 +141,7 @@ def assert_loops_right(model):
         x = np.random.default_rng(batch).uniform(-1, top, (batch, 3, 8, 8)).astype("f4")
         assert_gives(model, {"x": x}, by_onnxruntime(looping_network(), {"x": x}))
 
-    assert model.report.convs_offloaded == 2
+    assert model.report.convs_offloaded == 2 and "Loop (r)" in str(model.report)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(check, (1, 3, 2), (2.9, 4.9, 0.9)))
 

@@ -104,14 +104,17 @@ def copy_around_host_calls(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
     return copier.builder_.get(), copier.host_ops
 
 
+def op_in_onnxruntime(expr: relax.Expr) -> str:
+    """The ONNX op, if this is a call that has onnxruntime run one."""
+    is_packed = isinstance(expr, relax.Call) and _callee(expr) == "relax.call_pure_packed"
+    is_part = is_packed and getattr(expr.args[0], "global_symbol", "") == RUN_PART
+    return str(expr.args[1].value) if is_part else ""
+
+
 def _ops_in_onnxruntime(mod: tvm.IRModule) -> list[str]:
     functions = (f for f in mod.functions.values() if isinstance(f, relax.Function))
     values = (binding.value for f in functions for b in f.body.blocks for binding in b.bindings)
-    calls = (value for value in values if isinstance(value, relax.Call))
-    packed = (call.args for call in calls if _callee(call) == "relax.call_pure_packed")
-    return sorted(
-        {args[1].value for args in packed if getattr(args[0], "global_symbol", "") == RUN_PART}
-    )
+    return sorted(set(map(op_in_onnxruntime, values)) - {""})
 
 
 def warn_of_host_ops(mod: tvm.IRModule, without_kernel: Sequence[str] = ()) -> None:

@@ -15,6 +15,7 @@ from ..graph.ir.layers import Axis, Window
 from ..graph.ir.op_graph import Decline
 from ..graph.ops.base import require, require_layout
 from . import elementwise, movement, products, reductions
+from .host_calls import op_in_onnxruntime
 from .reductions import axes_of
 
 # The op, and the expressions that are its tensors.
@@ -177,7 +178,7 @@ def _kind(expr: relax.Expr) -> str:
     if not isinstance(expr, relax.Call):
         return ""
     name = expr.op.name if isinstance(expr.op, tvm.ir.Op) else "call"
-    return name.removeprefix("relax.").removeprefix("nn.")
+    return op_in_onnxruntime(expr) or name.removeprefix("relax.").removeprefix("nn.")
 
 
 def _tensors(
