@@ -132,6 +132,19 @@ def test_a_target_takes_the_layers_that_it_needs_and_no_more(cli):
     assert relative_error(*(run_onnxruntime(m, HELD_BACK) for m in ("int8.onnx", original))) <= 0.15
 
 
+def test_an_output_whose_shape_changes_does_not_meet_a_target_by_default():
+    net = FloatNet(8)
+    x = net.op("Greater", "found", net.conv("first", "image", 3, 64), net.constant(0.5))
+    original = net.model(net.op("NonZero", "y", x))
+    original.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("always")
+        (output,) = ci8.accuracy_of(ci8.quantize(original, SAMPLES))["outputs"]
+        accuracy = ci8.accuracy_of(ci8.quantize(original, SAMPLES, target=0.9))
+    assert output["same_shape"] < 0.9
+    assert accuracy["float16_layers"] == ["first"] or not accuracy["target_met"]
+
+
 def test_a_target_out_of_reach():
     with pytest.warns(ci8.AccuracyWarning, match="target of 1 was not reached"):
         accuracy = ci8.accuracy_of(ci8.quantize(ending_in("values"), SAMPLES, target=1))

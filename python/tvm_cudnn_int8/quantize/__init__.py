@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .settings import Settings
@@ -67,6 +68,7 @@ def quantize(
     import onnx
 
     from .._data.onnx_file import describe_inputs
+    from .._support.replacing import check_destination
     from ..importers import read_model
     from .pipeline import run_pipeline, save_onnx
     from .samples import open_samples
@@ -83,6 +85,8 @@ def quantize(
     )
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise TypeError(f"the model to quantize is a path or an ONNX model, not {type(model)}")
+    if output is not None:
+        check_destination(Path(output))
     network = read_model(model, input_shapes)
     inputs = describe_inputs(network)
     samples = open_samples(calibration, inputs, resize=resize, mean=mean, std=std, bgr=bgr)

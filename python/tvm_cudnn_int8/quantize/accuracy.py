@@ -49,12 +49,13 @@ class OutputFigures:
     def __init__(self, name: str, kind: str) -> None:
         self.name, self.kind, self.error = name, kind, RelativeError()
         self._total, self._count = 0.0, 0
-        self._reshaped = False
+        self._batches = self._reshaped = 0
 
     def add(self, expected: np.ndarray, actual: np.ndarray, rows: int) -> None:
         """Only the first `rows` are samples. The rest fill up a short batch."""
+        self._batches += 1
         if expected.shape != actual.shape:  # a detector may find more boxes, or fewer
-            self._reshaped = True
+            self._reshaped += 1
             return
         if self.kind == "values":
             self.error.add(expected, actual)
@@ -83,14 +84,15 @@ class OutputFigures:
             "cosine": mean if self.kind == "embedding" else None,
             "error": self.error.share if self.error.is_finite else None,
             "finite": self.error.is_finite,
-            "same_shape": not self._reshaped,
+            "same_shape": 1 - self._reshaped / self._batches,
         }
 
 
 def closeness(output: dict[str, Any]) -> float:
     """The figure that a target applies to. 1 is perfect."""
     figures = (output["same_class"], output["cosine"], 1 - (output["error"] or 0))
-    return next(figure for figure in figures if figure is not None) if output["finite"] else 0.0
+    figure = next(figure for figure in figures if figure is not None)
+    return figure * output["same_shape"] if output["finite"] else 0.0
 
 
 def _is_poor(output: dict[str, Any], samples: int) -> bool:
@@ -115,8 +117,8 @@ def describe_output(output: dict[str, Any]) -> str:
         parts.append(f"a mean cosine of {output['cosine']:.4f}")
     if output["error"] is not None:
         parts.append(f"an error of {output['error']:.2%}")
-    if not output["same_shape"]:
-        parts.append("another shape on some samples, which are left out")
+    if output["same_shape"] < 1:
+        parts.append(f"the same shape on only {output['same_shape']:.1%}")
     return f"{output['name']} has {' and '.join(parts) or 'only zeros to compare with'}"
 
 

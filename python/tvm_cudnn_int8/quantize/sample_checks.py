@@ -36,7 +36,7 @@ def check_values(samples: Samples) -> list[str]:
         first = first or sample
         for name, values in sample.items():
             _require_finite(name, values, index)
-            all_flat = all_flat and values.size > 1 and values.min() == values.max()
+            all_flat = all_flat and values.size > 1 and bool((values == values.flat[0]).all())
             all_alike = all_alike and np.array_equal(values, first[name])
     advice = "so they show nothing of the ranges that real inputs reach. Calibrate on real inputs"
     if all_flat:
