@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from itertools import filterfalse
 
 import numpy as np
@@ -14,7 +15,6 @@ from support.node_cases import node_cases, opsets_of, side_by_side
 pytestmark = pytest.mark.filterwarnings(
     "ignore::tvm_cudnn_int8.DeclinedWarning",
     "ignore:TVM has no CUDA kernel",
-    "ignore:onnxruntime runs",
 )
 
 # For each cause that a message gives, patterns for the names of the cases.
@@ -45,6 +45,15 @@ WHAT_NO_EXPORTER_WRITES_FOR_INFERENCE = {
     ],
 }
 REFUSED = TYPES_THAT_WE_DO_NOT_RUN | WHAT_NO_EXPORTER_WRITES_FOR_INFERENCE
+AS_INPUT = "[^/]*"  # and not its twin with constants
+# All the others must be converted.
+IN_ONNXRUNTIME = [
+    rf"(affine_grid|col2im|cumprod|cumsum|reduce_){AS_INPUT}",
+    rf"resize_{AS_INPUT}(antialias|crop_and_resize|not_larger|not_smaller){AS_INPUT}",
+    r"(constant_pad|constant_pad_negative|negative_pad)_axes",
+    r"(ai_onnx_ml_|bernoulli|bitcast|det|dft|stft|melweightmatrix|roialign_mode_max).*",
+    r"(loop11|scan|tensorscatter|tfidfvectorizer|linear_attention_|pack_|unpack_).*",
+]
 # onnxruntime loads it, and raises when it is called. With constant axes, it is ours and is right.
 FAILS_WHEN_CALLED = "reduce_max_empty_set_bool"
 # One for each way in which TVM's own importer is wrong.
@@ -100,7 +109,10 @@ def check(name, device="cpu"):
         with pytest.raises(ValueError, match=rf"\A.*\b(node|input) '.+'.*{cause}.*\Z"):
             ci8.compile(case.model, device=device)
         return
-    model = ci8.compile(case.model, device=device)
+    with warnings.catch_warnings():
+        is_listed = re.fullmatch("|".join(IN_ONNXRUNTIME), name)
+        warnings.filterwarnings("ignore" if is_listed else "error", ".*onnxruntime runs")
+        model = ci8.compile(case.model, device=device)
     if name == FAILS_WHEN_CALLED:
         with pytest.raises(ValueError, match="onnxruntime cannot run ReduceMax"):
             model(*case.inputs)
