@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,11 +12,37 @@ from .places import Places, compact
 from .tensors import Tensor
 from .views import MAX_MODES, Mode, View, view_of
 
+_LARGEST_JOINED_TABLE = 2**14
+
 
 def _lines(term: np.ndarray, anchor: tuple[int, ...]) -> list[np.ndarray]:
     """Through one element, along each axis. They keep the array's rank."""
-    spots = [slice(at, at + 1) if size > 1 else slice(1) for at, size in zip(anchor, term.shape)]  # noqa: B905
+    spots = [slice(at, at + 1) for at in np.minimum(anchor, np.subtract(term.shape, 1))]
     return [term[(*spots[:axis], slice(None), *spots[axis + 1 :])] for axis in range(term.ndim)]
+
+
+def _as_one(outer: Mode, inner: Mode) -> Mode | None:
+    size, tables = outer.size * inner.size, (np.ndim(outer.pixel), np.ndim(inner.pixel))
+    if not any(tables):
+        strides = inner.pixel * inner.size, inner.channel * inner.size
+        follows = (outer.pixel, outer.channel) == strides
+        return Mode(size, inner.pixel, inner.channel) if follows else None
+    if not all(tables) or size > _LARGEST_JOINED_TABLE:
+        return None
+    inside = np.logical_and.outer(np.greater(outer.pixel, -1), np.greater(inner.pixel, -1)).ravel()
+    pixel = np.where(inside, np.add.outer(outer.pixel, inner.pixel).ravel(), -1)
+    return Mode(size, pixel, np.add.outer(outer.channel, inner.channel).ravel() * inside)
+
+
+def _fewest(modes: Iterable[Mode]) -> tuple[Mode, ...]:
+    """Each mode costs a kernel a division, and each table a load."""
+    result: list[Mode] = []
+    for mode in modes:
+        if result and (both := _as_one(result[-1], mode)):
+            result[-1] = both
+        else:
+            result.append(mode)
+    return tuple(result)
 
 
 def as_view(tensor: Tensor, places: Places, zero_point: int = 0, scale: float = 1.0) -> View | None:
@@ -53,7 +80,7 @@ def _as_sum(tensor: Tensor, places: Places) -> View | None:
     for size, *terms in zip(places.shape, pixels, channels, strict=True):
         along = view_of(tensor, Places((size,), *(term.ravel() for term in terms)).flat(tensor))
         assert along
-        axes += along.axes
+        axes += map(_fewest, along.axes)
         pixel, channel = pixel + along.pixel - origin[0], channel + along.channel - origin[1]
     return View(tensor, tuple(axes), pixel, channel)
 
@@ -67,7 +94,7 @@ def as_flat_view(tensor: Tensor, places: Places, result: Tensor) -> View:
             return dataclasses.replace(view, axes=(modes,))
     view = view_of(tensor, places.flat(tensor).ravel())
     assert view
-    return view
+    return dataclasses.replace(view, axes=(_fewest(view.axes[0]),))
 
 
 def places_of(view: View) -> Places:

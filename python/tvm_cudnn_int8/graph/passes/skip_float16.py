@@ -24,7 +24,9 @@ def skip_float16_roundings(graph: LayerGraph) -> None:
     if not graph.has_float16_scales:
         return
     # x * 0.1 == 0.3 may hold in float16 alone.
-    touchy = {t for layer in graph.layers if any(map(_jumps, layer.epilogue)) for t in layer.reads()}
+    touchy = {
+        t for layer in graph.layers if any(map(_jumps, layer.epilogue)) for t in layer.reads()
+    }
     for layer in graph.layers:
         if layer.output not in touchy:
             layer.epilogue = [step for step in layer.epilogue if step != RoundFloat16()]

@@ -24,7 +24,16 @@ from ...ir.layers import (
 from ...ir.places import Places
 from ...ir.steps import map_channels
 from ...ir.tensors import Tensor
-from .flow import Flow, is_run, move_of, operands, picked_channels, set_move, sole_part
+from .flow import (
+    Flow,
+    is_run,
+    move_of,
+    operands,
+    picked_channels,
+    plain_weights,
+    set_move,
+    sole_part,
+)
 
 # Rough rates of a GPU, to weigh a wider convolution against a copy and its launch.
 _PRODUCTS_PER_BYTE = 128
@@ -36,16 +45,9 @@ def _padded(channels: int) -> int:
     return channels + -channels % CHANNEL_ALIGNMENT
 
 
-def _weights(layer: Layer | None) -> np.ndarray | None:
-    """Of a convolution whose filters and channels may come in any order."""
-    if layer and isinstance(op := layer.op, Conv) and op.groups == 1:
-        return op.weights if isinstance(op.weights, np.ndarray) else None
-    return None
-
-
 def _has_free_filters(layer: Layer | None) -> bool:
     return bool(
-        layer and _weights(layer) is not None and all(t.channels == 1 for t in operands(layer))
+        layer and plain_weights(layer) is not None and all(t.channels == 1 for t in operands(layer))
     )
 
 
@@ -145,7 +147,7 @@ def join_in_place(graph: LayerGraph) -> None:
 
 def _folding_pays(layer: Layer, span: int, readers: list[Layer]) -> bool:
     result = layer.output
-    products = sum(w.size / w.shape[3] for w in map(_weights, readers) if w is not None)
+    products = sum(w.size / w.shape[3] for w in map(plain_weights, readers) if w is not None)
     extra = (_padded(span) - _padded(result.channels)) * (
         products / _PRODUCTS_PER_BYTE + len(readers)
     )
@@ -183,6 +185,8 @@ def fold_into_readers(graph: LayerGraph) -> None:
         channels, readers = picked_channels(layer), flow.readers[layer.output]
         if channels is None or layer.epilogue or layer.input.dtype != layer.output.dtype:
             continue
-        takes_it = (_weights(r) is not None and layer.output not in operands(r) for r in readers)
+        takes_it = (
+            plain_weights(r) is not None and layer.output not in operands(r) for r in readers
+        )
         if readers and all(takes_it):
             _fold(layer, channels, readers)

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 
-from ...ir.layers import Layer, LayerGraph, Move, Part
+import numpy as np
+
+from ...ir.layers import Join, Layer, LayerGraph, Move, Part
+from ...ir.places import Places
 from ...ir.views import MAX_VIEWS
 from ..fuse import extended
-from .flow import Flow, is_same_everywhere, move_of, operands, set_move, sole_part
+from .flow import Flow, is_same_everywhere, is_slice, move_of, operands, set_move, sole_part
 
 
 def _through(move: Move, part: Part, inner: Move) -> Move | None:
@@ -52,8 +55,28 @@ def _compose(layer: Layer, flow: Flow) -> None:
     set_move(layer, move)
 
 
+def _is_copied_anyway(layer: Layer, flow: Flow) -> bool:
+    """Whether it joins what moves wrote, only to copy it to a port."""
+    if not isinstance(layer.op, Join) or layer.output.storage == "arena":
+        return False
+    writers = filter(None, map(flow.writer.get, layer.sources()))
+    has_move = any(isinstance(one.op, Move) and not is_slice(one) for one in writers)
+    return has_move and len(layer.sources()) <= MAX_VIEWS
+
+
+def _join_as_move(layer: Layer) -> Move:
+    parts, channels = [], np.arange(layer.output.channels)
+    for source in layer.sources():
+        own = np.where((channels >= 0) & (channels < source.channels), channels, -1)
+        parts.append(Part(source, Places.of(source).take(own, 1)))
+        channels = channels - source.channels
+    return Move(tuple(parts))
+
+
 def compose_moves(graph: LayerGraph) -> None:
     flow = Flow(graph)
     for layer in graph.layers:
+        if _is_copied_anyway(layer, flow):
+            layer.op = _join_as_move(layer)
         if isinstance(layer.op, Move):
             _compose(layer, flow)

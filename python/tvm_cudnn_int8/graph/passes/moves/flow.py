@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ...ir.layers import Layer, LayerGraph, Move, Part, Pointwise
+from ...ir.layers import Conv, Layer, LayerGraph, Move, Part, Pointwise
 from ...ir.steps import TensorStep
 from ...ir.tensors import Tensor
 
@@ -80,3 +80,10 @@ def is_slice(layer: Layer) -> bool:
 def width(tensor: Tensor) -> int:
     """Of an element, in bytes."""
     return np.dtype(tensor.dtype).itemsize
+
+
+def plain_weights(layer: Layer | None) -> np.ndarray | None:
+    """Of a convolution whose filters and channels may come in any order."""
+    if layer and isinstance(op := layer.op, Conv) and op.groups == 1:
+        return op.weights if isinstance(op.weights, np.ndarray) else None
+    return None

@@ -10,13 +10,13 @@ import functools
 
 import numpy as np
 
-from ...ir.layers import Join, Layer, LayerGraph, Move, ViewOp
+from ...ir.layers import Join, Layer, LayerGraph, Move, Part, Pointwise, ViewOp
 from ...ir.places import Places
-from ...ir.steps import Affine, Clamp, Round, Step, fingerprint, map_channels
+from ...ir.steps import Step, map_channels
 from ...ir.tensors import Tensor
 from ..fuse import extended
-from ..ranges import is_integer_shift
-from .flow import Flow, is_same_everywhere, is_slice, move_of, operands, set_move, width
+from .flow import Flow, is_same_everywhere, is_slice, move_of, operands, set_move, sole_part, width
+from .merging import merged_by_channel
 
 
 def _channel_pairs(places: Places, result: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -52,57 +52,6 @@ def _steps_before(layer: Layer, source: Tensor) -> tuple[list[Step], np.ndarray]
     return (steps, used) if fits else None
 
 
-def _alternating(steps: list[Step]) -> list[Step]:
-    """With an affine step before and after every other."""
-    result: list[Step] = [Affine()]
-    for step in steps:
-        if not isinstance(step, Affine):
-            result += [step, Affine()]
-        elif fingerprint(result[-1]) == fingerprint(Affine()):
-            result[-1] = step
-        else:
-            result.append(step)
-    return result
-
-
-def _with_one_rounding(epilogues: list[list[Step]]) -> list[list[Step]]:
-    """Roundings that differ only by their zero points saturate after those instead."""
-    ends = []
-    for steps in epilogues:
-        match steps[-2:]:
-            case [Round(low, high), Affine(bias=bias) as shift] if (
-                is_integer_shift(shift) and np.ndim(bias) == 0
-            ):
-                ends.append((low, high, low + float(bias), high + float(bias)))
-            case _:
-                return epilogues
-    if len({end[:2] for end in ends}) == 1 or len({end[2:] for end in ends}) > 1:
-        return epilogues
-    rounding = Round(min(end[0] for end in ends), max(end[1] for end in ends))
-    return [[*steps[:-2], rounding, steps[-1], Clamp(*ends[0][2:])] for steps in epilogues]
-
-
-def _merged(epilogues: list[list[Step]], used: list[np.ndarray]) -> list[Step] | None:
-    """One epilogue that is each of these on the channels that it uses."""
-    if len({tuple(map(fingerprint, steps)) for steps in epilogues}) == 1:
-        return epilogues[0]
-    epilogues = _with_one_rounding(list(map(_alternating, epilogues)))
-    if np.sum(used, 0).max() > 1 or len(set(map(len, epilogues))) > 1:
-        return None
-    merged = []
-    for steps in zip(*epilogues, strict=True):
-        affines = [step for step in steps if isinstance(step, Affine)]
-        if len(set(map(fingerprint, steps))) == 1:
-            merged.append(steps[0])
-        elif len(affines) == len(steps):
-            scale = np.select(used, [np.float64(step.scale) for step in affines], 1.0)
-            bias = np.select(used, [np.float64(step.bias) for step in affines], 0.0)
-            merged.append(Affine(scale if np.ptp(scale) else scale[0], bias if bias.any() else 0.0))
-        else:
-            return None
-    return merged
-
-
 def _pays(layer: Layer, flow: Flow) -> bool:
     if layer.output.storage != "arena" or operands(layer) or move_of(layer).has_fill():
         return False
@@ -119,7 +68,7 @@ def _longer_writer(source: Tensor, flow: Flow) -> Layer | None:
     found = [before for layer in moves if (before := _steps_before(layer, source))]
     if len(found) < len(moves):
         return None
-    steps = _merged([steps for steps, _ in found], [used for _, used in found])
+    steps = merged_by_channel([steps for steps, _ in found], [used for _, used in found])
     return None if steps is None else extended(writer, steps, source.like(moves[0].output.dtype))
 
 
@@ -132,6 +81,22 @@ def _siblings(layer: Layer, flow: Flow) -> list[Layer]:
                 return []
             found += [reader for reader in readers if reader not in found]
     return found
+
+
+def _before_broadcast(layer: Layer, flow: Flow) -> list[Layer]:
+    """A view can repeat elements by itself, so only the few need the epilogue."""
+    part, result = sole_part(layer), layer.output
+    if not part or not layer.epilogue or operands(layer) or part.tensor.storage == "constant":
+        return [layer]
+    source, readers = part.tensor, flow.readers[result]
+    grows = source.pixels * source.channels < part.places.size
+    if not (grows and readers and all(isinstance(reader.op, ViewOp) for reader in readers)):
+        return [layer]
+    if not (before := _steps_before(layer, source)):
+        return [layer]
+    few = source.like(result.dtype)
+    move = Layer(layer.name, Move((Part(few, part.places),)), few, result)
+    return [Layer(layer.name, Pointwise(), source, few, before[0]), move]
 
 
 def narrow_moves(graph: LayerGraph) -> None:
@@ -155,3 +120,4 @@ def narrow_moves(graph: LayerGraph) -> None:
             move.redirect({old: new.output for old, new in longer.items()})
             set_move(move, move_of(move))
         flow = Flow(graph)
+    graph.layers = [new for old in graph.layers for new in _before_broadcast(old, flow)]
