@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.net import Net
-from support.running import check_all_exact, layers_of, ops_of, reference_and_mma
+from support.running import check_all_exact, layers_of, ops_of, reference_and_mma, run
 from support.views import (
     VIEWS,
     Chain,
@@ -105,6 +105,47 @@ def test_the_parts_of_a_split_are_quantized_by_the_layer_before(backend, zero_po
         for index, zero_point in enumerate(zero_points)
     ]
     assert ops_of(check_all_exact(backend, net, *outputs))[1:] == ["conv"] * 5
+
+
+@reference_and_mma
+@every_batch
+@pytest.mark.parametrize("shift", [0, 1])
+def test_attention_finds_its_windows_and_heads(backend, kind, shift):
+    net, x = start(kind, channels=32)
+    y = x = net.transpose(stored(net, net.exact_conv(x, 32, 3)), [0, 2, 3, 1])
+    y = reshape(net, roll(net, y, 2, shift) if shift else y, -1, 2, 2, 2, 3, 32)
+    y = reshape(net, net.transpose(y, [0, 1, 3, 2, 4, 5]), -4, 6, 32)
+    query, key, value = (
+        net.round_trip(net.transpose(reshape(net, dense(net, y, 32), -4, 6, 2, 16), axes), scale)
+        for axes, scale in (([0, 2, 1, 3], 2**-5), ([0, 2, 3, 1], 2**-4), ([0, 2, 1, 3], 2**-3))
+    )
+    y = net.matmul(net.softmax(net.multiply(net.matmul(query, key), 1 / 16), -1), value)
+    y = dense(net, stored(net, reshape(net, net.transpose(y, [0, 2, 1, 3]), -4, 6, 32)), 32)
+    y = reshape(
+        net, net.transpose(reshape(net, y, -1, 2, 2, 2, 3, 32), [0, 1, 3, 2, 4, 5]), -1, 4, 6, 32
+    )
+    y = net.add(x, roll(net, y, 2, 6 - shift) if shift else y)
+    model, (actual,) = run(backend, net, y)
+    # A window that wraps around the image is no sum of a window's place and a token's.
+    moves = [one["input_dtype"] for one in layers_of(model) if one["op"] in ("rearrange", "gather")]
+    assert moves == ["int8"] * 2 * shift
+    assert ops_of(model).count("conv") == 4 and count_copies(model) == 2 * shift
+    # A weight is below 1/4, and few of the 32 terms of a sum round to the next step of 1/32.
+    np.testing.assert_allclose(actual, y.value, rtol=0, atol=4 / 4 / 32)
+
+
+@reference_and_mma
+def test_a_detectors_planes_reach_the_output_in_one_copy(backend):
+    net, x = start("open")
+    levels = [x, net.pool("max", x, (2, 2), (2, 2))]
+    boxes, scores = (
+        net.concat(
+            [reshape(net, net.exact_conv(y, n), -1, n, y.value[0, 0].size) for y in levels], 2
+        )
+        for n in (4, 20)
+    )
+    model = check_all_exact(backend, net, net.concat([boxes, net.relu(scores)], 1))
+    assert count_copies(model) == 1
 
 
 class Network(Chain):

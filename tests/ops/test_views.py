@@ -111,3 +111,63 @@ def test_embedding(backend, scales, mode):
     weights = net.dequantize(net.constant(net.bytes((16, 8))), 2**-6)
     model, _ = check_exact(backend, net, net.matmul(net.round_trip(rows, 2**-5), weights))
     assert "embedding" in ops_of(model)
+
+
+def image_numbers(net):
+    count = len(net.arrays[0])
+    numbers = net.term(
+        op.arange(0, count if net.batch is None else net.batch, 1, "int32"), np.arange(count)
+    )
+    return reshape(net, numbers, -1, 1)
+
+
+def flat_take(net, x, indices):
+    flat = reshape(net, x, -x.value[0].size)
+    value = flat.value.take(indices.value.astype(int), mode="wrap")
+    return net.term(op.take(flat.expr, indices.expr, 0, "wrap"), value)
+
+
+def indices_from(net, numbers, stride=288):
+    return net.add(net.multiply(numbers, stride), net.constant(np.array([[7, 287, 0, 7]])))
+
+
+@reference_and_mma
+@every_batch
+def test_each_image_picks_its_own_elements_by_flat_indices(backend, kind):
+    net, x = start(kind)
+    check_exact(backend, net, flat_take(net, x, indices_from(net, image_numbers(net))))
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [
+        lambda net, numbers: indices_from(net, numbers, 100),
+        lambda net, numbers: indices_from(net, numbers, 0),
+        lambda net, numbers: indices_from(net, numbers, -288),
+        # Images 0 and 1 find their own elements.
+        lambda net, numbers: indices_from(net, net.multiply(numbers, numbers)),
+        lambda net, numbers: indices_from(net, net.clip(numbers, 0, 1)),
+    ],
+)
+@pytest.mark.parametrize("kind", ["open", "fixed"])
+def test_indices_into_other_images_are_left_to_tvm(indices, kind):
+    net, x = start(kind)
+    y = flat_take(net, x, indices(net, image_numbers(net)))
+    model = ci8.compile(net.module(y), device="cpu")
+    assert "take" in [node.op for node in model.report.declined]
+    np.testing.assert_array_equal(model(*net.arrays), y.value)
+
+
+def test_a_constant_that_counts_the_images_is_not_taken_for_one_image():
+    net, x = start("open")
+    y = net.add(reshape(net, x, -1, 288), net.cast(net.clip(image_numbers(net), 1, 9), "float32"))
+    np.testing.assert_array_equal(ci8.compile(net.module(y), device="cpu")(*net.arrays), y.value)
+
+
+@every_batch
+def test_positions_that_are_summed_for_each_image_are_constants(kind):
+    net, x = start(kind)
+    ones = expanded(net, np.ones((1, 1, 4, 6), np.float32))
+    check_exact(
+        "reference", net, net.add(x, net.term(op.cumsum(ones.expr, 3), ones.value.cumsum(3)))
+    )

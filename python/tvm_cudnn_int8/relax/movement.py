@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import relax, tirx
 
+from .._reasons import Cause
 from ..graph import ops
 from ..graph.ops.base import require
 
@@ -30,6 +31,11 @@ def _arange(call: relax.Call) -> Translation:
     return ops.Count(), []
 
 
+def _cumsum(call: relax.Call) -> Translation:
+    require(not call.attrs.exclusive, "the engine has no such op", Cause.OP)
+    return ops.RunningSum(_axis(call)), call.args
+
+
 def _filled(call: relax.Call, fill: relax.Expr) -> Translation:
     require(fill.ty.dtype == call.ty.dtype, "it converts its fill")
     return ops.Broadcast(), [fill]
@@ -38,6 +44,7 @@ def _filled(call: relax.Call, fill: relax.Expr) -> Translation:
 TRANSLATORS: dict[str, Callable[[relax.Call], Translation]] = {
     "arange": _arange,
     "broadcast_to": lambda call: (ops.Broadcast(), call.args[:1]),
+    "cumsum": _cumsum,
     "flatten": lambda call: (ops.Reshape(), call.args),
     "flip": lambda call: (ops.Slice({_axis(call): slice(None, None, -1)}), call.args),
     "full": lambda call: _filled(call, call.args[1]),

@@ -17,6 +17,7 @@ from .attention import Attention
 from .base import Opaque
 from .concat import Concat
 from .convolution import Conv2d, Conv2dTranspose, Dense
+from .counting import Count, RunningSum
 from .elementwise import Cast, Clip, Identity, LeakyRelu, RoundAway, Sigmoid, Silu, Tanh
 from .functions import Function, Negative, Softplus, Square
 from .logic import Compare, Where
@@ -26,7 +27,7 @@ from .product import Einsum
 from .quantization import Dequantize, Quantize
 from .reduction import REDUCTIONS, Max, Mean, Min, Reduction, Sum, Variance
 from .sampling import Pad, Repeat, Resize, Slice
-from .shape import Broadcast, Count, Reshape, Transpose
+from .shape import Broadcast, Reshape, Transpose
 from .softmax import LogSoftmax, Softmax
 from .take import Take
 
@@ -74,6 +75,7 @@ __all__ = [
     "Resize",
     "RightShift",
     "RoundAway",
+    "RunningSum",
     "Sigmoid",
     "Silu",
     "Slice",

@@ -18,7 +18,6 @@ from ..ir.op_graph import (
     Op,
     axis_order,
     for_each_image,
-    is_open,
     trial_shape,
 )
 from ..ir.places import Places
@@ -134,14 +133,3 @@ class Broadcast(Rearranging):
 
     def rearranged(self, node: Node, places: Places) -> Places:
         return places.broadcast_to(node.output.one_image)
-
-
-class Count(Op):
-    """0, 1, 2 and so on. Exporters count along the batch to pick from each image by index."""
-
-    def fold(self, node: Node) -> Constant | None:
-        shape, dtype = trial_shape(node.output.shape), node.output.dtype
-        if not shape or not dtype.startswith("int"):
-            return None
-        values = np.arange(shape[0], dtype=dtype)
-        return Constant(values, uncounted=np.zeros_like(values) if is_open(node.output) else None)
