@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
 from onnx import helper
 
@@ -47,14 +46,12 @@ def test_scales_of_either_width_are_counted_as_they_run(dtype):
 
 @pytest.fixture(scope="module")
 def mixed():
-    """Two layers in int8 and one in float16, then a product of two activations and an asinh."""
+    """Two layers in int8 and one in float16, then an asinh and a product across images."""
     network = ci8.quantize(small_resnet(2), images(2), float16=["second"])
     network.graph.node.append(helper.make_node("Asinh", ["scores"], ["curve"]))
-    network.graph.node.append(helper.make_node("Reshape", ["curve", "cube"], ["left"]))
-    network.graph.node.append(helper.make_node("Transpose", ["left"], ["right"], perm=[0, 2, 1]))
-    network.graph.node.append(helper.make_node("MatMul", ["left", "right"], ["y"]))
-    network.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([2, 2, 5]), "cube"))
-    network.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", 1, [2, 2, 2]))
+    product = helper.make_node("Einsum", ["curve", "curve"], ["y"], equation="ac,bc->ab")
+    network.graph.node.append(product)
+    network.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", 1, [2, 2]))
     return ci8.compile(network, device="cpu")
 
 

@@ -179,7 +179,7 @@ class Einsum(Op):
                 side.as_floats(node, "float16" if narrow else "float32") for side in sides
             )
         views = left[0], right[0]
-        result = Tensor(node.output.dtype, *views[0].shape[:2], views[1].shape[1])
+        result = Tensor(node.output.dtype, views[0].shape[0], views[0].shape[1], views[1].shape[1])
         steps = [Affine(left[1] * right[1])] if is_float else wrap_to(result.dtype)
         data = Stored(views[0].tensor, NHWC)
         tensor = builder.compute(node.name, layers.Product(views), data, result, steps).tensor
