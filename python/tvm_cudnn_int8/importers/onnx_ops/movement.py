@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from tvm import relax, te, tirx
 
+from ..size_algebra import are_same
 from .operands import (
     Attributes,
     Converter,
@@ -77,7 +78,7 @@ def _expand(inputs: Inputs, _: Attributes) -> relax.Expr:
         elif isinstance(size, int):
             if isinstance(wanted, int) and wanted not in (size, 1, -1):
                 raise ValueError(f"it cannot broadcast {before} to {target}")
-        elif not (wanted in (1, -1) if isinstance(wanted, int) else size.same_as(wanted)):
+        elif not (wanted in (1, -1) if isinstance(wanted, int) else are_same(size, wanted)):
             # Only the call tells which of the two is 1.
             size, is_plain = tirx.Select(size == 1, _int64(wanted), size), False
         shape.insert(0, size)

@@ -69,6 +69,21 @@ def _bound(index: Size, size: Size, low: int, high: Size) -> Size:
     return simplified(tirx.min(tirx.max(index, low), high))
 
 
+def _known_slice(
+    data: relax.Expr, firsts: list[Size], strides: list[int], counts: list[Size]
+) -> relax.Expr | None:
+    """If all that is open about it is that it takes open axes whole, as x[:batch] does."""
+    cuts = []
+    along = zip(sizes_of(data), map(simplified, firsts), strides, counts, strict=True)
+    for axis, (size, first, step, count) in enumerate(along):
+        if step == 1 and are_same(first, 0) and are_same(count, size):
+            continue
+        if any(map(is_open, (size, first, count))) or step < 0 or not count:
+            return None
+        cuts.append((axis, first, first + (count - 1) * step + 1, step))
+    return relax.op.strided_slice(data, *map(list, zip(*cuts, strict=True))) if cuts else data
+
+
 def _slice(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
     if inputs[1] is None or any(x is not None and read(x) is None for x in inputs[1:]):
         return None
@@ -90,7 +105,10 @@ def _slice(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
     def element(x: te.Tensor, firsts: list[Any], *index: Any) -> Any:
         return x[tuple(a + i * step for a, i, step in zip(firsts, index, strides, strict=True))]
 
-    return None if is_static else compute("slice", shape, element, inputs[0], firsts)
+    if is_static:
+        return None
+    known = _known_slice(inputs[0], firsts, strides, shape)
+    return compute("slice", shape, element, inputs[0], firsts) if known is None else known
 
 
 def _range(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
@@ -110,12 +128,10 @@ def _tile(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
     repeats = read(inputs[1])
     if repeats is None or are_known(inputs[1]):
         return None
-
-    def element(x: te.Tensor, *index: Any) -> Any:
-        return x[tuple(i % size for i, size in zip(index, x.shape, strict=True))]
-
-    shape = [simplified(a * b) for a, b in zip(sizes_of(inputs[0]), repeats, strict=True)]
-    return compute("tile", shape, element, inputs[0])
+    pairs = list(zip(repeats, sizes_of(inputs[0]), strict=True))
+    once = relax.op.reshape(inputs[0], [size for _, own in pairs for size in (1, own)])
+    repeated = relax.op.broadcast_to(once, [size for pair in pairs for size in pair])
+    return relax.op.reshape(repeated, [simplified(times * own) for times, own in pairs])
 
 
 def _source_of_padding(index: Any, size: Any, mode: bytes) -> Any:
