@@ -271,7 +271,9 @@ def is_open(value: Value) -> bool:
 def _folded(node: Node) -> Constant | None:
     """What holds for a trial batch holds for any only if the op does not depend on its size."""
     op, constants = node.op, [value.constant for value in node.inputs if value.constant]
-    only_maps = is_open(node.output) and (op.is_elementwise or op.keeps_quantization)
+    only_maps = is_open(node.output) and (
+        op.is_elementwise or op.keeps_quantization or op.is_convolution
+    )
     if any(map(is_open, node.inputs)) and not only_maps:
         return None
     if all(constant.uncounted is None for constant in constants):

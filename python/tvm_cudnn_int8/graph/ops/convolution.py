@@ -18,11 +18,11 @@ from ..ir.layers import (
     Pointwise,
     Window,
 )
-from ..ir.op_graph import NCHW, NHWC, Decline, Node, Op, Value
+from ..ir.op_graph import NCHW, NHWC, Constant, Decline, Node, Op, Value, trial_shape
 from ..ir.steps import Affine, Round, Step
 from ..ir.tensors import Tensor
 from .arithmetic import widened_bytes
-from .base import origin, plain_layout, require, require_size, require_window
+from .base import channel_axis, origin, plain_layout, require, require_size, require_window
 from .conv_geometry import Geometry, Weights, count_shares
 from .elementwise import wrap_to
 from .phases import for_each_phase, phase_axis, phase_weights
@@ -104,6 +104,19 @@ class Conv2d(Op):
             return []
         dequantized = self._given_integers(node)
         return [dequantized[0] if dequantized else node.inputs[1]]
+
+    def fold(self, node: Node) -> Constant | None:
+        """Networks project their constant positions with a window of one pixel."""
+        data, weights = (value.constant for value in node.inputs)
+        is_plain = self.window == Window() and self.groups == 1 and not self.depth
+        layout, shape = self.layouts(node)[0], trial_shape(node.output.shape)
+        if not (data and weights and is_plain and node.output.dtype == "float32"):
+            return None
+        if layout not in (NCHW, NHWC) or weights.values.ndim != len(self.kernel_layout):
+            return None
+        axis, matrix = channel_axis(node.inputs[0], layout), self._as_ohwi(weights.real())[:, 0, 0]
+        sums = np.moveaxis(np.tensordot(data.real(), matrix, (axis, 1)), -1, axis)
+        return Constant(sums.astype(np.float32)) if sums.shape == shape else None
 
     def check(self, node: Node) -> None:
         data, weights = node.inputs

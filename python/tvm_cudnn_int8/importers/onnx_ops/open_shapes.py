@@ -126,8 +126,10 @@ def _range(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
 
 def _tile(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
     repeats = read(inputs[1])
-    if repeats is None or are_known(inputs[1]):
+    if repeats is None or len(repeats) != inputs[0].ty.ndim:
         return None
+    if are_known(inputs[1]):
+        return relax.op.tile(inputs[0], repeats) if min(repeats, default=0) > 0 else None
     pairs = list(zip(repeats, sizes_of(inputs[0]), strict=True))
     once = relax.op.reshape(inputs[0], [size for _, own in pairs for size in (1, own)])
     repeated = relax.op.broadcast_to(once, [size for pair in pairs for size in pair])
