@@ -171,3 +171,19 @@ def test_positions_that_are_summed_for_each_image_are_constants(kind):
     check_exact(
         "reference", net, net.add(x, net.term(op.cumsum(ones.expr, 3), ones.value.cumsum(3)))
     )
+
+
+@reference_and_mma
+def test_token_ids_and_masks_move_like_any_tensor(backend):
+    net = Net(any_batch=True)
+    ids, mask = net.input(net.random.integers(0, 10, (2, 5))), net.input(net.bytes((2, 5)) > 0)
+    ids = net.concat([expanded(net, np.array([[9]])), ids], 1)
+    mask = net.concat([expanded(net, np.array([[True]])), mask], 1)
+    looked_up = [
+        net.term(op.take(relax.const(table), ids.expr, 0), table.take(ids.value.astype(int), 0))
+        for table in (net.bytes((10, 16)) / np.float32(64), net.bytes((10, 1)) > 0)
+    ]
+    rows = net.multiply(looked_up[0], net.cast(looked_up[1], "float32"))
+    rows = net.multiply(rows, net.cast(reshape(net, mask, -1, 6, 1), "float32"))
+    y = net.matmul(rows, net.constant(net.bytes((16, 4)) / np.float32(64)))
+    check_all_exact(backend, net, y, cut(net, ids, 1, 0, 6, 2), net.concat([mask, mask], 1))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from support.net import Net
+from support.net import Net, Term
 from support.running import ops_of
 
 op = relax.op
@@ -49,7 +49,7 @@ def expanded(net, array):
     """A constant with a first axis of 1, repeated for every image."""
     images, rest = len(net.arrays[0]), array.shape[1:]
     shape = (images if net.batch is None else net.batch, *rest)
-    constant = net.constant(array)
+    constant = Term(relax.const(array, str(array.dtype)), array.astype(np.float64))
     return net.term(op.broadcast_to(constant.expr, shape), constant.value.repeat(images, 0))
 
 

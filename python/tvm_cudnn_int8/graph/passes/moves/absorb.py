@@ -7,11 +7,12 @@ t -> attention -> y
 from __future__ import annotations
 
 import dataclasses
+from typing import cast
 
 import numpy as np
 
 from ...ir.factoring import as_view, places_of
-from ...ir.layers import Attention, Layer, LayerGraph, Part, Pointwise, ViewOp
+from ...ir.layers import Attention, Layer, LayerGraph, LayerOp, Part, Pointwise, ViewOp
 from ...ir.places import Places
 from ...ir.views import View
 from .flow import Flow, is_same_everywhere, sole_part
@@ -31,8 +32,9 @@ def _read_sources(layer: Layer, op: ViewOp, flow: Flow) -> None:
             return view
         return view_through(view, part) or view
 
-    layer.op = dataclasses.replace(op, views=tuple(map(earlier, op.views)))
-    layer.input = layer.op.views[0].tensor
+    views = tuple(map(earlier, op.views))
+    layer.op = cast(LayerOp, dataclasses.replace(op, views=views))
+    layer.input = views[0].tensor
 
 
 def _write_in_place(layer: Layer, op: Attention, flow: Flow) -> None:

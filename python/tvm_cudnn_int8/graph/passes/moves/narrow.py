@@ -24,7 +24,7 @@ def _channel_pairs(places: Places, result: Tensor) -> tuple[np.ndarray, np.ndarr
     matrix = places.reshape((result.pixels, result.channels))
     inside = matrix.pixel >= 0
     if matrix.channel.shape[0] == 1:
-        inside = inside.any(0, keepdims=True)
+        inside = np.atleast_2d(inside.any(0))
     source, target, inside = np.broadcast_arrays(matrix.channel, np.arange(result.channels), inside)
     return source[inside], target[inside]
 
