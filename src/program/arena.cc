@@ -15,22 +15,28 @@ struct Block {
 std::vector<Block> Lifetimes(const Region& region, const std::vector<Span>& spans, int64_t batch) {
   std::vector<Block> blocks;
   std::vector<int> block_of(region.tensors.size(), -1);
+  std::vector<int> last_reader(region.tensors.size(), -1);
+  for (size_t layer = 0; layer < region.layers.size(); ++layer) {
+    for (int tensor : ReadsOf(region.layers[layer])) last_reader[region.HostOf(tensor)] = layer;
+  }
   for (int time = 0; time < static_cast<int>(spans.size()); ++time) {
-    for (int layer = spans[time].first; layer < spans[time].end(); ++layer) {
+    const int end = spans[time].end();
+    for (int layer = spans[time].first; layer < end; ++layer) {
       for (int tensor : ReadsOf(region.layers[layer])) {
         const int block = block_of[region.HostOf(tensor)];
         if (block >= 0) blocks[block].last_use = time;
       }
+      const int output = region.HostOf(region.layers[layer].output);
+      const bool is_stored = layer + 1 == end || last_reader[output] >= end;
+      if (!is_stored || !region.tensors[output].in_arena()) continue;
+      if (block_of[output] >= 0) {
+        blocks[block_of[output]].last_use = time;
+        continue;
+      }
+      block_of[output] = blocks.size();
+      const int64_t size = RoundUp(region.tensors[output].bytes(batch), kAlignment);
+      blocks.push_back({output, time, time, size, 0});
     }
-    const int output = region.HostOf(region.layers[spans[time].end() - 1].output);
-    if (!region.tensors[output].in_arena()) continue;
-    if (block_of[output] >= 0) {
-      blocks[block_of[output]].last_use = time;
-      continue;
-    }
-    block_of[output] = blocks.size();
-    const int64_t size = RoundUp(region.tensors[output].bytes(batch), kAlignment);
-    blocks.push_back({output, time, time, size, 0});
   }
   return blocks;
 }

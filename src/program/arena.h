@@ -6,7 +6,7 @@
 
 namespace ci8 {
 
-// Consecutive layers that run as one. Only the last one's output is stored.
+// Consecutive layers that run as one. The last one's output is stored, and any that is read later.
 struct Span {
   int first, count;
   int end() const { return first + count; }

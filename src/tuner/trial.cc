@@ -144,6 +144,10 @@ Trial::Trial(const Task& task, const std::vector<std::unique_ptr<Runner>>& basel
   }
   CI8_CUDA(cuStreamSynchronize, stream_.get());
   expected_ = std::move(outputs.back());
+  for (int i = 0; i + 1 < task.span.count; ++i) {
+    // Candidates write this one too.
+    if (!FeedsOnlyNext(region, task.span.first + i)) buffers_.push_back(std::move(outputs[i]));
+  }
   outputs.clear();
   actual_ = cuda::Allocate(task.output().bytes(task.batch));
 }

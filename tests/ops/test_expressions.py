@@ -135,7 +135,7 @@ GELUS = {
 def test_gelu_is_one_step_however_it_is_spelled(backend, name):
     net = Net()
     y = GELUS[name](Ops(net), net.conv_layer(net.quantized_input(2, 16, 9, 9), 21))
-    model = check(backend, net, net.quantize(y, net.fitting_scale(y)))
+    model = check(backend, net, net.quantize(y, net.fitting_scale(y, 230), -107))
     step = "gelu_tanh" if "tanh" in name else "gelu"
     assert layers_of(model)[-1]["fused"] == ["channel_affine", step, "affine", "round"]
 

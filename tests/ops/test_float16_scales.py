@@ -3,7 +3,10 @@
 import numpy as np
 import onnx.numpy_helper
 import onnx.parser
+import pytest
+from tvm import relax
 
+import tvm_cudnn_int8 as ci8
 from support.net import Net
 from support.running import (
     assert_meets_contract,
@@ -13,6 +16,7 @@ from support.running import (
     layers_of,
     operands_of,
     ops_of,
+    stages_of,
 )
 from support.texts import by_onnxruntime
 
@@ -63,3 +67,43 @@ def test_stream_between_casts_is_stored_once_as_float16(backend):
     model = check(backend, net, stream, roundings=0)
     assert ops_of(model) == ["pointwise", *["conv", "pointwise"] * 3, "conv"]
     assert not any("float32[" in layer["signature"] for layer in layers_of(model)[:-1])
+
+
+def dual_net(first, channels, height):
+    """A stream that is read both as it is and quantized, with a scale for each channel."""
+    net = Net(layout="NHWC")
+    x = net.exact_conv(net.features(32, height, 9), channels)
+    if first == "normalize":
+        ones = relax.const(np.ones(channels, np.float32))
+        root = np.sqrt(np.mean(x.value**2, -1, keepdims=True) + 1e-5)
+        x = net.term(relax.op.nn.rms_norm(x.expr, ones, -1, 1e-5), x.value / root)
+    stream = net.cast(net.cast(x, "float16"), "float32")
+    scaled = net.multiply(stream, 2.0 ** net.random.integers(-1, 2, channels))
+    y = net.add(net.exact_conv(net.round_trip(scaled, 2**-4, 5), channels), stream)
+    return net, y
+
+
+DUALS = [("conv", 40, 3), ("conv", 96, 700), ("normalize", 40, 3), ("normalize", 768, 20)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("first", "channels", "height"), DUALS)
+def test_one_kernel_writes_the_stream_and_its_int8_form(first, channels, height):
+    net, y = dual_net(first, channels, height)
+    model = compile_for("dual", net.module(y))
+    results = [model(*net.arrays) for _ in range(2)]
+    (stage,) = (stage for stage in stages_of(model) if stage["tactic"] == "dual")
+    assert stage["op"] == first
+    assert not any(c["rejection"].startswith("failed") for c in stage["candidates"])
+    for result in results:
+        if first == "conv":
+            assert_meets_contract(result, y.value, roundings=0)
+        else:  # a norm's last bit may flip a float16 rounding, and rarely an int8 one after it
+            assert (np.abs(result - y.value) > 4e-3).any(-1).mean() <= 0.02
+
+
+@pytest.mark.parametrize("first", ["conv", "normalize"])
+def test_kernels_with_two_outputs_compile(first):
+    net, y = dual_net(first, 40, 3)
+    kernels = ci8.compile(net.module(y))._query("compile_kernels", 2, 90, 1)
+    assert "dual" in {kernel["tactic"] for kernel in kernels}

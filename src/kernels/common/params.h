@@ -28,6 +28,7 @@ struct ViewParams {
 struct KernelParams {
   const void* input;
   void* output;
+  void* first_output;  // that of a task's first layer, for output.cuh
   void* workspace;
   const signed char* weights;
   const int* corrections;

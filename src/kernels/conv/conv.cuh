@@ -4,6 +4,8 @@
 // The host defines Input, Output, WindowY, WindowX, Epilogue<V>, kHasZeroPoint and Layout().
 #pragma once
 
+#include "output.cuh"
+
 namespace ci8 {
 
 constexpr int kTaps = WindowY::kSize * WindowX::kSize;
@@ -74,7 +76,7 @@ struct Finisher {
   template <class Sum>
   void Store(const Sum (&sums)[V], const KernelParams& params, const Operands& operands, int row,
              int channel) const {
-    Output::Store(params.output, row, channel, Finish(sums, params, operands));
+    StoreOutput<Output>(params, row, channel, Finish(sums, params, operands));
   }
 };
 

@@ -267,7 +267,7 @@ inline void FinishSlab(const Sums& sums, int slab, const TileConstants& constant
   for (int r = 0; r < 2; ++r) {
     Pin(results[r].word);  // or the work above moves into the branch, a row at a time
     if (rows[r].exists && channel == Readable(channel)) {
-      Output::Store(params.output, rows[r].index, channel, results[r]);
+      StoreOutput<Output>(params, rows[r].index, channel, results[r]);
     }
   }
 }

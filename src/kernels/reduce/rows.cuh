@@ -2,6 +2,8 @@
 // or else the whole block.
 #pragma once
 
+#include "output.cuh"
+
 namespace ci8 {
 
 inline unsigned BlockInOrder(bool backwards) {
@@ -56,7 +58,7 @@ void Finish(const float (&values)[V], const KernelParams& params,
   operands.Load(params, row, channel);
   const auto result = ApplyToPack<Steps, typename Result::Element>(Pack<float32, V>::From(values),
                                                                    params, constants, operands);
-  if (stores) Result::Store(params.output, row, channel, result);
+  if (stores) StoreOutput<Result>(params, row, channel, result);
 }
 
 }  // namespace ci8

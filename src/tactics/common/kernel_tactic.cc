@@ -29,6 +29,7 @@ class KernelRunner final : public Runner {
     KernelParams& params = call.params;
     params.input = cuda::Pointer(memory.tensors[task_.layer().input]);
     params.output = cuda::Pointer(memory.tensors[task_.last().output]);
+    params.first_output = cuda::Pointer(memory.tensors[task_.layer().output]);
     params.workspace = cuda::Pointer(memory.workspace);
     params.batch = task_.batch;
     params.backwards = memory.backwards;

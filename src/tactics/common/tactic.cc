@@ -7,6 +7,7 @@ namespace ci8 {
 const Tactic& CudnnTactic();
 const Tactic& DepthwiseTactic();
 const Tactic& DirectTactic();
+const Tactic& DualTactic();
 const Tactic& FmaTactic();
 const Tactic& MmaTactic();
 const Tactic& PointwiseTactic();
@@ -29,7 +30,7 @@ const std::vector<const Tactic*>& AllTactics() {
       &StemTactic(),       &DepthwiseTactic(), &FmaTactic(),       &DirectTactic(),
       &PoolTactic(),       &SoftmaxTactic(),   &PointwiseTactic(), &AttentionMmaTactic(),
       &ProductMmaTactic(), &AttentionTactic(), &NormalizeTactic(), &ProductTactic(),
-      &RearrangeTactic(),  &ReduceTactic()};
+      &RearrangeTactic(),  &ReduceTactic(),    &DualTactic()};
   return *tactics;
 }
 

@@ -146,6 +146,10 @@ std::string Task::Signature() const {
 
 double Task::Bytes() const {
   double bytes = OwnBytes(output(), batch);
+  for (int i = span.first; i + 1 < span.end(); ++i) {
+    if (!FeedsOnlyNext(*region, i))
+      bytes += OwnBytes(region->tensors[region->layers[i].output], batch);
+  }
   for (int tensor : Reads()) {
     // A stride beyond the window skips part of the input.
     auto share = [](const Axis& axis) { return std::min(1.0, 1.0 * axis.size / axis.stride); };

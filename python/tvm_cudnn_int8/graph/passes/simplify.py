@@ -18,6 +18,7 @@ from ..ir.steps import (
     Affine,
     Clamp,
     CombineStep,
+    Function,
     IntegerAffine,
     IntegerClamp,
     IntegerShift,
@@ -169,10 +170,26 @@ def _with_one_channel_affine(steps: list[Step]) -> list[Step]:
     return steps
 
 
+def _with_zero_point_first(steps: list[Step]) -> list[Step]:
+    """The store then does the rounding. Only ties would tell, and GELU is not exact anyway."""
+    match steps[-4:]:
+        case [
+            Function("gelu" | "gelu_tanh"),
+            Affine() as scaling,
+            Round(low, high),
+            Affine() as shift,
+        ]:
+            if is_integer_shift(shift) and np.ndim(shift.bias) == 0:
+                rounding = Round(low + int(shift.bias), high + int(shift.bias))
+                return [*steps[:-3], _merged(scaling, shift), rounding]
+    return steps
+
+
 def finish_epilogues(graph: LayerGraph) -> None:
     """Leaves only steps that the format has, and no rounding that the store does anyway."""
     for layer in graph.layers:
-        layer.epilogue = spelled_out(_with_one_channel_affine(layer.epilogue))
+        layer.epilogue = _with_zero_point_first(_with_one_channel_affine(layer.epilogue))
+        layer.epilogue = spelled_out(layer.epilogue)
         layer.epilogue = simplified(layer)
         if layer.output.dtype == "float16" and layer.epilogue[-1:] == [RoundFloat16()]:
             layer.epilogue.pop()
