@@ -286,6 +286,14 @@ def test_dynamic_quantization(weights, tmp_path):
     assert np.abs(model(x) - expected).max() <= np.ptp(expected) / 255
 
 
+def test_dynamic_quantization_of_one_image_is_one_region(tmp_path):
+    path, x = tmp_path / "int8.onnx", images(1)
+    quantize_dynamic(small_resnet(1), path, weight_type=QuantType.QUInt8, reduce_range=True)
+    model, expected = ci8.compile(path, device="cpu"), run_onnxruntime(path, x)
+    assert (model.report.regions, model.report.declined) == (1, ())
+    assert np.abs(model(x) - expected).max() <= np.ptp(expected) / 255
+
+
 def resize(*inputs, **attributes):
     return [node("Resize", ["a", "", *inputs], ["y"], **attributes)]
 

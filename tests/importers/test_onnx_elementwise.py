@@ -24,6 +24,7 @@ BODIES = {
     "Clip to a dequantized bound": "high = DequantizeLinear(top, s)  y = Clip(c, s, high)",
     "Cast to bool": "r = Relu(c)  b = Cast<to=9>(r)  y = Cast<to=1>(b)",
     "Cast to int32": "m = Mul(c, three)  i = Cast<to=6>(m)  y = Cast<to=1>(i)",
+    "IsNaN and Where": "r = Sqrt(c)  bad = IsNaN(r)  y = Where(bad, three, r)",
     "Cast to int64": "m = Mul(c, three)  i = Cast<to=7>(m)  y = Cast<to=1>(i)",
 }
 

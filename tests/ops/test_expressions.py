@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from tvm import relax
 
+import tvm_cudnn_int8 as ci8
 from support.net import Net, Term
 from support.running import (
     backends,
@@ -293,3 +294,14 @@ def test_int64_that_does_not_fit_never_passes_for_one_that_does(backend):
     assert equal.ravel().tolist() == [True, False, False, False]
     assert floats.ravel().tolist() == [7, np.inf, -np.inf, np.float32(2**31 - 1000)]
     assert integers.ravel().tolist() == [5, 2**31 - 1, 1 - 2**31, 2**31 - 1]
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_each_kind_of_operand_and_port_compiles(architecture):
+    net = Net()
+    op, x = Ops(net), sums(net)
+    ids = net.input(np.zeros((2, 1, 9, 9), np.int64))
+    y = op.where(op.equal(ids, 1), GRAPHS["elu"](op, slopes(op, op.gelu(x))), -np.inf)
+    outputs = op.power(y, net.cast(ids, "float32")), op.add(ids, 1)
+    kernels = ci8.compile(net.module(*outputs))._query("compile_kernels", 2, architecture, 1)
+    assert any("select" in k["signature"] and k["tactic"] == "mma" for k in kernels)

@@ -168,6 +168,24 @@ def test_inconsistent_program_of_format_3_is_refused(damage, message):
         ffi.program_module(reseal(header, constants, version=3))
 
 
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ({"kind": "function", "name": "zeta"}, "'zeta' is unknown"),
+        ({"kind": "save", "register": 6}, "out of range"),
+        ({"operator": "add", "register": 5, "scale": 1, "zero_point": 0}, "before it is saved"),
+        ({"operator": "select", "condition": 5, "number": 1}, "before it is saved"),
+        ({"operator": "bitwise_or", "number": 1}, "for another type"),
+        ({"operator": "prelu", "values": {"offset": 0, "size": 4}}, "wrong size"),
+    ],
+)
+def test_inconsistent_expression_is_refused(step, message):
+    header, constants = header_of(SAVED)
+    conv_of(header["regions"][0])["epilogue"].append({"kind": "combine", "swapped": False, **step})
+    with pytest.raises(ValueError, match=message):
+        ffi.program_module(reseal(header, constants, version=3))
+
+
 def test_region_checks_its_tensors():
     case = np.load(FIXTURES / "program_v1.npz")
     x, y = case["input"], case["expected"].astype(np.float32)

@@ -38,12 +38,12 @@ def _bias_add(call: relay.Call) -> Recipe:
 def _bound(name: str) -> Translator:
     def translate(call: relay.Call) -> Recipe:
         data, bound = sorted(call.args, key=lambda arg: isinstance(arg, relay.Constant))
-        numbers = np.unique(bound.data.numpy()) if isinstance(bound, relay.Constant) else ()
-        if len(numbers) != 1 or np.isnan(numbers[0]) or shape_of(data) != shape_of(call):
+        number = math.nan
+        if isinstance(bound, relay.Constant) and np.unique(bound.data.numpy()).size == 1:
+            number = one_number(bound, "bound")
+        if math.isnan(number) or shape_of(data) != shape_of(call):
             return Recipe(ops.Extreme(name), call.args)
-        bounds = (
-            (numbers[0].item(), math.inf) if name == "maximum" else (-math.inf, numbers[0].item())
-        )
+        bounds = (number, math.inf) if name == "maximum" else (-math.inf, number)
         return Recipe(ops.Clip(*bounds), [data])
 
     return translate

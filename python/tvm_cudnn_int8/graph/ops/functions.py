@@ -81,5 +81,5 @@ class Softplus(Elementwise):
         require(1e-30 < abs(self.beta) < 1e30, "its beta is out of range")
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        work = [steps.Affine(self.beta), steps.Function("softplus"), steps.Affine(1 / self.beta)]
+        work = steps.Affine(self.beta), steps.Function("softplus"), steps.Affine(1 / self.beta)
         return builder.pointwise(node, node.inputs[0], work)

@@ -30,6 +30,7 @@ from .operands import (
     setting,
     sizes_of,
     typed,
+    with_batch_axis,
 )
 
 op = relax.op
@@ -53,6 +54,18 @@ def _align_legacy_broadcast(inputs: Inputs, attrs: Attributes) -> None:
         rank, shape = inputs[0].ty.ndim, sizes_of(inputs[1])
         ones = [1] * (rank - attrs["axis"] % rank - len(shape))
         inputs[1] = typed(op.reshape(inputs[1], [*shape, *ones]))
+
+
+def _multiply(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """Keeps the batch axis of DynamicQuantizeLinear's scale, without which it is not claimed."""
+    _align_legacy_broadcast(inputs, attrs)
+    if not all(isinstance(getattr(x, "ty", None), relax.TensorType) for x in inputs[:2]):
+        return None
+    kept = [with_batch_axis(x) for x in inputs[:2]]
+    if all(x.same_as(given) for x, given in zip(kept, inputs, strict=False)):
+        return None
+    product, stated = typed(op.multiply(*kept)), typed(op.multiply(*inputs[:2]))
+    return product if product.ty.ndim == stated.ty.ndim else op.reshape(product, sizes_of(stated))
 
 
 def _prelu(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
@@ -217,7 +230,7 @@ def _dropout(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
     return [data, op.ones(sizes_of(data), "bool" if opset_of(attrs) >= 10 else dtype_of(data))]
 
 
-_BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Sub", "Xor")
+_BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Or", "Sub", "Xor")
 _ONLY_WIDE = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan")
 
 CONVERTERS: dict[str, Converter] = {
@@ -236,6 +249,7 @@ CONVERTERS: dict[str, Converter] = {
     "Min": functools.partial(_in_pairs, op.minimum),
     "Mish": in_float32(_mish),
     "Mod": _modulo,
+    "Mul": _multiply,
     "PRelu": _prelu,
     "Pow": _power,
     "Selu": in_float32(_selu),
