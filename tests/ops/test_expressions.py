@@ -227,6 +227,16 @@ def test_padded_channels_stay_finite_for_a_float_convolution(backend):
     check_close(backend, net, {"": net.conv(x, net.constant(net.floats((3, 5, 1, 1))))}, 1e-5)
 
 
+@backends("fma")
+def test_padded_channels_stay_finite_after_a_transposed_convolution(backend):
+    net = Net()
+    op, weights = Ops(net), net.constant(np.abs(net.floats((4, 5, 2, 2))))
+    x = net.conv(op.exp(net.input(net.floats((2, 4, 3, 3)))), weights, stride=2, output_padding=0)
+    y = net.conv(op.log(x), net.constant(net.floats((3, 5, 1, 1))))
+    model = check_close(backend, net, {"": y}, 1e-5)
+    assert [layer["op"] for layer in layers_of(model) if "log" in layer["fused"]] == ["gather"]
+
+
 def test_division_before_a_floor_is_not_a_multiplication():
     net = Net()
     op = Ops(net)

@@ -16,9 +16,9 @@ from .skip_float16 import skip_float16_roundings
 from .tabulate import tabulate
 
 _FUSIONS = [
+    skip_float16_roundings,
     remove_moves,
     resolve_moves,
-    skip_float16_roundings,
     fuse_pointwise,
     drop_copies,
     fold_padding,

@@ -63,6 +63,13 @@ def is_integer_shift(step: Step) -> bool:
     return isinstance(step, Affine) and is_one(step.scale) and not np.any(np.mod(step.bias, 1))
 
 
+def may_overflow(step: Step) -> bool:
+    """Whether it can make an infinity or a NaN of a modest number."""
+    if isinstance(step, CombineStep):
+        return step.operator.name != "prelu"
+    return isinstance(step, Function) and step.name not in ("gelu", "gelu_tanh")
+
+
 def within(value: float, step: Clamp | Round | IntegerClamp) -> float:
     return min(max(value, step.low), step.high)
 

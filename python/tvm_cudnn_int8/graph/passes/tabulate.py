@@ -23,6 +23,7 @@ from ..ir.steps import (
     Tanh,
 )
 from .evaluate import Registers, evaluate
+from .ranges import may_overflow
 from .registers import live_registers
 
 
@@ -57,16 +58,12 @@ def _tabulated(steps: list[Step], first: int) -> list[Step]:
     return shortest
 
 
-def _may_make_nan(step: Step) -> bool:
-    return isinstance(step, CombineStep) or (isinstance(step, Function) and "gelu" not in step.name)
-
-
 def tabulate(graph: LayerGraph) -> None:
     for layer in graph.layers:
         # A table would read a NaN as 0, where a rounding gives the lowest step.
         if any(tensor.dtype in FLOATS for tensor in layer.reads()):
             continue
         first = 0
-        while first < len(layer.epilogue) and not _may_make_nan(layer.epilogue[first]):
+        while first < len(layer.epilogue) and not may_overflow(layer.epilogue[first]):
             layer.epilogue = _tabulated(layer.epilogue, first)
             first += 1
