@@ -10,7 +10,7 @@ namespace {
 
 // The tactics whose kernels store through output.cuh. Saved knobs hold a place in this list.
 constexpr std::array kInner = {"normalize", "wgmma", "mma", "split_k"};
-constexpr size_t kMostOfEach = 3;
+constexpr size_t kMostOfEach = 2;
 
 const KernelTactic& Inner(int64_t place) {
   return dynamic_cast<const KernelTactic&>(FindTactic(kInner.at(place)));
