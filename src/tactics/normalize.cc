@@ -18,8 +18,16 @@ std::vector<Knobs> ProposeRows(const Task& task, const cuda::Gpu& gpu) {
   const int groups = task.layer().groups, channels = task.input().channels;
   const int span = task.input().padded_channels() / groups;
   if (PlaneOf(task) > 1 || (groups > 1 && (channels % kChannelAlignment || span % 4))) return {};
-  return ProposeTeams({task.output_rows() * groups, span, std::gcd(span, VectorOf(task))}, 4, 4,
-                      gpu);
+  const Rows rows{task.output_rows() * groups, span, std::gcd(span, VectorOf(task))};
+  std::vector<Knobs> proposed;
+  for (Knobs knobs : ProposeTeams(rows, 4, 4, gpu)) {
+    for (int loops : {0, 1}) {
+      knobs["loops"] = loops;
+      if (!loops || rows.count * knobs["lanes"] > 512 * gpu.multiprocessors * knobs["rows"])
+        proposed.push_back(knobs);
+    }
+  }
+  return proposed;
 }
 
 std::vector<Knobs> ProposePlanes(const Task& task, const cuda::Gpu& gpu) {
@@ -59,6 +67,10 @@ KernelSpec SpecifyRows(const Task& task, const Knobs& knobs) {
   const int64_t teams = CeilDiv(task.output_rows(), knobs.at("rows")) * task.layer().groups;
   KernelSpec spec = SpecifyTeams("normalize_rows", teams, knobs);
   DefineNorm(spec.definitions, task);
+  if (knobs.at("loops")) {
+    spec.most_resident = KernelSpec::kAllThatFit;
+    spec.grid_unit = task.layer().groups;
+  }
   return spec;
 }
 

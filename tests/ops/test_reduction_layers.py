@@ -21,6 +21,8 @@ NORMS = {
     "ragged rows": ("float32", 9, 77, 1, False, True),
     "a block a row": ("float32", 3, 4000, 1, False, True),
     "rms of bytes": ("uint8", 21, 200, 1, False, False),
+    "many turns": ("float16", 15001, 48, 3, False, True),
+    "turns of a block": ("float16", 401, 2048, 1, False, False),
     "heads": ("float16", 13, 48, 4, False, True),
     "odd groups": ("float32", 7, 21, 3, False, True),
     "past the registers": ("float16", 2, 20001, 1, False, True),
@@ -136,7 +138,9 @@ def test_softmax(backend, dtype, channels):
     np.testing.assert_allclose(layers.run(backend)[0], powers / powers.sum(2, keepdims=True), 1e-5)
 
 
-@pytest.mark.parametrize("architecture", [75, pytest.param(90, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "architecture", [75, *(pytest.param(a, marks=pytest.mark.slow) for a in (80, 86, 90))]
+)
 def test_kernels_compile(architecture):
     programs = [
         *(norm_layers(name) for name in ("ragged rows", "groups across tiles")),
