@@ -7,6 +7,7 @@
 namespace ci8 {
 namespace {
 
+constexpr int kBusyThreads = 512;  // on a multiprocessor
 constexpr int kWidestTile = 128, kMomentsBytes = 16;
 // Every block of the second kernel merges the slices of its channels again.
 constexpr int kMostSlices = 128;
@@ -19,13 +20,11 @@ std::vector<Knobs> ProposeRows(const Task& task, const cuda::Gpu& gpu) {
   const int span = task.input().padded_channels() / groups;
   if (PlaneOf(task) > 1 || (groups > 1 && (channels % kChannelAlignment || span % 4))) return {};
   const Rows rows{task.output_rows() * groups, span, std::gcd(span, VectorOf(task))};
-  std::vector<Knobs> proposed;
-  for (Knobs knobs : ProposeTeams(rows, 4, 4, gpu)) {
-    for (int loops : {0, 1}) {
-      knobs["loops"] = loops;
-      if (!loops || rows.count * knobs["lanes"] > 512 * gpu.multiprocessors * knobs["rows"])
-        proposed.push_back(knobs);
-    }
+  std::vector<Knobs> proposed = ProposeTeams(rows, 4, 4, gpu);
+  // Blocks that stay fetch their constants once, and many short blocks are slow to start.
+  for (Knobs& knobs : proposed) {
+    const int64_t threads = CeilDiv(rows.count, knobs.at("rows")) * knobs.at("lanes");
+    knobs["loops"] = threads > kBusyThreads * gpu.multiprocessors;
   }
   return proposed;
 }
@@ -49,8 +48,9 @@ std::vector<Knobs> ProposePlanes(const Task& task, const cuda::Gpu& gpu) {
   propose(32, 256, 4);
   propose(kWidestTile, 256, 8);
   propose(32, 512, 1);
-  // One kernel in place of two, if a block can take a whole plane.
-  if (plane * kChannelAlignment / vector <= 512 * 64) propose(kChannelAlignment, 512, 0);
+  // With few planes, a narrow tile leaves fewer slices to merge. A small plane needs one kernel.
+  const bool is_small = plane * kChannelAlignment / vector <= 512 * 8;
+  if (planes < 8) propose(kChannelAlignment, 512, !is_small);
   return proposed;
 }
 
