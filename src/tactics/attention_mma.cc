@@ -58,20 +58,34 @@ class AttentionMma final : public KernelTactic {
 
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
     const Sizes sizes(task);
+    const int tiles = CeilDiv(sizes.queries, 16);
+    const bool is_wide = sizes.padded_width > 64 || sizes.depth_bytes > 128;
+    const bool is_narrow = sizes.padded_width <= 32 && sizes.depth_bytes <= 64;
     std::vector<Knobs> candidates;
-    auto offer = [&](int warps, int rows, int passes, int step, int resident, int unroll) {
+    // `resident` blocks should fit on a multiprocessor, which bounds their registers.
+    auto offer = [&](int warps, int rows, int passes, int step, int resident) {
       const int64_t held = sizes.HeldKeys(warps, step, gpu);
-      const Knobs knobs{
-          {"warps", warps},  {"rows", rows}, {"passes", held < sizes.keys ? 1 : passes},
-          {"keys", held},    {"step", step}, {"resident", resident},
-          {"unroll", unroll}};
-      if (!std::count(candidates.begin(), candidates.end(), knobs)) candidates.push_back(knobs);
+      candidates.push_back({{"warps", warps},
+                            {"rows", rows},
+                            {"passes", held < sizes.keys ? 1 : passes},
+                            {"keys", held},
+                            {"step", step},
+                            {"resident", is_wide ? 1 : resident}});
     };
-    const int tiles = CeilDiv(sizes.queries, 16), pairs = CeilDiv(tiles, 2);
-    offer(std::min(tiles, 4), 16, 1, 64, 1, 1);
-    if (tiles > 4 && sizes.padded_width <= 64 && sizes.groups * tiles > 8 * gpu.multiprocessors) {
-      offer(4, 32, std::min<int>(CeilDiv(pairs, 4), 2), 32, 3, 1);
-    }
+    // Small blocks end soonest, while each has a multiprocessor to itself.
+    offer(std::min(tiles, 4), 16, 1, 64, is_narrow && sizes.keys <= 64 ? 8 : 3);
+    if (tiles <= 4 || sizes.groups * CeilDiv(tiles, 4) <= gpu.multiprocessors) return candidates;
+
+    // Beyond that, a block's copy of the keys should serve more queries.
+    auto passes_of = [&](int tiles_a_pass) {
+      const int64_t rounds = CeilDiv(tiles, tiles_a_pass);
+      const int64_t most =
+          std::clamp<int64_t>(sizes.groups * rounds / (2 * gpu.multiprocessors), 1, 4);
+      return CeilDiv(rounds, CeilDiv(rounds, most));
+    };
+    const int warps = CeilDiv(tiles, CeilDiv(tiles, 8));
+    offer(warps, 16, passes_of(warps), 64, is_narrow ? 3 : 2);
+    if (sizes.integers && !is_wide) offer(4, 32, passes_of(8), 32, 3);
     return candidates;
   }
 

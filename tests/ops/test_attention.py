@@ -31,6 +31,9 @@ CONSTANTS = {
     "stacked": np.array([-1, TOKENS, TOKENS]),
     "stacked_values": np.array([-1, TOKENS, 8]),
     "by_head": np.array([-1, 4, TOKENS, 8]),
+    "learned": _RANDOM.normal(size=(1, 4, TOKENS, 8)).astype(np.float32),
+    "one": np.array([1]),
+    "zeros": np.array([0]),
     "middle": np.array([1, 2]),
 }
 # q, k and v are [batch, heads, tokens, depth], and `seen` is [batch, 1, 1, tokens].
@@ -136,6 +139,46 @@ def test_the_standards_op_in_float16_whose_softmax_is_spelled_out(backend):
     model = compared(backend, casts + "a = Attention(qh, kh, vh)\no = Cast<to=1>(a)")
     assert "attention" in ops_of(model)
     assert (model.report.int8_products, model.report.float_products) == (0, 1)
+
+
+@reference_and_gpu
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = MatMul(learned, kt)" + _REST,
+        "n = Shape(q)\na = Expand(learned, n)\nt = MatMul(a, kt)" + _REST,
+        "a = Transpose<perm=[0,1,3,2]>(learned)\nt = MatMul(q, a)" + _REST,
+        _SCORES + "p = Softmax(s)\no = MatMul(p, learned)",
+        "a = Slice(kt, zeros, one, one)\nb = Slice(v, zeros, one, one)\n"
+        "t = MatMul(q, a)\np = Softmax(t)\no = MatMul(p, b)",
+    ],
+    ids=["queries", "expanded queries", "keys", "values", "one head of keys"],
+)
+def test_operands_may_be_constant_or_shared(backend, body):
+    assert ops_of(compared(backend, body)) == ["attention"]
+
+
+@reference_and_gpu
+def test_shifted_windows_take_no_copy(backend):
+    net = Net(layout="NHWC", any_batch=True)
+    x = net.features(16, 6, 6)
+
+    def moved(x, shape, axes):
+        return net.transpose(net.reshape(x, *shape), axes)
+
+    def rolled(x, shift):
+        for axis in (1, 2):
+            x = net.concat(net.split(x, [shift], axis)[::-1], axis)
+        return x
+
+    # [batch, windows down, windows across, heads, tokens, depth]
+    v = net.reshape(moved(rolled(x, 1), (2, 3, 2, 3, 2, 8), (0, 1, 3, 5, 2, 4, 6)), 2, 2, 2, 9, 8)
+    weights = net.softmax(net.matmul(v, net.transpose(v, (0, 1, 2, 3, 5, 4))), -1)
+    y = moved(net.matmul(weights, v), (2, 2, 2, 3, 3, 8), (0, 1, 4, 2, 5, 3, 6))
+    y = net.add(rolled(net.reshape(y, 6, 6, 16), 5), x)
+    model, (actual,) = run(backend, net, y)
+    assert [op for op in ops_of(model) if op != "pointwise"] == ["conv", "attention"]
+    assert_within_bound(actual, y.value, np.abs(v.value).max())
 
 
 @reference_and_gpu

@@ -186,6 +186,21 @@ def test_inconsistent_expression_is_refused(step, message):
         ffi.program_module(reseal(header, constants, version=3))
 
 
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda view: view["pixel_table"].update(size=5), "leaves its table"),
+        (lambda view: view["pixel_table"].update(table=1), "table is too short"),
+        (lambda view: view["axes"][2][0].update(pixel=1), "cannot look up"),
+    ],
+)
+def test_an_inconsistent_table_of_pixels_is_refused(damage, message):
+    header, constants = header_of((FIXTURES / "program_v3_windows.bin").read_bytes())
+    damage(layer_of(header["regions"][0], "attention")["views"][0])
+    with pytest.raises(ValueError, match=message):
+        ffi.program_module(reseal(header, constants, version=3))
+
+
 def test_region_checks_its_tensors():
     case = np.load(FIXTURES / "program_v1.npz")
     x, y = case["input"], case["expected"].astype(np.float32)

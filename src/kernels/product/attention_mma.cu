@@ -135,6 +135,7 @@ struct Attender {
       offset = fmaxf(offset, __shfl_xor_sync(~0u, offset, 2));
       const float factor = Exp2(offsets[m][half] - offset);
       offsets[m][half] = offset;
+      if (kKeys <= kStep) continue;  // there are no sums yet
       totals[m][2 * half] *= factor;
 #pragma unroll
       for (auto& four : sums[m]) four[2 * half] *= factor, four[2 * half + 1] *= factor;
@@ -163,7 +164,7 @@ struct Attender {
     for (int i = 0; i < 2 * kRowBlocks; ++i) {
       outgrown |= Exponent(largest[i / 2][i % 2], offsets[i / 2][i % 2]) > kHeadroom;
     }
-    if (__any_sync(~0u, outgrown)) Rebase(largest);
+    if (kKeys <= kStep || __any_sync(~0u, outgrown)) Rebase(largest);
 
 #pragma unroll
     for (int n = 0; n < kEights; n += 2) {
@@ -261,7 +262,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::resident)
     for (int first = 0; first < kKeys; first += kHeld) {
       const bool is_last = kChunks == 1 || first + kHeld >= kKeys;
       if (!is_last) load(first + kHeld);
-#pragma unroll knob::unroll
+#pragma unroll 1
       for (int held = 0; held + kStep <= Min(kHeld, kKeys - first); held += kStep) {
         attender.Step<kStep>(first + held, held);
       }

@@ -19,6 +19,7 @@ from ..ir.layers import FLOATS
 from ..ir.op_graph import Node, Op, Value
 from ..ops.attention import MAX_BIASES
 from ..ops.logic import Classify, Where
+from .algebra import number_in
 from .reductions import infinite_extreme
 
 # Which axes of a value make up the groups, the queries and the keys. Those of size 1 are left out.
@@ -46,14 +47,6 @@ class Trace:
     biases: tuple[Bias, ...] = ()  # the last to be added comes first
     is_past_softmax: bool = False
     is_guarded: bool = False  # a NaN among the weights becomes 0
-
-
-def number_in(value: Value) -> float | None:
-    """If it is a constant whose elements are all alike."""
-    if not value.constant:
-        return None
-    array = value.constant.real()
-    return float(array.flat[0]) if (array == array.flat[0]).all() else None
 
 
 def as_scaling(node: Node) -> tuple[Value, float] | None:
