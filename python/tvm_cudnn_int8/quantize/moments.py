@@ -117,7 +117,7 @@ def _with_rounded_paths(
 
     def read(value: ir.Value | None) -> ir.Value | None:
         exact = copies.get(value, editor.values.get(name_of(value)))
-        if value in grids and value not in rounded and exact is not None:
+        if value and exact and value in grids and value not in rounded:
             rounded[value] = editor.round_trip(exact, *grids[value].parameters())
         return rounded.get(value, exact)
 
