@@ -126,10 +126,7 @@ def test_attention_finds_its_windows_and_heads(backend, kind, shift):
     )
     y = net.add(x, roll(net, y, 2, 6 - shift) if shift else y)
     model, (actual,) = run(backend, net, y)
-    # A window that wraps around the image is no sum of a window's place and a token's.
-    moves = [one["input_dtype"] for one in layers_of(model) if one["op"] in ("rearrange", "gather")]
-    assert moves == ["int8"] * 2 * shift
-    assert ops_of(model).count("conv") == 4 and count_copies(model) == 2 * shift
+    assert ops_of(model)[1:] == ["conv", "conv", "conv", "attention", "conv"]
     # A weight is below 1/4, and few of the 32 terms of a sum round to the next step of 1/32.
     np.testing.assert_allclose(actual, y.value, rtol=0, atol=4 / 4 / 32)
 
