@@ -194,3 +194,19 @@ def test_weights_that_one_region_computes_for_another(device):
     model = ci8.compile(net.module(y), device=device)
     assert (model.report.regions, model.report.declined) == (2, ())
     np.testing.assert_array_equal(model(*net.arrays), y.value)
+
+
+@reference_and_gpu
+@pytest.mark.parametrize(("layout", "shared"), [("NCHW", False), ("NHWC", False), ("NCHW", True)])
+def test_large_patches_are_embedded_by_a_dense_layer(backend, layout, shared):
+    net = Net(layout=layout, any_batch=True)
+    image = net.input(net.eighths(net.shape(2, 3, 33, 23), "float32"))
+    gains = np.float32([1, 2, 4]).reshape(net.shape(1, 3, 1, 1))
+    x = net.round_trip(net.multiply(image, gains), 2**-4, 9)
+    weights = net.dequantize(net.constant(net.bytes((20, 3, 16, 7))), 2**-7)
+    y = net.conv(x, weights, (16, 7), kernel_layout="OIHW")
+    model = check_all_exact(backend, net, y, *[net.in_arena(x)] * shared)
+    (conv,) = (layer for layer in layers_of(model) if layer["op"] == "conv")
+    assert conv["input_shape"] == [2, 3, 3 * 16 * 7]
+    (packing,) = (layer for layer in layers_of(model) if layer["op"] == "rearrange")
+    assert ("round" in packing["fused"]) != shared

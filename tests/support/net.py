@@ -135,6 +135,10 @@ class Net:
     def floats(self, shape, dtype="float32", deviation=1.0):
         return self.random.normal(0, deviation, shape).astype(dtype)
 
+    def eighths(self, shape, dtype, most=8):
+        """Sums of their products are exact in float32, so only the stated roundings remain."""
+        return (self.random.integers(-most, most + 1, shape) / 8).astype(dtype)
+
     def quantized_input(self, batch, channels, height, width, zero_point=0, dtype="int8"):
         """Random integers, dequantized."""
         integers = self.input(self.bytes(self.shape(batch, channels, height, width), dtype))

@@ -10,6 +10,7 @@ from .fold_padding import fold_padding
 from .fuse import fuse_pointwise
 from .hoist import hoist_over_gathers
 from .moves import remove_moves, resolve_moves
+from .pack_patches import pack_patches
 from .place_slices import place_slices
 from .simplify import finish_epilogues, simplify_epilogues
 from .skip_float16 import skip_float16_roundings
@@ -27,6 +28,7 @@ _FUSIONS = [
     drop_copies,
     distribute_over_joins,
     hoist_over_gathers,
+    pack_patches,
 ]
 
 
