@@ -45,7 +45,8 @@ std::string TypeOf(const Region& region, const View& view, size_t index) {
 }
 
 const char* BoundOf(float at) {
-  return std::isinf(at) ? "kUnbounded" : at == 0 ? "kZero" : "kGiven";
+  constexpr const char* kNames[] = {"kUnbounded", "kZero", "kGiven"};
+  return kNames[static_cast<int>(KindOfBound(at))];
 }
 
 std::string ClampType(const char* low, const char* high, bool round) {
@@ -133,6 +134,10 @@ std::string StepType(const SourceBuilder::Steps& chain, int index) {
 }
 
 }  // namespace
+
+Bound KindOfBound(float at) {
+  return std::isinf(at) ? Bound::kUnbounded : at == 0 ? Bound::kZero : Bound::kGiven;
+}
 
 SourceBuilder& SourceBuilder::Define(const char* name, int64_t value) {
   return Append(Concat("constexpr int ", name, " = ", value, ";"));

@@ -11,6 +11,10 @@ namespace ci8 {
 // A tactic's settings for one layer, such as its tile sizes.
 using Knobs = std::map<std::string, int64_t>;
 
+// What a kernel's code knows of a clamp's bound.
+enum class Bound { kUnbounded, kZero, kGiven };
+Bound KindOfBound(float at);
+
 // Writes the definitions that specialize a kernel of this folder for one layer. Shapes and the
 // order of steps become types. Scales and the batch stay arguments, so similar layers share code.
 class SourceBuilder {

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <stdexcept>
 
 #include "program/int64.h"
+#include "support/error.h"
 #include "tactics/common/kernel_tactic.h"
 
 namespace ci8 {
@@ -9,9 +11,18 @@ namespace {
 constexpr int kBusyThreads = 512;  // on a multiprocessor
 
 const char* FunctionFor(Layer::Op op) {
-  if (op == Layer::Op::kGather) return "Gather";
-  if (op == Layer::Op::kInterpolate) return "Interpolate";
-  return op == Layer::Op::kReshape ? "Reshape" : "Copy";
+  switch (op) {
+    case Layer::Op::kPointwise:
+      return "Copy";
+    case Layer::Op::kReshape:
+      return "Reshape";
+    case Layer::Op::kGather:
+      return "Gather";
+    case Layer::Op::kInterpolate:
+      return "Interpolate";
+    default:
+      throw std::logic_error(Concat("the pointwise kernel cannot run ", TraitsOf(op).name));
+  }
 }
 
 // What one thread takes.

@@ -1,8 +1,8 @@
 #include "tactics/common/task.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "jit/source_builder.h"
 #include "program/view.h"
 #include "support/error.h"
 
@@ -38,18 +38,22 @@ std::string DescribeOperand(const Region& region, const Step& step) {
                 step.zero_point || step.scale != 1 ? " scaled" : "");
 }
 
+const char* Describe(Bound bound) {
+  constexpr const char* kNames[] = {"none", "0", "given"};
+  return kNames[static_cast<int>(bound)];
+}
+
 std::string Describe(const Region& region, const Step& step) {
   if (step.combines()) {
     return Concat(step.is_integer() ? "integer " : "", step.name(),
                   step.swapped ? " swapped " : " ", DescribeOperand(region, step));
   }
-  auto bound = [](float at) { return std::isinf(at) ? "none" : at == 0 ? "0" : "given"; };
   if (step.tensor >= 0) {
     return Concat(ShortName(step), " ", Describe(region.tensors[step.tensor]),
                   step.zero_point ? " shifted" : "");
   }
   if (step.kind == Step::Kind::kClamp)
-    return Concat("clamp ", bound(step.low), ",", bound(step.high));
+    return Concat("clamp ", Describe(KindOfBound(step.low)), ",", Describe(KindOfBound(step.high)));
   if (step.kind == Step::Kind::kRound) return Concat("round ", step.low, ",", step.high);
   return step.name();
 }
