@@ -80,6 +80,7 @@ std::optional<KernelSpec> SpecifyTail(const Task& task, const cudnn::ConvGraph& 
                                       const cuda::Gpu& gpu) {
   if (!graph.leaves_tail) return std::nullopt;
   Layer tail = task.layer();
+  tail.op = Layer::Op::kPointwise;
   tail.epilogue = graph.tail;
   return SpecifyPointwise(*task.region, graph.output, task.output(), tail, task.batch, gpu);
 }
@@ -194,8 +195,8 @@ class Cudnn final : public Tactic {
   }
 
   // On Hopper its int8 ties with wgmma at best, and only with its first choice.
-  size_t Quota(const Task& task, const cuda::Gpu& gpu) const override {
-    return gpu.has_wgmma() && !IsFloat(task.input().dtype) ? 1 : kMostPlans;
+  bool RarelyWins(const Task& task, const cuda::Gpu& gpu) const override {
+    return gpu.has_wgmma() && !IsFloat(task.input().dtype);
   }
 
   // cuDNN's version is in the choice's key. This covers what it is asked, and our kernels around

@@ -19,24 +19,35 @@ int InputsSeen(const Axis& axis, int outputs) {
   return std::min(outputs * axis.size, (outputs - 1) * axis.stride + axis.extent());
 }
 
+// For four channels.
+int FilterRegisters(const Window& window, DType dtype) {
+  return window.y.size * RoundUp(window.x.size, 4) * SizeOf(dtype);
+}
+
 class Depthwise final : public KernelTactic {
  public:
   const char* name() const override { return "depthwise"; }
 
   int Takes(const Region& region, int first, const cuda::Gpu&) const override {
-    return IsDepthwise(region, region.layers[first]);
+    const Layer& layer = region.layers[first];
+    return IsDepthwise(region, layer) &&
+           FilterRegisters(layer.window, region.tensors[layer.input].dtype) <= 128;
   }
 
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
     const auto& [y, x] = task.layer().window;
     const int quads = CeilDiv(x.size, 4), steps = task.layer().epilogue.size();
+    const bool floats = IsFloat(task.input().dtype);
+    const int filter = FilterRegisters(task.layer().window, task.input().dtype);
     std::vector<std::pair<double, Knobs>> estimates;
     for (const auto& [rows, columns] : kTiles) {
       const int lines = InputsSeen(y, rows), loads = lines * InputsSeen(x, columns);
-      if (4 * rows * columns + 4 * y.size * quads + loads / 2 > 160 && rows * columns > 1) continue;
-      const double instructions = 60 + 12 * y.size * quads + 5 * loads +
-                                  6 * lines * columns * quads +
-                                  4 * rows * columns * (y.size * quads + 2 + steps);
+      const int registers = 4 * rows * columns + filter + loads * SizeOf(task.input().dtype) / 2;
+      if (registers > 160 && rows * columns > 1) continue;
+      const int unpacking = floats ? 4 * loads : 6 * lines * columns * quads;
+      const int products = y.size * (floats ? x.size : quads);
+      const double instructions =
+          60 + 3 * filter + 5 * loads + unpacking + 4 * rows * columns * (products + 2 + steps);
       // A scheduler needs a few warps to hide their waits.
       const double warps = Threads(task, rows, columns) / (32.0 * 4 * gpu.multiprocessors);
       estimates.push_back({instructions * (warps + 3), {{"rows", rows}, {"columns", columns}}});

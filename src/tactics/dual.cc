@@ -51,7 +51,7 @@ class Dual final : public KernelTactic {
       const KernelTactic& inner = Inner(place);
       if (inner.Takes(*task.region, task.span.first, gpu) != 1) continue;
       std::vector<Knobs> own = inner.Propose(first, gpu);
-      own.resize(std::min({own.size(), inner.Quota(first, gpu), kMostOfEach}));
+      own.resize(std::min(own.size(), inner.RarelyWins(first, gpu) ? 1 : kMostOfEach));
       for (Knobs& knobs : own) {
         knobs["inner"] = place;
         proposed.push_back(std::move(knobs));

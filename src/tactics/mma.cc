@@ -18,12 +18,11 @@ class Mma final : public KernelTactic {
   const char* name() const override { return "mma"; }
 
   int Takes(const Region& region, int first, const cuda::Gpu&) const override {
-    return SuitsTensorCores(region, region.layers[first]);
+    return SuitsMma(region, region.layers[first]);
   }
 
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
-    const int64_t depth =
-        task.layer().window.taps() * MatrixLayout(*task.region, task.layer()).tap_depth;
+    const int64_t depth = DepthBytes(task);
     std::vector<std::pair<double, Knobs>> estimates;
     for (const Shape& shape : kShapes) {
       if (shape.channels > WidestTile(task.layer())) continue;
@@ -45,7 +44,7 @@ class Mma final : public KernelTactic {
     return Cheapest(std::move(estimates), 5);
   }
 
-  size_t Quota(const Task&, const cuda::Gpu& gpu) const override { return gpu.has_wgmma() ? 1 : 5; }
+  bool RarelyWins(const Task&, const cuda::Gpu& gpu) const override { return gpu.has_wgmma(); }
 
   KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
     KernelSpec spec;

@@ -22,12 +22,11 @@ class SplitK final : public KernelTactic {
   const char* name() const override { return "split_k"; }
 
   int Takes(const Region& region, int first, const cuda::Gpu&) const override {
-    return SuitsTensorCores(region, region.layers[first]);
+    return SuitsMma(region, region.layers[first]);
   }
 
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
-    const int64_t tap_depth = MatrixLayout(*task.region, task.layer()).tap_depth;
-    const int64_t all_slices = CeilDiv(task.layer().window.taps() * tap_depth, 64);
+    const int64_t all_slices = CeilDiv(DepthBytes(task), 64);
     std::vector<std::pair<double, Knobs>> estimates;
     for (int rows : {16, 32}) {
       for (int channels : {8, 16, 32, 64}) {

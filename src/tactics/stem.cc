@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "program/weights.h"
-#include "tactics/common/kernel_tactic.h"
+#include "tactics/common/staged_tactic.h"
 
 namespace ci8 {
 namespace {
@@ -96,27 +96,13 @@ class Stem final : public KernelTactic {
   KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
     const Region& region = *task.region;
     const auto [prologue, conv, pool] = Parts(task);
-    const Tensor &input = region.tensors[conv->input], &unpooled = region.tensors[conv->output];
-    const std::vector<Step> before = prologue ? prologue->epilogue : std::vector<Step>{};
-    std::vector<Step> after = conv->epilogue;
-    if (pool) after.insert(after.end(), pool->epilogue.begin(), pool->epilogue.end());
-
-    KernelSpec spec;
-    spec.file = "stem";
-    spec.definitions.Define("Source", task.input())
-        .Define("Input", input)
-        .Define("Output", task.output())
-        .Define(conv->window)
-        .Define("kHasZeroPoint", conv->zero_point != 0)
-        .Define("Prologue", {region, before, task.input().dtype, input})
-        .Define("Epilogue",
-                {region, after, input.dtype, task.output(), static_cast<int>(before.size())})
-        .Define("kPooled", pool != nullptr)
+    const Tensor& unpooled = region.tensors[conv->output];
+    KernelSpec spec = SpecifyStaged("stem", task, knobs);
+    spec.definitions.Define("kPooled", pool != nullptr)
         .Define("kPoolTop", pool ? pool->window.y.pad_before : 0)
         .Define("kPoolLeft", pool ? pool->window.x.pad_before : 0)
         .Define("kConvHeight", unpooled.height)
         .Define("kConvWidth", unpooled.width)
-        .Define(knobs)
         .Append(knobs.at("wgmma") ? "#define USE_WGMMA 1" : "#define USE_WGMMA 0");
     spec.ReadWeightsAs(SavedLayout(region, *conv));
     spec.grid_unit = CeilDiv(task.output().padded_channels(), knobs.at("channels"));

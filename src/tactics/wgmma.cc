@@ -34,15 +34,21 @@ constexpr Shape kShapes[] = {{64, 64, 1},  {64, 64, 2},   {64, 64, 4},  {64, 128
 constexpr Shape kShapesForManyTiles[] = {
     {64, 128, 1, 3}, {64, 128, 1, 2}, {64, 64, 1, 3}, {64, 128, 2, 1, true}};
 
-// The first step that reads an arena tensor of bytes in the output's shape, or -1.
+// The first step that reads an arena tensor of bytes or float16 in the output's shape, or -1.
 int StageableStep(const Task& task) {
   const std::vector<Step>& steps = task.layer().epilogue;
   for (size_t i = 0; i < steps.size(); ++i) {
     if (steps[i].tensor < 0) continue;
     const Tensor& added = task.region->tensors[steps[i].tensor];
-    if (added.aligned() && SizeOf(added.dtype) == 1 && added.SameShape(task.output())) return i;
+    if (added.aligned() && SizeOf(added.dtype) <= 2 && added.SameShape(task.output())) return i;
   }
   return -1;
+}
+
+// The bytes of one element of that tensor.
+int StagedSize(const Task& task) {
+  const int step = StageableStep(task);
+  return step < 0 ? 1 : SizeOf(task.region->tensors[task.layer().epilogue[step].tensor].dtype);
 }
 
 // Tables come first in shared memory, and the rings start on the next kibibyte.
@@ -69,7 +75,7 @@ struct Geometry {
   int rows, channels, depth, boxes, stages, operand_stages;
   bool resident, halo, shared_constants;
   WeightLayout layout;
-  int halo_height, halo_width, input_rows, constant_bytes;
+  int halo_height, halo_width, input_rows, constant_bytes, operand_pitch;
   int64_t weight_boxes, steps, channel_tiles, tiles;
 
   Geometry(const Task& task, const Knobs& knobs)
@@ -88,8 +94,10 @@ struct Geometry {
     halo_width = HaloSize(x, task.input().width);
     input_rows = rows + (halo ? (y.extent() - 1) * halo_width + x.extent() - 1 : 0);
     constant_bytes = shared_constants ? 4 * channels * ConstantsPerChannel(task.layer()) : 0;
-    weight_boxes = y.size * x.size * CeilDiv(layout.tap_depth, depth);
-    steps = halo ? CeilDiv(layout.tap_depth, depth) : weight_boxes / boxes;
+    operand_pitch = channels * StagedSize(task);
+    const int64_t boxes_per_tap = CeilDiv(layout.tap_depth * SizeOf(task.input().dtype), depth);
+    weight_boxes = y.size * x.size * boxes_per_tap;
+    steps = halo ? boxes_per_tap : weight_boxes / boxes;
     channel_tiles = CeilDiv(task.output().padded_channels(), channels);
     const int64_t all_rows =
         halo ? int64_t{task.batch} * halo_height * halo_width : task.output_rows();
@@ -99,7 +107,7 @@ struct Geometry {
   int64_t SharedBytes() const {
     return stages * RoundUp(boxes * input_rows * depth, 1024) +
            (resident ? weight_boxes : stages * boxes) * channels * depth +
-           operand_stages * rows * channels + kBarrierBytes + constant_bytes;
+           operand_stages * rows * operand_pitch + kBarrierBytes + constant_bytes;
   }
 };
 
@@ -115,11 +123,12 @@ enum Weights { kStreamed, kResident, kResidentWithHalo };
 
 // All but the rings' sizes.
 Knobs KnobsOf(const Task& task, const Shape& shape, Weights weights, int boxes) {
-  const int tap_depth = MatrixLayout(*task.region, task.layer()).tap_depth;
+  const int tap_bytes = DepthBytes(task) / task.layer().window.taps();
   // The sums of 128 channels and two constants for each fill 160 registers. Three warpgroups have
   // that many only with the producer's.
   const bool wide = shape.channels == 128;
-  const bool shared_constants = wide && ConstantsPerChannel(task.layer()) > 2;
+  const bool shared_constants =
+      wide && (ConstantsPerChannel(task.layer()) > 2 || StagedSize(task) > 1);
   const bool borrows = wide && !shared_constants && shape.warpgroups() == 3;
   return {{"rows", shape.rows},
           {"channels", shape.channels},
@@ -127,8 +136,8 @@ Knobs KnobsOf(const Task& task, const Shape& shape, Weights weights, int boxes) 
           {"teams", shape.teams},
           {"registers", borrows ? kBorrowedRegisters : 0},
           {"shared_constants", shared_constants},
-          {"depth", tap_depth <= 32                ? 32
-                    : RoundUp(tap_depth, 64) % 128 ? 64
+          {"depth", tap_bytes <= 32                ? 32
+                    : RoundUp(tap_bytes, 64) % 128 ? 64
                                                    : 128},
           {"boxes", boxes},
           {"resident", weights != kStreamed},
@@ -241,11 +250,12 @@ void EncodeMaps(const Task& task, const Geometry& geometry, const Memory& memory
                      : MapWindows(input, task.input(), task.batch, window, box);
   maps.weights = MapWeights(
       reinterpret_cast<CUdeviceptr>(call.params.weights), task.output().padded_channels(),
-      layer.window.taps() * geometry.layout.tap_depth, {geometry.channels, geometry.depth, true});
+      layer.window.taps() * geometry.layout.tap_depth * SizeOf(task.input().dtype),
+      {geometry.channels, geometry.depth, true});
   if (geometry.operand_stages) {
     const int added = layer.epilogue[StageableStep(task)].tensor;
     maps.operand = MapRows(memory.tensors[added], task.region->tensors[added], task.batch,
-                           {geometry.rows, geometry.channels, false});
+                           {geometry.rows, geometry.operand_pitch, false});
   }
 }
 
@@ -255,7 +265,7 @@ class Wgmma final : public KernelTactic {
 
   int Takes(const Region& region, int first, const cuda::Gpu& gpu) const override {
     const Layer& layer = region.layers[first];
-    return gpu.has_wgmma() && SuitsTensorCores(region, layer) && CanMapWindows(layer.window) &&
+    return gpu.has_wgmma() && SuitsMma(region, layer) && CanMapWindows(layer.window) &&
            (!BorderCorrections::AreNeeded(layer) ||
             BorderCorrections(region, layer).size() <= kMostBorderCorrections);
   }
@@ -293,6 +303,7 @@ class Wgmma final : public KernelTactic {
         .Define(knobs)
         .Define("kHaloHeight", geometry.halo_height)
         .Define("kHaloWidth", geometry.halo_width)
+        .Define("kStagedSize", StagedSize(task))
         .Define("kInputRows", geometry.input_rows)
         .Define("kFirstInnerY", borders.y.first_inner)
         .Define("kLastInnerY", borders.y.last_inner)

@@ -27,10 +27,10 @@ std::vector<Outcome> CandidatesOf(const Tactic& tactic, const Contest& contest,
   std::vector<Knobs> proposed;
   Try(absent, [&] {
     proposed = tactic.Candidates(contest.task, toolchain);
-    if (contest.tactics.size() > 1) {
-      proposed.resize(std::min(proposed.size(), tactic.Quota(contest.task, toolchain.gpu())));
-    }
     if (proposed.empty()) throw Unsupported("it has no candidate for this layer");
+    if (contest.tactics.size() > 1 && tactic.RarelyWins(contest.task, toolchain.gpu())) {
+      proposed.resize(1);
+    }
   });
   if (!absent.usable()) return {absent};
   std::vector<Outcome> candidates;

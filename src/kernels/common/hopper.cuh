@@ -140,47 +140,58 @@ unsigned long long MatrixDescriptor(unsigned shared) {
   return kSwizzle << 62 | kEightRows << 32 | 1 << 16 | (shared & 0x3FFFF) / 16;
 }
 
-#define CI8_SUMS_8(i)                                                                        \
-  "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3]), "+r"(sums[i + 4]), \
-      "+r"(sums[i + 5]), "+r"(sums[i + 6]), "+r"(sums[i + 7])
-#define CI8_SUMS_32(i) CI8_SUMS_8(i), CI8_SUMS_8(i + 8), CI8_SUMS_8(i + 16), CI8_SUMS_8(i + 24)
+#define CI8_SUMS_8(as, i)                                                          \
+  as(sums[i]), as(sums[i + 1]), as(sums[i + 2]), as(sums[i + 3]), as(sums[i + 4]), \
+      as(sums[i + 5]), as(sums[i + 6]), as(sums[i + 7])
+#define CI8_SUMS_16(as) CI8_SUMS_8(as, 0), CI8_SUMS_8(as, 8)
+#define CI8_SUMS_32(as) CI8_SUMS_16(as), CI8_SUMS_8(as, 16), CI8_SUMS_8(as, 24)
+#define CI8_SUMS_64(as) \
+  CI8_SUMS_32(as), CI8_SUMS_8(as, 32), CI8_SUMS_8(as, 40), CI8_SUMS_8(as, 48), CI8_SUMS_8(as, 56)
 #define CI8_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define CI8_FIRST_32 CI8_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define CI8_SECOND_32                                                \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define CI8_WGMMA_OF(type, shape, operands, accumulate, ...)                               \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " accumulate                                \
-               ", 0;"                                                                      \
-               "wgmma.mma_async.sync.aligned." shape ".s32." type ".s8 " operands ", p; }" \
+#define CI8_WGMMA_OF(form, operands, accumulate, options, ...)                       \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " accumulate                          \
+               ", 0;"                                                                \
+               "wgmma.mma_async.sync.aligned." form " " operands ", p" options "; }" \
                : __VA_ARGS__)
-#define CI8_WGMMA(...)               \
-  if constexpr (kSignedInput) {      \
-    CI8_WGMMA_OF("s8", __VA_ARGS__); \
-  } else {                           \
-    CI8_WGMMA_OF("u8", __VA_ARGS__); \
+// `options` are those of float16: no side is negated or transposed.
+#define CI8_WGMMA(shape, operands, accumulate, options, SUMS, ...)                           \
+  if constexpr (kSame<T, float>) {                                                           \
+    CI8_WGMMA_OF(shape "k16.f32.f16.f16", operands, accumulate, options,                     \
+                 SUMS("+f") : __VA_ARGS__);                                                  \
+  } else if constexpr (kSignedInput) {                                                       \
+    CI8_WGMMA_OF(shape "k32.s32.s8.s8", operands, accumulate, "", SUMS("+r") : __VA_ARGS__); \
+  } else {                                                                                   \
+    CI8_WGMMA_OF(shape "k32.s32.u8.s8", operands, accumulate, "", SUMS("+r") : __VA_ARGS__); \
   }
 
 // A warpgroup multiplies 64 rows x 32 bytes by 32 bytes x 32, 64 or 128 channels.
-inline void Wgmma(int (&sums)[16], unsigned long long a, unsigned long long b, int accumulate) {
-  CI8_WGMMA("m64n32k32", "{" CI8_FIRST_16 "}, %16, %17", "%18", CI8_SUMS_8(0),
-            CI8_SUMS_8(8) : "l"(a), "l"(b), "r"(accumulate))
+template <class T>
+void Wgmma(T (&sums)[16], unsigned long long a, unsigned long long b, int accumulate) {
+  CI8_WGMMA("m64n32", "{" CI8_FIRST_16 "}, %16, %17", "%18", ", 1, 1, 0, 0", CI8_SUMS_16, "l"(a),
+            "l"(b), "r"(accumulate))
 }
 
-inline void Wgmma(int (&sums)[32], unsigned long long a, unsigned long long b, int accumulate) {
-  CI8_WGMMA("m64n64k32", "{" CI8_FIRST_32 "}, %32, %33", "%34", CI8_SUMS_32(0) : "l"(a), "l"(b),
-            "r"(accumulate))
+template <class T>
+void Wgmma(T (&sums)[32], unsigned long long a, unsigned long long b, int accumulate) {
+  CI8_WGMMA("m64n64", "{" CI8_FIRST_32 "}, %32, %33", "%34", ", 1, 1, 0, 0", CI8_SUMS_32, "l"(a),
+            "l"(b), "r"(accumulate))
 }
 
-inline void Wgmma(int (&sums)[64], unsigned long long a, unsigned long long b, int accumulate) {
-  CI8_WGMMA("m64n128k32", "{" CI8_FIRST_32 "," CI8_SECOND_32 "}, %64, %65", "%66", CI8_SUMS_32(0),
-            CI8_SUMS_32(32) : "l"(a), "l"(b), "r"(accumulate))
+template <class T>
+void Wgmma(T (&sums)[64], unsigned long long a, unsigned long long b, int accumulate) {
+  CI8_WGMMA("m64n128", "{" CI8_FIRST_32 "," CI8_SECOND_32 "}, %64, %65", "%66", ", 1, 1, 0, 0",
+            CI8_SUMS_64, "l"(a), "l"(b), "r"(accumulate))
 }
 
 // With the rows in registers, as Mma takes them.
-inline void Wgmma(int (&sums)[32], const unsigned (&a)[4], unsigned long long b, int accumulate) {
-  CI8_WGMMA("m64n64k32", "{" CI8_FIRST_32 "}, {%32,%33,%34,%35}, %36", "%37",
-            CI8_SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate))
+template <class T>
+void Wgmma(T (&sums)[32], const unsigned (&a)[4], unsigned long long b, int accumulate) {
+  CI8_WGMMA("m64n64", "{" CI8_FIRST_32 "}, {%32,%33,%34,%35}, %36", "%37", ", 1, 1, 0", CI8_SUMS_32,
+            "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate))
 }
 
 inline void BeginWgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -195,7 +206,13 @@ void AwaitWgmmas() {
 template <class T, int N>
 void Pin(T (&values)[N]) {
 #pragma unroll
-  for (T& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (T& value : values) {
+    if constexpr (kSame<T, float>) {
+      asm volatile("" : "+f"(value)::"memory");
+    } else {
+      asm volatile("" : "+r"(value)::"memory");
+    }
+  }
 }
 
 }  // namespace ci8

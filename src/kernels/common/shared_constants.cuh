@@ -31,6 +31,11 @@ struct FourConstants {
                            sums[2] + corrections.z, sums[3] + corrections.w};
     return Steps::template Apply<Result>(values, params, steps, operands);
   }
+  template <class Result>
+  Pack<Result, 4> Finish(const float (&sums)[4], const KernelParams& params,
+                         const typename Steps::Operands& operands) const {
+    return Steps::template Apply<Result>(sums, params, steps, operands);
+  }
 };
 
 // The constants of slabs of 64 channels, of which each thread of a quad has 16. What a quad reads

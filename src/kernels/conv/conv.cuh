@@ -4,6 +4,7 @@
 // The host defines Input, Output, WindowY, WindowX, Epilogue<V>, kHasZeroPoint and Layout().
 #pragma once
 
+#include "mma.cuh"
 #include "output.cuh"
 
 namespace ci8 {
@@ -11,7 +12,16 @@ namespace ci8 {
 constexpr int kTaps = WindowY::kSize * WindowX::kSize;
 constexpr int kTapDepth = Layout().tap_depth, kDepth = kTaps * kTapDepth;
 constexpr bool kPadded = WindowY::kPadded || WindowX::kPadded;
-constexpr bool kSignedInput = kSame<Input::Element, int8>;
+constexpr bool kSignedInput = kSame<Input::Element, int8>, kFloatInput = kIsFloat<Input::Element>;
+constexpr int kChunkDepth = 16 / sizeof(Input::Element);  // a chunk is 16 bytes
+
+using Sum = Either<kFloatInput, float, int>::Type;
+using Weight = Either<kFloatInput, Input::Element, int8>::Type;
+
+// Those of one filter, in a layout of groups or bands.
+inline const Weight* WeightsOf(const KernelParams& params, int filter) {
+  return reinterpret_cast<const Weight*>(params.weights) + int64(filter) * kDepth;
+}
 
 inline unsigned PaddingWord(const KernelParams& params) { return kHasZeroPoint ? params.fill : 0; }
 
@@ -38,7 +48,7 @@ struct Patch {
            (start + k % kTapDepth);
   }
 
-  // Sixteen bytes from depth k on.
+  // The chunk from depth k on.
   uint4 Load(const KernelParams& params, unsigned k) const {
     const unsigned padding = PaddingWord(params);
     return Inside(k) ? *reinterpret_cast<const uint4*>(Address(params, k))
@@ -63,7 +73,6 @@ struct Finisher {
     if constexpr (kCorrects) corrections = corrections.Load(params.corrections + channel);
   }
 
-  template <class Sum>
   Pack<Output::Element, V> Finish(const Sum (&sums)[V], const KernelParams& params,
                                   const Operands& operands) const {
     Sum values[V];
@@ -73,16 +82,11 @@ struct Finisher {
     return Epilogue<V>::template Apply<Output::Element>(values, params, constants, operands);
   }
 
-  template <class Sum>
   void Store(const Sum (&sums)[V], const KernelParams& params, const Operands& operands, int row,
              int channel) const {
     StoreOutput<Output>(params, row, channel, Finish(sums, params, operands));
   }
 };
-
-inline int Dot4(unsigned inputs, unsigned weights, int sum) {
-  return Dot4<Input::Element>(inputs, weights, sum);
-}
 
 // A matrix instruction leaves a thread with 2 of every 8 columns. With weights taken in this
 // order, its V columns of a block of 4V are consecutive channels, and go out in one store.
@@ -91,34 +95,9 @@ constexpr int ChannelOfColumn(int column) {
   return column / (4 * V) * (4 * V) + column % 8 / 2 * V + column % (4 * V) / 8 * 2 + column % 2;
 }
 
-#define CI8_MMA_16x8x32(types)                                     \
-  asm("mma.sync.aligned.m16n8k32.row.col.s32." types               \
-      ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-#define CI8_MMA_8x8x16(types)                                                            \
-  asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};" \
-      : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])                                 \
-      : "r"(a[i]), "r"(i < 2 ? b0 : b1))
-
-// One warp adds 16 rows x 32 bytes times 32 bytes x 8 channels to its sums.
-inline void Mma(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-#if FEATURE_LEVEL >= 80
-  if constexpr (kSignedInput) {
-    CI8_MMA_16x8x32("s8.s8");
-  } else {
-    CI8_MMA_16x8x32("u8.s8");
-  }
-#else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (kSignedInput) {
-      CI8_MMA_8x8x16("s8.s8");
-    } else {
-      CI8_MMA_8x8x16("u8.s8");
-    }
-  }
-#endif
+// Adds 16 rows of the input times 8 channels to a warp's sums.
+inline void Mma(Sum (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  MultiplyAdd<Input::Element>(sums, a, b0, b1);
 }
 
 }  // namespace ci8

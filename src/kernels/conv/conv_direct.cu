@@ -6,17 +6,16 @@
 
 namespace ci8 {
 
-using Sum = Either<kIsFloat<Input::Element>, float, int>::Type;
-constexpr bool kDenseBytes = kGroups == 1 && kSame<Sum, int>;
+constexpr bool kDenseBytes = kGroups == 1 && !kFloatInput;
 
 inline void SumDense(Sum (&sums)[4], const KernelParams& params, Patch patch, int channel) {
   for (int k = 0; k < kDepth; k += 16) {
     const uint4 x = patch.Load(params, k);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint4 w =
-          *reinterpret_cast<const uint4*>(params.weights + int64(channel + i) * kDepth + k);
-      sums[i] = Dot4(x.x, w.x, Dot4(x.y, w.y, Dot4(x.z, w.z, Dot4(x.w, w.w, sums[i]))));
+      const uint4 w = *reinterpret_cast<const uint4*>(WeightsOf(params, channel + i) + k);
+      using T = Input::Element;
+      sums[i] = Dot4<T>(x.x, w.x, Dot4<T>(x.y, w.y, Dot4<T>(x.z, w.z, Dot4<T>(x.w, w.w, sums[i]))));
     }
   }
 }
@@ -31,8 +30,7 @@ Sum Widen(T element) {
 }
 
 inline Sum SumGroup(const KernelParams& params, Patch patch, int channel) {
-  using Weight = Either<kSame<Sum, int>, int8, Input::Element>::Type;
-  const Weight* weights = reinterpret_cast<const Weight*>(params.weights) + int64(channel) * kDepth;
+  const Weight* weights = WeightsOf(params, channel);
   Sum sum = 0;
   for (int k = 0; k < kDepth; k += kTapDepth) {
     const Input::Element* x = patch.Address(params, k);

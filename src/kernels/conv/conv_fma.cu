@@ -17,8 +17,7 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   const int64 warp = GlobalThread() / 32, rows = int64(params.batch) * Output::kPixels;
   const int64 row = warp / kVectors * kRun + threadIdx.x % 32 / kSplit;
   const int channel = warp % kVectors * kVector, part = threadIdx.x % kSplit;
-  const auto* weights =
-      reinterpret_cast<const Input::Element*>(params.weights) + int64(channel) * kDepth;
+  const Weight* weights = WeightsOf(params, channel);
   const Patch patch(row < rows ? row : 0, 0);
   ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();

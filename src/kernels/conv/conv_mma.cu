@@ -1,7 +1,7 @@
 // The general tensor-core convolution, for compute capability 7.5 and later: tiles of patches and
 // weights pass through a ring in shared memory to mma.sync.
 //
-// The host defines what conv.cuh needs, and the knobs.
+// The host defines what conv.cuh needs, and the knobs. knob::depth counts bytes.
 #include "conv.cuh"
 
 namespace ci8 {
@@ -11,8 +11,8 @@ constexpr int kStages = knob::stages, kThreads = 32 * knob::row_warps * knob::ch
 constexpr int kRowBlocks = kTileRows / knob::row_warps / 16;
 constexpr int kColumnBlocks = kTileChannels / knob::channel_warps / 8;
 constexpr int kVector = 2 * kColumnBlocks;
-constexpr int kSteps = CeilDiv(kDepth, kTileDepth);
 constexpr int kChunks = kTileDepth / 16, kRowsPerPass = kThreads / kChunks;
+constexpr int kStepDepth = kChunks * kChunkDepth, kSteps = CeilDiv(kDepth, kStepDepth);
 constexpr int kStageBytes = (kTileRows + kTileChannels) * kTileDepth;
 static_assert(kTileRows % kRowsPerPass == 0 && kTileChannels % kRowsPerPass == 0);
 
@@ -47,13 +47,6 @@ inline void AwaitOldestStage() {
   __syncthreads();
 }
 
-inline void LoadMatrices(unsigned (&fragment)[4], const char* shared) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-               : "r"(SharedAddress(shared))
-               : "memory");
-}
-
 // A thread copies the same chunk of every kRowsPerPass-th row.
 struct Loader {
   const KernelParams& params;
@@ -72,11 +65,11 @@ struct Loader {
     }
   }
 
-  static bool InDepth(int k) { return kDepth % kTileDepth == 0 || k < kDepth; }
+  static bool InDepth(int k) { return kDepth % kStepDepth == 0 || k < kDepth; }
 
   void CopyPatches(int step) const {
     char* stage = ring + step % kStages * kStageBytes;
-    const int k = step * kTileDepth + chunk * 16;
+    const int k = step * kStepDepth + chunk * kChunkDepth;
 #pragma unroll
     for (int i = 0; i < kTileRows / kRowsPerPass; ++i) {
       const bool valid = InDepth(k) && patches[i].Inside(k);
@@ -88,19 +81,19 @@ struct Loader {
 
   void CopyWeights(int step) const {
     char* stage = ring + step % kStages * kStageBytes + kTileRows * kTileDepth;
-    const int k = step * kTileDepth + chunk * 16;
+    const int k = step * kStepDepth + chunk * kChunkDepth;
 #pragma unroll
     for (int i = 0; i < kTileChannels / kRowsPerPass; ++i) {
       const int column = row + i * kRowsPerPass;
       const int channel =
           min(first_channel + ChannelOfColumn<kVector>(column), Output::kPaddedChannels - 1);
-      Copy(stage + Swizzled(column, chunk),
-           params.weights + int64(channel) * kDepth + (InDepth(k) ? k : 0), InDepth(k), 0);
+      Copy(stage + Swizzled(column, chunk), WeightsOf(params, channel) + (InDepth(k) ? k : 0),
+           InDepth(k), 0);
     }
   }
 };
 
-inline void MultiplyStage(int (&sums)[kRowBlocks][kColumnBlocks][4], const char* stage,
+inline void MultiplyStage(Sum (&sums)[kRowBlocks][kColumnBlocks][4], const char* stage,
                           int warp_row, int warp_column) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -159,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     operands[i].Load(params, min(row + 8 * i, rows - 1), safe_channel);
   }
 
-  int sums[kRowBlocks][kColumnBlocks][4] = {};
+  Sum sums[kRowBlocks][kColumnBlocks][4] = {};
 #pragma unroll 1
   for (int step = 0; step < kSteps; ++step) {
     AwaitOldestStage();
@@ -174,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (!kEarlyConstants) finisher = {params, safe_channel};
 #pragma unroll
   for (int i = 0; i < 2 * kRowBlocks; ++i) {
-    int own[kVector];
+    Sum own[kVector];
 #pragma unroll
     for (int c = 0; c < kVector; ++c) own[c] = sums[i / 2][c / 2][i % 2 * 2 + c % 2];
     if (row + 8 * i < rows && channel == safe_channel) {

@@ -12,32 +12,35 @@ constexpr int kRowBlocks = kTileRows / 16, kColumnBlocks = kTileChannels / 8;
 constexpr int kThreads = 32 * kWarps;
 // A slice is 64 bytes of depth: 16 for each thread of a quad. Both sides pair up the same bytes,
 // so their order need not be the one that mma.sync names.
-constexpr int kSlices = CeilDiv(kDepth, 64 * kWarps);
+constexpr int kSliceDepth = 4 * kChunkDepth, kSlices = CeilDiv(kDepth, kSliceDepth* kWarps);
 constexpr int kQuads = kTileChannels / 4, kItems = CeilDiv(kTileRows * kQuads, kThreads);
 constexpr int kSumPitch = kTileChannels % 16 == 0 ? kTileChannels + 8 : kTileChannels;
 static_assert(kThreads % kQuads == 0);
 
-inline bool InDepth(int k) { return kDepth % (64 * kWarps) == 0 || k < kDepth; }
+using Pair = Either<kFloatInput, float2, int2>::Type;
+using Four = Either<kFloatInput, float4, int4>::Type;
+
+inline bool InDepth(int k) { return kDepth % (kSliceDepth * kWarps) == 0 || k < kDepth; }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     KERNEL_NAME(const __grid_constant__ KernelParams params) {
-  extern __shared__ __align__(16) int partial_sums[];  // [warp][row][kSumPitch]
+  extern __shared__ __align__(16) Sum partial_sums[];  // [warp][row][kSumPitch]
   ReleaseNextKernel();
   constexpr int kChannelTiles = CeilDiv(Output::kPaddedChannels, kTileChannels);
   const int first_row = blockIdx.x / kChannelTiles * kTileRows;
   const int first_channel = blockIdx.x % kChannelTiles * kTileChannels;
   const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-  const int rows = params.batch * Output::kPixels, first_k = warp * 64 + member * 16;
+  const int rows = params.batch * Output::kPixels,
+            first_k = warp * kSliceDepth + member * kChunkDepth;
 
   uint4 weights[kSlices][kColumnBlocks];
 #pragma unroll
   for (int s = 0; s < kSlices; ++s) {
 #pragma unroll
     for (int n = 0; n < kColumnBlocks; ++n) {
-      const int k = first_k + s * 64 * kWarps;
+      const int k = first_k + s * kSliceDepth * kWarps;
       const int channel = min(first_channel + 8 * n + quad, Output::kPaddedChannels - 1);
-      const auto* source =
-          reinterpret_cast<const uint4*>(params.weights + int64(channel) * kDepth + k);
+      const auto* source = reinterpret_cast<const uint4*>(WeightsOf(params, channel) + k);
       weights[s][n] = InDepth(k) ? *source : uint4{};
     }
   }
@@ -54,10 +57,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   uint4 inputs[kSlices][2 * kRowBlocks];
 #pragma unroll
   for (int s = 0; s < kSlices; ++s) {
-    const int k = first_k + s * 64 * kWarps;
+    const int k = first_k + s * kSliceDepth * kWarps;
 #pragma unroll
-    for (int i = 0; i < 2 * kRowBlocks; ++i)
-      inputs[s][i] = patches[i].Load(params, InDepth(k) ? k : 0);
+    for (int i = 0; i < 2 * kRowBlocks; ++i) {
+      // A weight of zero cancels any byte, but not an infinity.
+      inputs[s][i] =
+          kFloatInput && !InDepth(k) ? uint4{} : patches[i].Load(params, InDepth(k) ? k : 0);
+    }
   }
   Finisher<4>::Operands operands[kItems];
 #pragma unroll
@@ -66,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     operands[i].Load(params, min(first_row + row, rows - 1), channel);
   }
 
-  int sums[kRowBlocks][kColumnBlocks][4] = {};
+  Sum sums[kRowBlocks][kColumnBlocks][4] = {};
 #pragma unroll
   for (int s = 0; s < kSlices; ++s) {
 #pragma unroll
@@ -81,10 +87,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
 #pragma unroll
   for (int i = 0; i < 2 * kRowBlocks; ++i) {
-    int* row = partial_sums + (warp * kTileRows + 8 * i + quad) * kSumPitch + 2 * member;
+    Sum* row = partial_sums + (warp * kTileRows + 8 * i + quad) * kSumPitch + 2 * member;
 #pragma unroll
     for (int n = 0; n < kColumnBlocks; ++n) {
-      *reinterpret_cast<int2*>(row + 8 * n) = {sums[i / 2][n][i % 2 * 2],
+      *reinterpret_cast<Pair*>(row + 8 * n) = {sums[i / 2][n][i % 2 * 2],
                                                sums[i / 2][n][i % 2 * 2 + 1]};
     }
   }
@@ -94,10 +100,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kItems; ++i) {
     const int row = own_row + i * kThreads / kQuads;
     if (row >= kTileRows || first_row + row >= rows || first_channel + own_column != channel) break;
-    int total[4] = {};
+    Sum total[4] = {};
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) {
-      const int4 part = *reinterpret_cast<const int4*>(
+      const Four part = *reinterpret_cast<const Four*>(
           partial_sums + (w * kTileRows + row) * kSumPitch + own_column);
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     }

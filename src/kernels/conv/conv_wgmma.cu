@@ -11,8 +11,8 @@
 // TMA pads with zeros, so another zero point needs corrections that differ near the
 // borders. All places from kFirstInner to kLastInner along an axis share theirs.
 //
-// The host defines what conv.cuh needs, the knobs, kHaloHeight, kHaloWidth, kInputRows, and those
-// two for Y and X.
+// The host defines what conv.cuh needs, the knobs, kHaloHeight, kHaloWidth, kInputRows, those
+// two for Y and X, and kStagedSize, the bytes of an element of the operand that TMA brings.
 #include "conv.cuh"
 #include "hopper.cuh"
 #include "shared_constants.cuh"
@@ -33,14 +33,16 @@ constexpr int kVector = kSlabChannels / 4, kFours = kVector / 4;
 constexpr bool kPlainRows = kTaps == 1 && !kPadded && WindowY::kStride * WindowX::kStride == 1;
 constexpr int kImageRows = kHalo ? kHaloHeight * kHaloWidth : Output::kPixels;
 
-// A box is kTileDepth of the depth. A step, which has one slot of the ring, multiplies kStepBoxes
-// boxes of weights: by as many boxes of input, or with a halo all by the same one.
-constexpr int kBoxesPerTap = CeilDiv(kTapDepth, kTileDepth), kBoxes = kTaps * kBoxesPerTap;
+// A box is kTileDepth bytes of the depth. A step, which has one slot of the ring, multiplies
+// kStepBoxes boxes of weights: by as many boxes of input, or with a halo all by the same one.
+constexpr int kTapBytes = kTapDepth * sizeof(Input::Element);
+constexpr int kBoxesPerTap = CeilDiv(kTapBytes, kTileDepth), kBoxes = kTaps * kBoxesPerTap;
 constexpr int kInputBoxes = knob::boxes, kStepBoxes = kHalo ? kTaps : kInputBoxes;
 constexpr int kSteps = kBoxes / kStepBoxes;
 constexpr int kInputBytes = kInputRows * kTileDepth, kWeightBytes = kTileChannels * kTileDepth;
 constexpr int kInputSlotBytes = CeilDiv(kInputBoxes * kInputBytes, 1024) * 1024;
-constexpr int kOperandBytes = kTileRows * kTileChannels;
+constexpr int kOperandPitch = kTileChannels * kStagedSize,
+              kOperandBytes = kTileRows * kOperandPitch;
 constexpr int kWeightsAt = kStages * kInputSlotBytes;
 constexpr int kOperandsAt = kWeightsAt + (kResident ? kSteps : kStages) * kStepBoxes * kWeightBytes;
 constexpr int kBarriersAt = kOperandsAt + kOperandStages * kOperandBytes;
@@ -92,7 +94,7 @@ inline void BeginStep(const Pipeline& pipe, const TensorMap& map, const Tile& ti
   for (int i = 0; i < kStepBoxes; ++i) {
     const unsigned box = kHalo ? i * kBoxesPerTap + step : step * kStepBoxes + i;
     CopyWeights(pipe.WeightSlot(step) + i * kWeightBytes, map, pipe.steps.Full(),
-                box / kBoxesPerTap * kTapDepth + box % kBoxesPerTap * kTileDepth, tile.Slab());
+                box / kBoxesPerTap * kTapBytes + box % kBoxesPerTap * kTileDepth, tile.Slab());
   }
 }
 
@@ -140,14 +142,14 @@ inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps&
     if constexpr (kOperandStages != 0) {
       pipe.operands.AwaitEmpty();
       pipe.operands.Full().ArriveExpecting(kOperandBytes);
-      CopyRows(pipe.base + pipe.OperandOffset(), maps.operand, pipe.operands.Full(), tile.Channel(),
-               tile.Row());
+      CopyRows(pipe.base + pipe.OperandOffset(), maps.operand, pipe.operands.Full(),
+               tile.Channel() * kStagedSize, tile.Row());
       pipe.operands.Advance();
     }
   }
 }
 
-using Sums = int[kTileChannels / 2];
+using Sums = Sum[kTileChannels / 2];
 
 // Leaves the last step running, and returns its place in the ring.
 inline Ring<kStages> StartProduct(Sums& sums, Pipeline& pipe, int warpgroup) {
@@ -182,12 +184,14 @@ inline Ring<kStages> StartProduct(Sums& sums, Pipeline& pipe, int warpgroup) {
 constexpr bool kCorrectsBorders = kHasZeroPoint && kPadded;
 using Constants = FourConstants<Epilogue<4>, kHasZeroPoint && !kCorrectsBorders>;
 
+using StagedBytes = Pack<uint8, kVector * kStagedSize>;
+
 // What a thread can find out about one of its two rows while the product still runs.
 struct Row {
   int index;  // in the output, if it exists
   bool exists;
   int corrections;  // where those for its borders start
-  Pack<uint8, kVector> staged[kSlabs];
+  StagedBytes staged[kSlabs];
 
   Row() = default;
   Row(unsigned of_product, int batch) : index(of_product), exists(of_product < batch * kImageRows) {
@@ -258,9 +262,9 @@ inline void FinishSlab(const Sums& sums, int slab, const TileConstants& constant
         const int* corrections = params.corrections + rows[r].corrections + Readable(channel);
         four.corrections = __ldg(reinterpret_cast<const int4*>(corrections) + i);
       }
-      const int* at = &sums[32 * slab + 8 * i + 2 * r];
-      results[r].SetFour(i, four.Finish<Output::Element>({at[0], at[1], at[4], at[5]}, params,
-                                                         operands[r].Four(i)));
+      const Sum* at = &sums[32 * slab + 8 * i + 2 * r];
+      const Sum own[4] = {at[0], at[1], at[4], at[5]};
+      results[r].SetFour(i, four.Finish<Output::Element>(own, params, operands[r].Four(i)));
     }
   }
 #pragma unroll
@@ -277,8 +281,9 @@ inline void LoadStaged(Row (&rows)[2], Pipeline& pipe, const char* first_row) {
   pipe.operands.AwaitFull();
 #pragma unroll
   for (int i = 0; i < 2 * kSlabs; ++i) {
-    rows[i % 2].staged[i / 2] = Pack<uint8, kVector>::Load(
-        first_row + pipe.OperandOffset() + i % 2 * 8 * kTileChannels + OwnChannel(i / 2));
+    rows[i % 2].staged[i / 2] =
+        StagedBytes::Load(first_row + pipe.OperandOffset() + i % 2 * 8 * kOperandPitch +
+                          OwnChannel(i / 2) * kStagedSize);
   }
   pipe.operands.ReleaseAfterLoads();
   pipe.operands.Advance(kTeams);
@@ -307,7 +312,7 @@ inline void Consume(Pipeline pipe, const KernelParams& params, char* shared, uns
     }
     const unsigned row = tile.Row() + own_row;
     Row rows[2] = {{row, params.batch}, {row + 8, params.batch}};
-    if constexpr (kOperandStages != 0) LoadStaged(rows, pipe, shared + own_row * kTileChannels);
+    if constexpr (kOperandStages != 0) LoadStaged(rows, pipe, shared + own_row * kOperandPitch);
     AwaitWgmmas<0>();
     last_step.Release();
     Pin(sums);

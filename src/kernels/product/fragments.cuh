@@ -1,48 +1,12 @@
-// Operands of mma.sync, which are signed bytes or float16. An instruction takes 16 rows and 8
-// columns over 32 bytes of depth. Lane 4 g + t holds words of rows g and g + 8 and of column g, and
-// gets their sums with columns 2 t and 2 t + 1.
+// Operands of mma.sync, which are signed bytes or float16.
 #pragma once
 
-#include "tensor.cuh"
+#include "mma.cuh"
 
 namespace ci8 {
 
 template <class T>
 constexpr unsigned kOnes = kSame<T, float16> ? 0x3C003C00 : 0x01010101;
-
-// Words 0 and 2 of `a` are the upper row's. Turing takes the product in smaller parts.
-inline void MultiplyAdd(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-#if FEATURE_LEVEL >= 80
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
-      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-        : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
-        : "r"(a[i]), "r"(i < 2 ? b0 : b1));
-  }
-#endif
-}
-
-inline void MultiplyAdd(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-#if FEATURE_LEVEL >= 80
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#else
-#pragma unroll
-  for (int i = 0; i < 4; i += 2) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
-        " {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[i]), "r"(a[i + 1]), "r"(i ? b1 : b0));
-  }
-#endif
-}
 
 // The depth may be taken in any order that both sides share. So each lane brings consecutive
 // bytes of its two rows and of its column, and these need no ldmatrix.

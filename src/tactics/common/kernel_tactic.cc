@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "program/weights.h"
 #include "tactics/common/device_weights.h"
 
 namespace ci8 {
@@ -65,14 +66,24 @@ class KernelRunner final : public Runner {
 
 bool IsDepthwise(const Region& region, const Layer& layer) {
   const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
-  return layer.op == Layer::Op::kConv && SizeOf(input.dtype) == 1 && layer.groups > 1 &&
-         layer.groups == input.channels && layer.groups == output.channels &&
-         layer.window.y.size <= 9 && layer.window.x.size <= 9;
+  return layer.op == Layer::Op::kConv && layer.groups > 1 && layer.groups == input.channels &&
+         layer.groups == output.channels && layer.window.y.size <= 9 && layer.window.x.size <= 9;
 }
 
 bool SuitsTensorCores(const Region& region, const Layer& layer) {
   return layer.op == Layer::Op::kConv && SizeOf(region.tensors[layer.input].dtype) == 1 &&
          !IsDepthwise(region, layer);
+}
+
+bool SuitsMma(const Region& region, const Layer& layer) {
+  const bool halves = region.tensors[layer.input].dtype == DType::kFloat16;
+  return SuitsTensorCores(region, layer) ||
+         (layer.op == Layer::Op::kConv && halves && layer.groups == 1);
+}
+
+int64_t DepthBytes(const Task& task) {
+  return int64_t{task.layer().window.taps()} * MatrixLayout(*task.region, task.layer()).tap_depth *
+         SizeOf(task.input().dtype);
 }
 
 int WidestTile(const Layer& conv) {

@@ -25,11 +25,18 @@ class KernelTactic : public Tactic {
                                 Toolchain& toolchain) const final;
 };
 
-// An 8-bit convolution with one channel a group and a window that fits in registers.
+// A convolution with one channel a group and a window that fits in registers.
 bool IsDepthwise(const Region& region, const Layer& layer);
 
-// Any other 8-bit convolution: it is a matrix product, or one for each band.
+// An 8-bit convolution that is not: it is a matrix product, or one for each band.
 bool SuitsTensorCores(const Region& region, const Layer& layer);
+
+// Such a convolution, or one of float16 with one group: a band's zeros would turn an infinity in
+// one group into NaNs in the others.
+bool SuitsMma(const Region& region, const Layer& layer);
+
+// The bytes of one row of the product's left side.
+int64_t DepthBytes(const Task& task);
 
 // The most channels that a tile of the product may have.
 int WidestTile(const Layer& conv);

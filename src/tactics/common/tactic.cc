@@ -6,8 +6,12 @@ namespace ci8 {
 
 const Tactic& CudnnTactic();
 const Tactic& DepthwiseTactic();
+const Tactic& DepthwiseMmaTactic();
+const Tactic& DepthwiseStagedTactic();
 const Tactic& DirectTactic();
 const Tactic& DualTactic();
+const Tactic& FewInputsTactic();
+const Tactic& FewOutputsTactic();
 const Tactic& FmaTactic();
 const Tactic& MmaTactic();
 const Tactic& PointwiseTactic();
@@ -26,11 +30,12 @@ const Tactic& WgmmaTactic();
 
 const std::vector<const Tactic*>& AllTactics() {
   static const auto* tactics = new std::vector<const Tactic*>{
-      &CudnnTactic(),      &WgmmaTactic(),     &MmaTactic(),       &SplitKTactic(),
-      &StemTactic(),       &DepthwiseTactic(), &FmaTactic(),       &DirectTactic(),
-      &PoolTactic(),       &SoftmaxTactic(),   &PointwiseTactic(), &AttentionMmaTactic(),
-      &ProductMmaTactic(), &AttentionTactic(), &NormalizeTactic(), &ProductTactic(),
-      &RearrangeTactic(),  &ReduceTactic(),    &DualTactic()};
+      &CudnnTactic(),      &WgmmaTactic(),      &MmaTactic(),          &SplitKTactic(),
+      &StemTactic(),       &DepthwiseTactic(),  &DepthwiseMmaTactic(), &DepthwiseStagedTactic(),
+      &FewInputsTactic(),  &FewOutputsTactic(), &FmaTactic(),          &DirectTactic(),
+      &PoolTactic(),       &SoftmaxTactic(),    &PointwiseTactic(),    &AttentionMmaTactic(),
+      &ProductMmaTactic(), &AttentionTactic(),  &NormalizeTactic(),    &ProductTactic(),
+      &RearrangeTactic(),  &ReduceTactic(),     &DualTactic()};
   return *tactics;
 }
 

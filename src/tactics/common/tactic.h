@@ -49,9 +49,9 @@ class Tactic {
   // The settings worth timing, the most promising first.
   virtual std::vector<Knobs> Candidates(const Task& task, Toolchain& toolchain) const = 0;
 
-  // How many of them to try when other tactics compete. NVRTC, which cuDNN uses too, sets the cold
-  // start and gains little from more threads.
-  virtual size_t Quota(const Task&, const cuda::Gpu&) const { return SIZE_MAX; }
+  // If it rarely wins, only its first candidate meets other tactics. NVRTC, which cuDNN uses too,
+  // sets the cold start and gains little from more threads.
+  virtual bool RarelyWins(const Task&, const cuda::Gpu&) const { return false; }
 
   // Changes whenever the code that a candidate runs does, so that the tuner times it again.
   virtual std::string Revision(const Task& task, const Knobs& knobs,

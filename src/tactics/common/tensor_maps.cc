@@ -31,8 +31,9 @@ int UpperCorner(const Axis& axis) { return axis.pad_after - (axis.extent() - 1);
 }  // namespace
 
 TensorMap MapRows(CUdeviceptr data, const Tensor& tensor, int batch, Box box) {
-  return MapTiles(data, {tensor.padded_channels(), batch * tensor.pixels()}, {tensor.pitch()},
-                  {box.bytes, box.rows}, box);
+  const int size = SizeOf(tensor.dtype);
+  return MapTiles(data, {size * tensor.padded_channels(), batch * tensor.pixels()},
+                  {size * tensor.pitch()}, {box.bytes, box.rows}, box);
 }
 
 bool CanMapWindows(const Window& window) {
@@ -46,9 +47,9 @@ bool CanMapWindows(const Window& window) {
 TensorMap MapWindows(CUdeviceptr data, const Tensor& tensor, int batch, const Window& window,
                      Box box) {
   const auto& [y, x] = window;
-  const cuuint64_t pitch = tensor.pitch(), width = tensor.width, height = tensor.height;
-  const cuuint64_t sizes[] = {cuuint64_t(tensor.padded_channels()), width, height,
-                              cuuint64_t(batch)};
+  const cuuint64_t size = SizeOf(tensor.dtype), pitch = size * tensor.pitch();
+  const cuuint64_t width = tensor.width, height = tensor.height;
+  const cuuint64_t sizes[] = {size * tensor.padded_channels(), width, height, cuuint64_t(batch)};
   const cuuint64_t strides[] = {pitch, width * pitch, height * width * pitch};
   const int lower[] = {-x.pad_before, -y.pad_before}, upper[] = {UpperCorner(x), UpperCorner(y)};
   const cuuint32_t steps[] = {1, cuuint32_t(x.stride), cuuint32_t(y.stride), 1};

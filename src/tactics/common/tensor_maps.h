@@ -1,4 +1,4 @@
-// Descriptions of byte tensors for Hopper's TMA, to match the copies of hopper.cuh.
+// Descriptions of tensors, as bytes, for Hopper's TMA, to match the copies of hopper.cuh.
 #pragma once
 
 #include "cuda/driver.h"
