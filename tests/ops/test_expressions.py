@@ -269,6 +269,15 @@ def test_masks_of_each_type_and_constant(backend):
 
 
 @reference_and_mma
+def test_argmax_gives_int64(backend):
+    net = Net()
+    x = net.features()
+    classes = net.term(relax.op.argmax(x.expr, 1), x.value.argmax(1))
+    assert classes.dtype == "int64"
+    check_all_exact(backend, net, classes, Ops(net).equal(classes, 3))
+
+
+@reference_and_mma
 def test_integers_are_compared_and_combined_exactly(backend):
     net = Net()
     op = Ops(net)
