@@ -117,7 +117,9 @@ def test_masks_and_the_residual_stream_stay_float(masking, hidden):
     assert sum(node.op_type == "Reshape" for node in nodes) == 4
     expected = run_onnxruntime(original, *samples.values())
     model = ci8.compile(quantized, device="cpu")
-    assert model.report.int8_products == 5
+    # The engine makes the queries, keys and values in one product. Attention is the float one.
+    report = model.report
+    assert (report.regions, report.int8_products, report.float_products) == (1, 3, 1)
     assert relative_error(model(**samples), expected) < 0.03
 
 
