@@ -194,9 +194,10 @@ class Cudnn final : public Tactic {
     return candidates;
   }
 
-  // On Hopper its int8 ties with wgmma at best, and only with its first choice.
+  // On Hopper it ties with wgmma at best, in int8 and in float16, and its first choice shows that.
   bool RarelyWins(const Task& task, const cuda::Gpu& gpu) const override {
-    return gpu.has_wgmma() && !IsFloat(task.input().dtype);
+    return gpu.has_wgmma() &&
+           (!IsFloat(task.input().dtype) || SuitsMma(*task.region, task.layer()));
   }
 
   // cuDNN's version is in the choice's key. This covers what it is asked, and our kernels around

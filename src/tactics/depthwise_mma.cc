@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "program/weights.h"
 #include "tactics/common/staged_tactic.h"
 
@@ -27,9 +25,8 @@ struct Shape {
 };
 
 // Tiles of 14, 16 and 8 pixels a side, with less and less work for a warp.
-constexpr Shape kShapes[] = {{7, 7, 1, 1, 96}, {7, 7, 1, 1, 64}, {7, 7, 1, 1, 32},
-                             {4, 7, 2, 1, 32}, {4, 8, 2, 1, 32}, {2, 4, 1, 1, 64},
-                             {1, 4, 2, 1, 32}, {1, 4, 2, 1, 16}};
+constexpr Shape kShapes[] = {{7, 7, 1, 1, 64}, {7, 7, 1, 1, 32}, {4, 7, 2, 1, 32}, {4, 8, 2, 1, 32},
+                             {2, 4, 1, 1, 64}, {1, 4, 2, 1, 32}, {1, 4, 2, 1, 16}};
 
 class DepthwiseMma final : public StagedTactic {
  public:
@@ -72,12 +69,10 @@ class DepthwiseMma final : public StagedTactic {
            CeilDiv(task.output().padded_channels(), shape.channels);
   }
 
-  // The larger of Staged and Results in conv_depthwise_mma.cu.
+  // The size of Staged in conv_depthwise_mma.cu.
   static int64_t SharedBytes(const Task& task, const Shape& shape) {
     const int64_t pixels = RoundUp(PatchPixels(task, shape.height(), shape.width()), 8) + 8;
-    const int64_t results = shape.height() * shape.width() * (shape.channels + 16);
-    return std::max(shape.channels * (8 * task.main().window.y.size + pixels) + 128,
-                    results * SizeOf(task.output().dtype));
+    return shape.channels * (8 * task.main().window.y.size + pixels) + 128;
   }
 };
 
