@@ -63,13 +63,14 @@ class AttentionMma final : public KernelTactic {
     const bool is_narrow = sizes.padded_width <= 32 && sizes.depth_bytes <= 64;
     std::vector<Knobs> candidates;
     // `resident` blocks should fit on a multiprocessor, which bounds their registers.
-    auto offer = [&](int warps, int rows, int passes, int step, int resident) {
+    auto offer = [&](int warps, int rows, int passes, int step, int resident, bool wgmma = false) {
       const int64_t held = sizes.HeldKeys(warps, step, gpu);
       candidates.push_back({{"warps", warps},
                             {"rows", rows},
                             {"passes", held < sizes.keys ? 1 : passes},
                             {"keys", held},
                             {"step", step},
+                            {"wgmma", wgmma},
                             {"resident", is_wide ? 1 : resident}});
     };
     // Small blocks end soonest, while each has a multiprocessor to itself.
@@ -83,8 +84,9 @@ class AttentionMma final : public KernelTactic {
           std::clamp<int64_t>(sizes.groups * rounds / (2 * gpu.multiprocessors), 1, 4);
       return CeilDiv(rounds, CeilDiv(rounds, most));
     };
-    const int warps = CeilDiv(tiles, CeilDiv(tiles, 8));
-    offer(warps, 16, passes_of(warps), 64, is_narrow ? 3 : 2);
+    const bool wgmma = gpu.has_wgmma() && !sizes.integers;
+    const int warps = wgmma ? 8 : CeilDiv(tiles, CeilDiv(tiles, 8));
+    offer(warps, 16, passes_of(warps), 64, is_narrow ? 3 : 2, wgmma);
     if (sizes.integers && !is_wide) offer(4, 32, passes_of(8), 32, 3);
     return candidates;
   }
@@ -114,7 +116,7 @@ class AttentionMma final : public KernelTactic {
     spec.threads = 32 * knobs.at("warps");
     spec.blocks = sizes.groups *
                   CeilDiv(sizes.queries, knobs.at("warps") * knobs.at("rows") * knobs.at("passes"));
-    spec.shared_bytes = knobs.at("keys") * sizes.shared_per_key();
+    spec.shared_bytes = (knobs.at("keys") + knobs.at("wgmma")) * sizes.shared_per_key();
     return spec;
   }
 };

@@ -19,6 +19,9 @@ CASES = {
     "float16 with a mask": Case(2, 130, 200, 32, dtypes=HALVES, biases=("input key partly",)),
     "float16 in heads of 36": Case(4, 20, 150, 36, 6, dtypes=HALVES),
     "more float16 than fits": Case(1, 40, 900, 64, dtypes=HALVES),
+    "deep float16": Case(
+        1, 70, 77, 80, 112, dtypes=HALVES, biases=("input head infinite",), result="float32"
+    ),
     "float32": Case(2, 9, 40, 10, 130, dtypes=("float32",) * 3, result="float32"),
     "zero points": Case(2, 40, 77, 48, 32, ("uint8", "int8", "uint8"), (100, -7, 140)),
     "mixed types": Case(2, 40, 24, 24, 40, ("int8", "uint8", "float16"), (5, 3, 0)),
@@ -28,6 +31,7 @@ CASES = {
     "tokens in the channels": Case(2, 48, 32, 32, transposed=True),
     "more keys than fit": Case(1, 90, 1100, 64, zero_points=(9, 0, 0), biases=("input key",)),
     "many queries": Case(1, 3000, 64, 32),
+    "enough float16 for wgmma": Case(40, 197, 77, 48, dtypes=HALVES, biases=("input key",)),
     "deep": Case(1, 33, 70, 160, result="float32"),
     "sharp": Case(2, 64, 300, 32, sharpness=12, result="float32"),
     "a negative scale": Case(1, 20, 20, 32, sharpness=-1),
@@ -105,6 +109,9 @@ def test_product(backend, name):
     "architecture", [90, *(pytest.param(old, marks=pytest.mark.slow) for old in (75, 80, 86))]
 )
 def test_the_kernels_compile(architecture):
-    programs = CASES["three biases"].build(1), product_of(*PRODUCTS["zero points"])[0]
-    tactics = {one["tactic"] for p in programs for one in p.compile_kernels(architecture)}
+    attention = (CASES[name].build(2) for name in ("three biases", "enough float16 for wgmma"))
+    programs = *attention, product_of(*PRODUCTS["zero points"])[0]
+    kernels = [one for program in programs for one in program.compile_kernels(architecture, 2)]
+    assert any(one["knobs"].get("wgmma") for one in kernels) == (architecture == 90)
+    tactics = {one["tactic"] for one in kernels}
     assert tactics >= {"attention", "attention_mma", "product", "product_mma"}

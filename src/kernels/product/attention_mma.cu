@@ -1,5 +1,6 @@
 // Attention on tensor cores, with an online softmax. A block holds the keys and values of one group
 // in shared memory, and each warp takes 16 or 32 queries through them. Scores stay in registers.
+// With the knob wgmma, four warps multiply together, and so read each key and value only once.
 //
 // The host defines what attention.cuh needs, the knobs, and:
 //   kKeyBiases, kScoreBiases  a bit for each bias that is read once a key, or once a score
@@ -8,11 +9,13 @@
 //   kHasQueryZeroPoint
 #include "attention_tiles.cuh"
 #include "base_two.h"
+#include "warpgroup.cuh"
 
 namespace ci8 {
 
 constexpr int kStep = knob::step, kRowBlocks = knob::rows / 16, kPasses = knob::passes;
-constexpr int kQueryBlocks = CeilDiv(kQueries, knob::rows* knob::warps* kPasses);
+constexpr int kPassRows = knob::warps * knob::rows;
+constexpr int kQueryBlocks = CeilDiv(kQueries, kPasses* kPassRows);
 static_assert(kChunks == 1 || (kPasses == 1 && kHeld % kStep == 0));
 
 // Softmax ignores what is added to a whole row. So of the zero points only the query's matters, and
@@ -74,15 +77,16 @@ struct Attender {
     }
   }
 
-  // Of eight keys from `key` on, which is the `held`-th in shared memory.
-  void Multiply(float (&scores)[kRowBlocks][4], int key, int held) const {
+  // The scores of eight keys, from the `held`-th in shared memory on.
+  void Multiply(float (&scores)[kRowBlocks][4], int held) const {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     int2 starts = {kIntegers ? kStart : 0, kIntegers ? kStart : 0};
     if (kHasQueryZeroPoint) starts = *reinterpret_cast<const int2*>(&tiles.starts[held + 2 * t]);
+    const char* own_key = tiles.keys + Tiles::KeyOffset(held + g, t * sizeof(Piece));
     Piece keys[kSegments];
 #pragma unroll
     for (int s = 0; s < kSegments; ++s) {
-      keys[s] = Piece::Load(&tiles.keys[s][held + g][t * sizeof(Piece)]);
+      keys[s] = Piece::Load(own_key + Tiles::KeyOffset(0, s * kSegmentBytes));
     }
 #pragma unroll
     for (int m = 0; m < kRowBlocks; ++m) {
@@ -95,7 +99,50 @@ struct Attender {
       for (int i = 0; i < 4; ++i) {
         scores[m][i] = kIntegers && !kBiased ? __int_as_float(own[i]) : float(own[i]);
       }
-      if (kBiased) AddBiases(scores[m], m, key, held);
+    }
+  }
+
+  template <int kCount>
+  void MultiplyByWarpgroup(float* scores, int held) const {
+    RunProducts<kCount / 2>(scores, [&] {
+#pragma unroll
+      for (int byte = 0; byte < kDepthBytes; byte += 32) {
+        const int s = byte / kSegmentBytes, i = byte % kSegmentBytes / 16;
+        const Piece &upper = queries[0][0][s], &lower = queries[0][1][s];
+        const unsigned a[4] = {upper.word[i], lower.word[i], upper.word[i + 1], lower.word[i + 1]};
+        const unsigned keys = SharedAddress(tiles.keys + Tiles::KeyOffset(held, byte));
+        StartProduct<kCount>(scores, a, Squares<128, kStripBytes, false>{keys}, byte > 0);
+      }
+    });
+  }
+
+  // Adds the values of 16 keys for each set of weights.
+  template <int kSets>
+  void AddValues(unsigned (&weights)[kSets][kRowBlocks][4], int held) {
+    if constexpr (kWgmma) {
+#pragma unroll
+      for (int i = 0; i < 4 * kSets; ++i) asm volatile("" : "+r"(weights[i / 4][0][i % 4]));
+      RunProducts<kPaddedWidth / 2>(sums[0][0], [&] {
+#pragma unroll
+        for (int n = 0; n < kSets; ++n) {
+          const unsigned values =
+              SharedAddress(tiles.values + Tiles::ValueOffset(held + 16 * n, 0));
+          StartProduct<kPaddedWidth>(sums[0][0], weights[n][0],
+                                     Squares<kStripBytes, 128, true>{values}, true);
+        }
+      });
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kSets * kPaddedWidth / 16; ++i) {
+      const int n = i / (kPaddedWidth / 16), column = i % (kPaddedWidth / 16) * 16;
+      unsigned values[4];
+      LoadValues(values, tiles, held + 16 * n, column);
+#pragma unroll
+      for (int m = 0; m < kRowBlocks; ++m) {
+        MultiplyAdd(sums[m][column / 8], weights[n][m], values[0], values[1]);
+        MultiplyAdd(sums[m][column / 8 + 1], weights[n][m], values[2], values[3]);
+      }
     }
   }
 
@@ -144,11 +191,16 @@ struct Attender {
 
   template <int kCount>
   void Step(int key, int held) {
-    constexpr int kEights = CeilDiv(kCount, 8);
-    float scores[kEights][kRowBlocks][4], largest[kRowBlocks][2];
+    constexpr int kEights = CeilDiv(kCount, 8), kSets = CeilDiv(kCount, 16);
+    float scores[2 * kSets][kRowBlocks][4], largest[kRowBlocks][2];
+    if constexpr (kWgmma) MultiplyByWarpgroup<16 * kSets>(scores[0][0], held);
 #pragma unroll
     for (int n = 0; n < kEights; ++n) {
-      Multiply(scores[n], key + 8 * n, held + 8 * n);
+      if constexpr (!kWgmma) Multiply(scores[n], held + 8 * n);
+#pragma unroll
+      for (int m = 0; m < kRowBlocks * kBiased; ++m) {
+        AddBiases(scores[n][m], m, key + 8 * n, held + 8 * n);
+      }
 #pragma unroll
       for (int i = 0; i < 4 * kRowBlocks; ++i) {
         float& score = scores[n][i / 4][i % 4];
@@ -166,31 +218,20 @@ struct Attender {
     }
     if (kKeys <= kStep || __any_sync(~0u, outgrown)) Rebase(largest);
 
+    unsigned weights[kSets][kRowBlocks][4] = {};
 #pragma unroll
-    for (int n = 0; n < kEights; n += 2) {
-      unsigned weights[kRowBlocks][4] = {};
+    for (int j = 0; j < kSets * kRowBlocks; ++j) {
+      const int n = j / kRowBlocks, m = j % kRowBlocks;
 #pragma unroll
-      for (int m = 0; m < kRowBlocks; ++m) {
-#pragma unroll
-        for (int i = 0; i < Min(4, 2 * (kEights - n)); ++i) {
-          const float *pair = &scores[n + i / 2][m][i % 2 * 2], offset = offsets[m][i % 2];
-          weights[m][i] =
-              Float16Pair(Exp2(Exponent(pair[0], offset)), Exp2(Exponent(pair[1], offset)));
-        }
-        // The total is of the weights as they were rounded, and needs no shuffle.
-        MultiplyAdd(totals[m], weights[m], kOnes<float16>, kOnes<float16>);
+      for (int i = 0; i < Min(4, 2 * kEights - 4 * n); ++i) {
+        const float *pair = &scores[2 * n + i / 2][m][i % 2 * 2], offset = offsets[m][i % 2];
+        weights[n][m][i] =
+            Float16Pair(Exp2(Exponent(pair[0], offset)), Exp2(Exponent(pair[1], offset)));
       }
-#pragma unroll
-      for (int column = 0; column < kPaddedWidth; column += 16) {
-        unsigned values[4];
-        LoadValues(values, tiles, held + 8 * n, column);
-#pragma unroll
-        for (int m = 0; m < kRowBlocks; ++m) {
-          MultiplyAdd(sums[m][column / 8], weights[m], values[0], values[1]);
-          MultiplyAdd(sums[m][column / 8 + 1], weights[m], values[2], values[3]);
-        }
-      }
+      // The total is of the weights as they were rounded, and needs no shuffle.
+      MultiplyAdd(totals[m], weights[n][m], kOnes<float16>, kOnes<float16>);
     }
+    AddValues(weights, held);
   }
 
   void Finish(int first_query, float value_scale) const {
@@ -239,6 +280,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::resident)
           SumOfBiases<kKeyBiases>(Views{}, params, group, 0, min(first_key + key, kKeys - 1)));
     }
     Store(keys, tiles), Store(values, tiles);
+    if constexpr (kWgmma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
     if (!kHasQueryZeroPoint) return;
     for (int key = threadIdx.x; key < kHeld; key += kThreads) {
@@ -246,7 +288,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::resident)
     }
     __syncthreads();
   };
-  constexpr int kPassRows = knob::warps * knob::rows;
   Rows rows;
   rows.Load(queries, block % kQueryBlocks * kPasses * kPassRows + threadIdx.x / 32 * knob::rows);
   load(0), share(0);
@@ -255,7 +296,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::resident)
   for (int pass = 0; pass < kPasses; ++pass) {
     const int first_query = rows.first;
     // With more keys to come, a warp that has no queries still helps to copy them.
-    if (kChunks == 1 && first_query >= kQueries) return;
+    if (kChunks == 1 && (kWgmma ? first_query / 64 * 64 : first_query) >= kQueries) return;
     Attender attender{params, group, tiles, rows, scale, table};
     attender.Begin(convert);
 #pragma unroll 1

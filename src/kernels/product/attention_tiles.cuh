@@ -25,11 +25,26 @@ constexpr int kSpan = ResultView::Axis<2>::kRun >= 8 && kWidth % 32 == 0 ? 8 : 4
 // Shared memory holds this many keys at a time.
 constexpr int kHeld = knob::keys, kChunks = CeilDiv(kKeys, kHeld);
 
+// With wgmma, the same 16 bytes of all keys lie together. One spare spreads those over the banks.
+constexpr bool kWgmma = knob::wgmma;
+constexpr int kStripBytes = 16 * (kHeld + 1);
+static_assert(!kWgmma || (!kIntegers && knob::rows == 16 && knob::warps % 4 == 0));
+
 struct Tiles {
-  alignas(16) char keys[kSegments][kHeld][kSegmentBytes];
-  alignas(16) float16 values[kHeld][kPaddedWidth + 8];  // the padding spreads rows over the banks
-  alignas(16) int starts[kHeld];                        // of the integer sums
-  alignas(16) float biases[kHeld];                      // those that all queries share
+  static constexpr int kValueRowBytes = 2 * kPaddedWidth + 16;  // which also has a spare
+  alignas(16) char keys[kDepthBytes * (kHeld + kWgmma)];
+  alignas(16) char values[kValueRowBytes * (kHeld + kWgmma)];
+  alignas(16) int starts[kHeld];    // of the integer sums
+  alignas(16) float biases[kHeld];  // those that all queries share
+
+  static int KeyOffset(unsigned key, unsigned byte) {
+    return kWgmma ? byte / 16 * kStripBytes + 16 * key + byte % 16
+                  : (byte / kSegmentBytes * kHeld + key) * kSegmentBytes + byte % kSegmentBytes;
+  }
+  static int ValueOffset(unsigned key, unsigned column) {
+    return kWgmma ? column / 8 * kStripBytes + 16 * key + column % 8 * 2
+                  : key * kValueRowBytes + 2 * column;
+  }
 };
 
 // A block's copy of kHeld rows of a matrix, through registers, in units of kUnit elements. Rows
@@ -67,7 +82,15 @@ using ValueCopy = RowCopy<Values, float16, kPaddedWidth, 16>;
 
 inline void Store(const KeyCopy& copy, Tiles& tiles) {
   copy.Store([&](unsigned key, unsigned unit, const auto& pack) {
-    pack.Store(&tiles.keys[16 * unit / kSegmentBytes][key][16 * unit % kSegmentBytes]);
+    if (!kWgmma) return pack.Store(tiles.keys + Tiles::KeyOffset(key, 16 * unit));
+    // wgmma reads the depth in order, so word i of each lane's piece goes to the i-th strip.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const unsigned segment = 16 * unit / kSegmentBytes, word = 16 * unit % kSegmentBytes / 4 + i;
+      const unsigned byte =
+          segment * kSegmentBytes + word % Piece::kWords * 16 + word / Piece::kWords * 4;
+      *reinterpret_cast<unsigned*>(tiles.keys + Tiles::KeyOffset(key, byte)) = pack.word[i];
+    }
   });
 }
 
@@ -81,7 +104,7 @@ inline void Store(const ValueCopy& copy, Tiles& tiles) {
       Pack<float16, 2 * kLanes> pairs;
 #pragma unroll
       for (int t = 0; t < kLanes; ++t) pairs.word[t] = pack.word[t * kPairs + n];
-      pairs.Store(&tiles.values[key][first + 8 * n]);
+      pairs.Store(tiles.values + Tiles::ValueOffset(key, first + 8 * n));
     }
   });
 }
@@ -90,8 +113,7 @@ inline int SumOfKey(const Tiles& tiles, int key) {
   int sum = 0;
 #pragma unroll
   for (int byte = 0; byte < kDepthBytes; byte += 16) {
-    const auto pack =
-        Pack<int8, 16>::Load(&tiles.keys[byte / kSegmentBytes][key][byte % kSegmentBytes]);
+    const auto pack = Pack<int8, 16>::Load(tiles.keys + Tiles::KeyOffset(key, byte));
 #pragma unroll
     for (unsigned word : pack.word) sum = Dot4<int8>(word, kOnes<int8>, sum);
   }
@@ -100,10 +122,11 @@ inline int SumOfKey(const Tiles& tiles, int key) {
 
 // Sixteen keys by sixteen columns, as the right sides of two instructions.
 inline void LoadValues(unsigned (&fragment)[4], const Tiles& tiles, int key, int column) {
-  const int lane = threadIdx.x % 32;
+  const unsigned lane = threadIdx.x % 32;
+  const char* row = tiles.values + Tiles::ValueOffset(key + lane % 16, column + lane / 16 * 8);
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-               : "r"(SharedAddress(&tiles.values[key + lane % 16][column + lane / 16 * 8]))
+               : "r"(SharedAddress(row))
                : "memory");
 }
 
