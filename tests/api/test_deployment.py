@@ -64,7 +64,7 @@ def test_tvms_own_kernels_are_exported_as_ptx(tmp_path, monkeypatch):
     quantized = ci8.quantize(resnet_with_a_declined_op(), SAMPLES)
     ci8.compile(quantized, "cuda -arch=sm_80").save(tmp_path / "model.so")
     library = (tmp_path / "model.so").read_bytes()
-    assert b".version 9.0\n.target sm_80" in library and b"sinf(" not in library
+    assert b".version 9.0\n.target sm_80" in library and b"asinhf(" not in library
 
 
 def test_a_model_pickles_with_its_device_and_options(device, tmp_path):

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from support.net import Net
-from support.running import check_all_exact, layers_of, ops_of, reference_and_mma, run
+from support.running import (
+    check_all_exact,
+    layers_of,
+    ops_of,
+    reference_and_gpu,
+    reference_and_mma,
+    run,
+)
 from support.views import (
     VIEWS,
     Chain,
@@ -35,7 +42,7 @@ def shuffled(net, x, groups=2):
     return reshape(net, x, -1, channels, *size)
 
 
-@reference_and_mma
+@reference_and_gpu
 @pytest.mark.parametrize("half", [16, 58])
 def test_a_stage_of_shuffles_takes_no_copy(backend, half):
     net, x = start("open", channels=2 * half)

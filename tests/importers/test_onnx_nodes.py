@@ -11,6 +11,8 @@ import pytest
 import tvm_cudnn_int8 as ci8
 from support.node_cases import node_cases, opsets_of, side_by_side
 
+pytest.importorskip("onnx", "1.24", reason="older releases have other cases and other results")
+
 # Some of the cases quantize weights in ways that the engine runs in float.
 pytestmark = pytest.mark.filterwarnings(
     "ignore::tvm_cudnn_int8.DeclinedWarning",

@@ -96,5 +96,7 @@ def test_files_that_are_cut_short(files, tmp_path):
         content = (files / name).read_bytes()
         for share in shares:
             (tmp_path / name).write_bytes(content[: int(share * len(content))])
-            with pytest.raises(ValueError, match=r"cut short|cannot be read as a TensorFlow"):
+            with pytest.raises(
+                ValueError, match=r"is empty|cut short|cannot be read as a TensorFlow"
+            ):
                 ci8.compile(tmp_path / name)

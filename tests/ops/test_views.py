@@ -6,7 +6,13 @@ from tvm import relax
 
 import tvm_cudnn_int8 as ci8
 from support.net import Net
-from support.running import check_all_exact, check_exact, ops_of, reference_and_mma
+from support.running import (
+    check_all_exact,
+    check_exact,
+    ops_of,
+    reference_and_gpu,
+    reference_and_mma,
+)
 from support.views import (
     count_copies,
     cut,
@@ -173,7 +179,7 @@ def test_positions_that_are_summed_for_each_image_are_constants(kind):
     )
 
 
-@reference_and_mma
+@reference_and_gpu
 def test_token_ids_and_masks_move_like_any_tensor(backend):
     net = Net(any_batch=True)
     ids, mask = net.input(net.random.integers(0, 10, (2, 5))), net.input(net.bytes((2, 5)) > 0)

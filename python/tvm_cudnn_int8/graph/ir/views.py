@@ -54,7 +54,7 @@ def _decode(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _as_sum(codes: np.ndarray, inside: np.ndarray) -> tuple[_Places, _Places] | None:
     """A matrix as a column plus a row."""
-    rows, columns = inside.any(1), inside.any(0)
+    rows, columns = np.asarray(inside.any(1)), np.asarray(inside.any(0))
     row, column = rows.argmax(), columns.argmax()
     outer, inner = codes[:, column], codes[row] - codes[row, column]
     if (inside != np.outer(rows, columns)).any():
@@ -92,8 +92,8 @@ def _mode(places: _Places) -> tuple[Mode, int]:
     """And the code that is left for the view's own offset."""
     codes, inside = places
     if _even_run(places) == len(codes):
-        pixel, channel = _decode(codes[:2][-1] - codes[0])
-        return Mode(len(codes), int(pixel), int(channel)), int(codes[0])
+        strides = map(int, _decode(codes[:2][-1] - codes[0]))
+        return Mode(len(codes), *strides), int(codes[0])
     pixels, channels = _decode(codes)
     pixel, channel = (int(part[inside].min()) if inside.any() else 0 for part in (pixels, channels))
     tables = np.where(inside, pixels - pixel, -1), np.where(inside, channels - channel, 0)

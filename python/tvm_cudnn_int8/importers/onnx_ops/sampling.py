@@ -28,16 +28,21 @@ op = relax.op
 LEGACY = b"legacy"  # the rounding of opsets before 11
 
 
+def _quotient(above: Any, below: Any) -> Any:
+    """Rounded rightly. On CUDA, TVM only approximates a float32 one, which moves a tie."""
+    return (above.astype("float64") / below.astype("float64")).astype("float32")
+
+
 def _position(index: Any, size: Any, count: Any, scale: Any, attrs: Attributes) -> Any:
     """Where an output index lies on the input. All are float32."""
-    centred = (index + 0.5) / scale - 0.5
+    centred = _quotient(index + 0.5, scale) - 0.5
     positions = {
-        b"asymmetric": index / scale,
+        b"asymmetric": _quotient(index, scale),
         b"half_pixel": centred,
-        b"half_pixel_symmetric": centred + size / 2 * (1 - count / (scale * size)),
+        b"half_pixel_symmetric": centred + size / 2 * (1 - _quotient(count, scale * size)),
         b"pytorch_half_pixel": tirx.Select(count > 1, centred, 0.0),
-        b"tf_half_pixel_for_nn": (index + 0.5) / scale,
-        b"align_corners": index * (size - 1) / tirx.max(count - 1, 1.0),
+        b"tf_half_pixel_for_nn": _quotient(index + 0.5, scale),
+        b"align_corners": _quotient(index * (size - 1), tirx.max(count - 1, 1.0)),
     }
     return positions[attrs.get("coordinate_transformation_mode", b"half_pixel")]
 
