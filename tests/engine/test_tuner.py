@@ -13,7 +13,8 @@ import tvm
 from tvm.support.nvcc import compile_cuda
 
 import tvm_cudnn_int8 as ci8
-from support.cache_files import entries, plant
+from support.attention import Case
+from support.cache_files import digest, entries, plant
 from support.models import residual_net
 from support.net import Net
 from support.processes import child_environment
@@ -199,3 +200,22 @@ def test_tf32_opens_more_engines_and_is_cached_apart(tmp_path):
         assert stages_of(model)[-1]["tactic"] == "cudnn"
         engines[tf32] = {c["knobs"]["engine"] for c in stages_of(model)[-1]["candidates"]}
     assert engines[True] - engines[False]
+
+
+def test_attention_that_forgets_a_zero_point_is_rejected(tmp_path):
+    """Its check is wider than a convolution's, since its weights may be rounded to float16."""
+    architecture = int(tvm.cuda(0).compute_version.replace(".", ""))
+    plain, shifted = (Case(2, 64, 197, 64, zero_points=(z, 0, 0)).build(2) for z in (0, 20))
+
+    def keys_of(layers):
+        kernels = layers.compile_kernels(architecture, 99)
+        return [kernel["cache_key"] for kernel in kernels if kernel["tactic"] == "attention_mma"]
+
+    with ci8.options(cache_dir=tmp_path):
+        plain.run("cuda")
+        for source, victim in zip(keys_of(plain), keys_of(shifted), strict=True):
+            entry = (tmp_path / "v1" / digest(source.encode())).read_bytes()
+            plant(tmp_path, victim, entry.partition(b"\n")[2])
+        with pytest.raises(AssertionError, match="wrong output"):
+            shifted.run("cuda")
+    assert "attention_mma" not in {stage["tactic"] for stage in shifted.stages}

@@ -77,5 +77,6 @@ class Layers:
         (region,) = query(program, "profile")
         self.stages = region["stages"] if region else []
         candidates = [candidate for stage in self.stages for candidate in stage["candidates"]]
-        assert [c for c in candidates if c["rejection"].startswith("failed")] == []
+        failures = [c for c in candidates if c["rejection"].startswith("failed")]
+        assert not failures, str(failures)
         return [output.numpy() for output in outputs]
