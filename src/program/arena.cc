@@ -15,20 +15,16 @@ struct Block {
 std::vector<Block> Lifetimes(const Region& region, const std::vector<Span>& spans, int64_t batch) {
   std::vector<Block> blocks;
   std::vector<int> block_of(region.tensors.size(), -1);
-  std::vector<int> last_reader(region.tensors.size(), -1);
-  for (size_t layer = 0; layer < region.layers.size(); ++layer) {
-    for (int tensor : ReadsOf(region.layers[layer])) last_reader[region.HostOf(tensor)] = layer;
-  }
   for (int time = 0; time < static_cast<int>(spans.size()); ++time) {
-    const int end = spans[time].end();
-    for (int layer = spans[time].first; layer < end; ++layer) {
+    for (int layer = spans[time].first; layer < spans[time].end(); ++layer) {
       for (int tensor : ReadsOf(region.layers[layer])) {
         const int block = block_of[region.HostOf(tensor)];
         if (block >= 0) blocks[block].last_use = time;
       }
-      const int output = region.HostOf(region.layers[layer].output);
-      const bool is_stored = layer + 1 == end || last_reader[output] >= end;
-      if (!is_stored || !region.tensors[output].in_arena()) continue;
+    }
+    for (int written : WritesOf(region, spans[time])) {
+      const int output = region.HostOf(written);
+      if (!region.tensors[output].in_arena()) continue;
       if (block_of[output] >= 0) {
         blocks[block_of[output]].last_use = time;
         continue;
@@ -42,6 +38,19 @@ std::vector<Block> Lifetimes(const Region& region, const std::vector<Span>& span
 }
 
 }  // namespace
+
+std::vector<int> WritesOf(const Region& region, const Span& span) {
+  std::vector<int> writes;
+  for (int index = span.first; index < span.end(); ++index) {
+    const int output = region.layers[index].output;
+    bool stored = index + 1 == span.end();
+    for (size_t later = span.end(); !stored && later < region.layers.size(); ++later) {
+      for (int read : ReadsOf(region.layers[later])) stored |= region.HostOf(read) == output;
+    }
+    if (stored) writes.push_back(output);
+  }
+  return writes;
+}
 
 // Largest first, each into the lowest gap that is free for its whole life.
 ArenaPlan PlanArena(const Region& region, const std::vector<Span>& spans, int64_t batch) {

@@ -12,6 +12,9 @@ struct Span {
   int end() const { return first + count; }
 };
 
+// The outputs that a span stores, in order: those that a later layer reads, and the last one.
+std::vector<int> WritesOf(const Region& region, const Span& span);
+
 struct ArenaPlan {
   std::vector<int64_t> offsets;  // by tensor; meaningful for those that are stored in the arena
   int64_t size = 0;

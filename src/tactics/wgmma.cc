@@ -4,6 +4,7 @@
 #include "program/weights.h"
 #include "support/error.h"
 #include "tactics/common/border_corrections.h"
+#include "tactics/common/hopper_epilogue.h"
 #include "tactics/common/kernel_tactic.h"
 #include "tactics/common/tensor_maps.h"
 
@@ -34,16 +35,8 @@ constexpr Shape kShapes[] = {{64, 64, 1},  {64, 64, 2},   {64, 64, 4},  {64, 128
 constexpr Shape kShapesForManyTiles[] = {
     {64, 128, 1, 3}, {64, 128, 1, 2}, {64, 64, 1, 3}, {64, 128, 2, 1, true}};
 
-// The first step that reads an arena tensor of bytes or float16 in the output's shape, or -1.
-int StageableStep(const Task& task) {
-  const std::vector<Step>& steps = task.layer().epilogue;
-  for (size_t i = 0; i < steps.size(); ++i) {
-    if (steps[i].tensor < 0) continue;
-    const Tensor& added = task.region->tensors[steps[i].tensor];
-    if (added.aligned() && SizeOf(added.dtype) <= 2 && added.SameShape(task.output())) return i;
-  }
-  return -1;
-}
+// A skip of bytes or of float16 comes through shared memory.
+int StageableStep(const Task& task) { return WholeOperandStep(*task.region, task.layer(), 2); }
 
 // The bytes of one element of that tensor.
 int StagedSize(const Task& task) {
@@ -51,23 +44,9 @@ int StagedSize(const Task& task) {
   return step < 0 ? 1 : SizeOf(task.region->tensors[task.layer().epilogue[step].tensor].dtype);
 }
 
-// Tables come first in shared memory, and the rings start on the next kibibyte.
-int TableBytes(const Layer& layer) {
-  const auto tables = std::count_if(layer.epilogue.begin(), layer.epilogue.end(),
-                                    [](const Step& step) { return step.table.size > 0; });
-  return RoundUp(tables * kMaxTableBytes, 1024);
-}
-
 // The padding after one line of a halo image doubles as that before the next.
 int HaloSize(const Axis& axis, int size) {
   return size + std::max(axis.pad_before, axis.pad_after);
-}
-
-// The four-byte constants that the epilogue reads for each channel.
-int ConstantsPerChannel(const Layer& layer) {
-  int count = layer.zero_point != 0 && !layer.window.padded();
-  for (const Step& step : layer.epilogue) count += (step.scales.size > 0) + (step.biases.size > 0);
-  return count;
 }
 
 // The sizes that follow from a task and its knobs, as conv_wgmma.cu derives them.

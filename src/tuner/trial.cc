@@ -109,11 +109,12 @@ cuda::Buffer TestData::Random(const Task& reader, int tensor, CUstream stream) c
   return buffer;
 }
 
-TestData::Mismatch TestData::Compare(const Task& task, CUdeviceptr actual, CUdeviceptr expected,
-                                     float limit, float noise, CUstream stream) const {
+TestData::Mismatch TestData::Compare(const Tensor& tensor, int batch, CUdeviceptr actual,
+                                     CUdeviceptr expected, float limit, float noise,
+                                     CUstream stream) const {
   CUdeviceptr counts = counts_.get();
-  int64_t count = Elements(task.output(), task.batch);
-  int type = static_cast<int>(task.output().dtype);
+  int64_t count = Elements(tensor, batch);
+  int type = static_cast<int>(tensor.dtype);
   Mismatch mismatch;
   CI8_CUDA(cuMemsetD8Async, counts, 0, sizeof mismatch, stream);
   if (noise) Launch("FindLargest", {&expected, &count, &type, &counts}, stream);
@@ -143,13 +144,15 @@ Trial::Trial(const Task& task, const std::vector<std::unique_ptr<Runner>>& basel
     baseline[i]->Launch(memory_, queue);
   }
   CI8_CUDA(cuStreamSynchronize, stream_.get());
-  expected_ = std::move(outputs.back());
-  for (int i = 0; i + 1 < task.span.count; ++i) {
-    // Candidates write this one too.
-    if (!FeedsOnlyNext(region, task.span.first + i)) buffers_.push_back(std::move(outputs[i]));
+  const std::vector<int> writes = WritesOf(region, task.span);
+  for (int i = 0; i < task.span.count; ++i) {
+    const int tensor = task.layer(i).output;
+    if (std::count(writes.begin(), writes.end(), tensor))
+      results_.push_back({tensor, i + 1, std::move(outputs[i]), {}});
   }
   outputs.clear();
-  actual_ = cuda::Allocate(task.output().bytes(task.batch));
+  for (Result& result : results_)
+    result.actual = cuda::Allocate(region.tensors[result.tensor].bytes(task.batch));
 }
 
 // The poison shows what a kernel left out, and that it kept off the rest of a slice's host.
@@ -161,14 +164,18 @@ void Trial::PlaceOutput(int tensor, const cuda::Buffer& buffer) {
 }
 
 void Trial::CheckOutput() const {
-  const Allowance allowed(task_);
-  const auto [different, far, largest] =
-      data_.Compare(task_, actual_.get(), expected_.get(), allowed.distance, noise_, stream_.get());
-  const int64_t count =
-      task_.output_rows() * std::min(task_.output().padded_channels(), task_.output().pitch());
-  if (far > 0 ||
-      static_cast<int64_t>(different) > allowed.roundings * CeilDiv(count, allowed.one_in)) {
-    throw WrongOutput(Concat(different, " of ", count, " elements differ"));
+  for (const Result& result : results_) {
+    const Task maker{task_.region, {task_.span.first, result.layers}, task_.batch};
+    const Tensor& output = maker.output();
+    const Allowance allowed(maker);
+    const auto [different, far, largest] =
+        data_.Compare(output, task_.batch, result.actual.get(), result.expected.get(),
+                      allowed.distance, noise_, stream_.get());
+    const int64_t count = maker.output_rows() * std::min(output.padded_channels(), output.pitch());
+    if (far > 0 ||
+        static_cast<int64_t>(different) > allowed.roundings * CeilDiv(count, allowed.one_in)) {
+      throw WrongOutput(Concat(different, " of ", count, " elements differ"));
+    }
   }
 }
 
@@ -198,7 +205,7 @@ double Trial::Measure(const Runner& runner, double best) {
     throw NoRoomForWorkspace();
   }
   const CUstream stream = stream_.get();
-  PlaceOutput(task_.last().output, actual_);
+  for (const Result& result : results_) PlaceOutput(result.tensor, result.actual);
   auto run_once = [&] {
     StreamQueue queue(stream);
     runner.Launch(memory_, queue);

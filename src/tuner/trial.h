@@ -29,8 +29,8 @@ class TestData {
     float largest;
   };
   // `noise` is how much floats may differ, as a share of the largest.
-  Mismatch Compare(const Task& task, CUdeviceptr actual, CUdeviceptr expected, float limit,
-                   float noise, CUstream stream) const;
+  Mismatch Compare(const Tensor& tensor, int batch, CUdeviceptr actual, CUdeviceptr expected,
+                   float limit, float noise, CUstream stream) const;
 
  private:
   void Launch(const char* kernel, std::vector<void*> arguments, CUstream stream) const;
@@ -55,6 +55,12 @@ class Trial {
   void CheckDeviceAlive(const std::string& tactic) const;
 
  private:
+  // A tensor that the task stores, which its first `layers` make.
+  struct Result {
+    int tensor, layers;
+    cuda::Buffer expected, actual;
+  };
+
   void ReserveWorkspace(const Runner& runner);
   void PlaceOutput(int tensor, const cuda::Buffer& buffer);
   void CheckOutput() const;
@@ -64,7 +70,8 @@ class Trial {
   const float noise_;
   cuda::Stream stream_ = cuda::CreateStream();
   std::vector<cuda::Buffer> buffers_;
-  cuda::Buffer expected_, actual_, workspace_;
+  std::vector<Result> results_;
+  cuda::Buffer workspace_;
   int64_t workspace_size_ = 0;
   Memory memory_;
   Drain drain_{stream_.get()};

@@ -104,6 +104,14 @@ void GrowRegisters() {
 
 inline void Prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+inline void CopyBytes(unsigned shared, const void* source, int bytes, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared),
+      "l"(source), "r"(bytes), "r"(done.address)
+      : "memory");
+}
+
 inline void CopyRows(unsigned shared, const TensorMap& map, Barrier done, int channel, int row) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -188,10 +196,17 @@ void Wgmma(T (&sums)[64], unsigned long long a, unsigned long long b, int accumu
 }
 
 // With the rows in registers, as Mma takes them.
-template <class T>
+template <bool kSignedInput = ci8::kSignedInput, class T>
 void Wgmma(T (&sums)[32], const unsigned (&a)[4], unsigned long long b, int accumulate) {
   CI8_WGMMA("m64n64", "{" CI8_FIRST_32 "}, {%32,%33,%34,%35}, %36", "%37", ", 1, 1, 0", CI8_SUMS_32,
             "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate))
+}
+
+template <bool kSignedInput, class T>
+void Wgmma(T (&sums)[64], const unsigned (&a)[4], unsigned long long b, int accumulate) {
+  CI8_WGMMA("m64n128", "{" CI8_FIRST_32 "," CI8_SECOND_32 "}, {%64,%65,%66,%67}, %68", "%69",
+            ", 1, 1, 0", CI8_SUMS_64, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
+            "r"(accumulate))
 }
 
 inline void BeginWgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -25,6 +25,16 @@ struct ViewParams {
   float zero_point, scale;
 };
 
+// What conv_chain.cu reads and writes besides its input and output.
+struct ChainParams {
+  const void* skip;
+  void* between;
+  const int* corrections[3];
+};
+
+// It keeps what follows its barrier in shared memory on a line of the banks.
+constexpr int kChainBarrierBytes = 128;
+
 struct KernelParams {
   const void* input;
   void* output;
@@ -44,6 +54,7 @@ struct KernelParams {
   float epsilon;                          // a norm's
   StepParams steps[kMaxKernelSteps + 1];  // the last is for ZeroPadding, which reads nothing
   ViewParams views[kMaxKernelViews];
+  ChainParams chain;
 };
 
 struct alignas(64) TensorMap {

@@ -24,6 +24,7 @@ struct KernelSpec {
 
   // The rest is for convolutions.
   std::optional<WeightLayout> layout;
+  std::function<std::vector<char>()> make_weights;         // for a kernel that has no layout
   std::function<std::vector<int32_t>()> make_corrections;  // to use in place of the layer's
   std::function<void(const Memory&, KernelCall&)> encode_maps;
 

@@ -17,6 +17,10 @@ class KernelRunner final : public Runner {
         workspace_size_(spec.workspace_bytes) {
     for (const KernelSpec& kernel : spec.earlier) earlier_.emplace_back(kernel, toolchain);
     if (spec.layout) weights_.emplace(*task.region, task.main(), *spec.layout, toolchain);
+    if (spec.make_weights) {
+      const std::vector<char> weights = spec.make_weights();
+      made_weights_ = cuda::Upload(weights.data(), weights.size());
+    }
     if (spec.make_corrections) {
       const std::vector<int32_t> corrections = spec.make_corrections();
       corrections_ = cuda::Upload(corrections.data(), corrections.size() * sizeof(int32_t));
@@ -42,6 +46,8 @@ class KernelRunner final : public Runner {
       params.weights = reinterpret_cast<const signed char*>(weights_->Prepare(memory, queue));
       call.overlaps &= !weights_->change();
     }
+    if (made_weights_.get())
+      params.weights = reinterpret_cast<const signed char*>(made_weights_.get());
     if (corrections_.get()) params.corrections = reinterpret_cast<const int*>(corrections_.get());
     if (encode_maps_) encode_maps_(memory, call);
     for (const Kernel& kernel : earlier_) {
@@ -57,7 +63,7 @@ class KernelRunner final : public Runner {
   Kernel kernel_;
   std::vector<Kernel> earlier_;
   std::optional<DeviceWeights> weights_;
-  cuda::Buffer corrections_;
+  cuda::Buffer made_weights_, corrections_;
   std::function<void(const Memory&, KernelCall&)> encode_maps_;
   int64_t workspace_size_;
 };

@@ -4,6 +4,7 @@
 
 namespace ci8 {
 
+const Tactic& ChainTactic();
 const Tactic& CudnnTactic();
 const Tactic& DepthwiseTactic();
 const Tactic& DepthwiseMmaTactic();
@@ -35,7 +36,7 @@ const std::vector<const Tactic*>& AllTactics() {
       &FewInputsTactic(),  &FewOutputsTactic(), &FmaTactic(),          &DirectTactic(),
       &PoolTactic(),       &SoftmaxTactic(),    &PointwiseTactic(),    &AttentionMmaTactic(),
       &ProductMmaTactic(), &AttentionTactic(),  &NormalizeTactic(),    &ProductTactic(),
-      &RearrangeTactic(),  &ReduceTactic(),     &DualTactic()};
+      &RearrangeTactic(),  &ReduceTactic(),     &DualTactic(),         &ChainTactic()};
   return *tactics;
 }
 

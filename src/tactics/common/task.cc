@@ -140,7 +140,11 @@ std::vector<int> Task::Reads() const {
 
 std::string Task::Signature() const {
   std::string text = Describe(input());
+  const std::vector<int> writes = WritesOf(*region, span);
   for (int i = 0; i < span.count; ++i) {
+    if (i > 0 && std::count(writes.begin(), writes.end(), layer(i - 1).output)) text += " stored";
+    if (i > 0 && layer(i).input != layer(i - 1).output)
+      text += ", " + Describe(region->tensors[layer(i).input]);
     text += " -> " + DescribeOp(*region, layer(i));
     for (const Step& step : layer(i).epilogue) text += "; " + Describe(*region, step);
     text += " -> " + Describe(region->tensors[layer(i).output]);
@@ -149,11 +153,8 @@ std::string Task::Signature() const {
 }
 
 double Task::Bytes() const {
-  double bytes = OwnBytes(output(), batch);
-  for (int i = span.first; i + 1 < span.end(); ++i) {
-    if (!FeedsOnlyNext(*region, i))
-      bytes += OwnBytes(region->tensors[region->layers[i].output], batch);
-  }
+  double bytes = 0;
+  for (int tensor : WritesOf(*region, span)) bytes += OwnBytes(region->tensors[tensor], batch);
   for (int tensor : Reads()) {
     // A stride beyond the window skips part of the input.
     auto share = [](const Axis& axis) { return std::min(1.0, 1.0 * axis.size / axis.stride); };

@@ -13,6 +13,7 @@ from .moves import remove_moves, resolve_moves
 from .pack_patches import pack_patches
 from .place_slices import place_slices
 from .simplify import finish_epilogues, simplify_epilogues
+from .sink_shortcuts import sink_shortcuts
 from .skip_float16 import skip_float16_roundings
 from .tabulate import tabulate
 
@@ -29,6 +30,7 @@ _FUSIONS = [
     distribute_over_joins,
     hoist_over_gathers,
     pack_patches,
+    sink_shortcuts,
 ]
 
 

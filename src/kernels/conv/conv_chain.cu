@@ -1,0 +1,266 @@
+// Two or three 1x1 convolutions on Hopper, which hand their bytes on in registers:
+//
+//   skip ─► [Projection] ─┐
+//   source ─► Expansion ◄─┘ ─► Input (stored if others read it) ─► Reduction ─► Output
+//
+// In a residual network these are the end of one block and the start of the next. Each layer rounds
+// as it does alone, so the bits are the same.
+//
+// A warpgroup takes 64 rows and all channels, in slabs of 64. Weights and constants stay in shared
+// memory. Each thread copies ahead exactly the bytes that it will use, so the loop has no barrier.
+//
+// The host defines what conv.cuh needs for the reduction, the knobs, Source, Skip, Projected,
+// kHasSkip, kProjects, kStoresInput, and for the other two layers an epilogue and kHasZeroPoint.
+#include "conv.cuh"
+#include "hopper.cuh"
+#include "shared_constants.cuh"
+
+namespace ci8 {
+
+constexpr int kThreads = 128 * knob::warpgroups, kStages = knob::stages;
+
+template <class T>
+constexpr int kSlabsOf = CeilDiv(T::kPaddedChannels, 64);
+
+// Sixteen channels of a thread's two rows.
+struct Slab {
+  Pack<uint8, 16> rows[2];
+};
+
+// The same bytes, as two wgmmas take them. That reorders the channels, and the host has reordered
+// the weights to match.
+struct Fragments {
+  unsigned words[2][4];
+
+  Fragments() = default;
+  explicit Fragments(const Slab& slab) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) words[i / 4][i % 4] = slab.rows[i % 2].word[i / 2];
+    Pin(words[0]), Pin(words[1]);
+  }
+};
+
+// A thread's two rows, in tile after tile of its warpgroup.
+struct Rows {
+  int tile, tiles, first;
+  unsigned count;
+
+  Rows(const KernelParams& params, int warpgroup)
+      : tile(warpgroup * gridDim.x + blockIdx.x), count(params.batch * Output::kPixels) {
+    tiles = CeilDiv(count, 64);
+    first = (params.backwards ? tiles - 1 - tile : tile) * 64 + threadIdx.x / 32 % 4 * 16 +
+            threadIdx.x % 32 / 4;
+  }
+  void Advance(const KernelParams& params) {
+    const int step = knob::warpgroups * gridDim.x;
+    tile += step;
+    first += params.backwards ? -64 * step : 64 * step;
+  }
+  bool Has(int r) const { return unsigned(first + 8 * r) < count; }
+  int Readable(int r) const { return Has(r) ? first + 8 * r : 0; }
+};
+
+// A thread's first channel in a slab of T. One past the last channel reads the first instead.
+template <class T>
+struct OwnChannel {
+  int index;
+  bool exists;
+
+  explicit OwnChannel(int slab)
+      : index(64 * slab + threadIdx.x % 4 * 16),
+        exists(T::kPaddedChannels % 64 == 0 || index < T::kPaddedChannels) {
+    if (!exists) index = 0;
+  }
+};
+
+// The slabs of the source and then of the skip, tile after tile, copied kStages ahead.
+struct Stream {
+  Rows rows;
+  char* own;
+  int piece = 0, slot = 0;
+
+  void Refill(const KernelParams& params) {
+    if (!kHasSkip || piece < kSlabsOf<Source>) {
+      Copy<Source>(params.input, piece);
+    } else {
+      Copy<Skip>(params.chain.skip, piece - kSlabsOf<Source>);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    if (++piece == kSlabsOf<Source> + kHasSkip * kSlabsOf<Skip>) piece = 0, rows.Advance(params);
+    if (++slot == kStages) slot = 0;
+  }
+
+  Slab Next(const KernelParams& params) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+    const Slab slab{{Pack<uint8, 16>::Load(Place(0)), Pack<uint8, 16>::Load(Place(1))}};
+    Refill(params);
+    return slab;
+  }
+
+  void Drain() const { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+
+  char* Place(int r) const { return own + (2 * slot + r) * 16 * kThreads; }
+
+  template <class T>
+  void Copy(const void* data, int slab) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const char* from =
+          static_cast<const char*>(data) + T::Index(rows.Readable(r), OwnChannel<T>(slab).index);
+      asm volatile(
+          "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(Place(r))),
+          "l"(from), "r"(rows.Has(r) ? 16 : 0)
+          : "memory");
+    }
+  }
+};
+
+// What is still free in shared memory: of the room for weights, and after it.
+struct Room {
+  unsigned weights;
+  char* rest;
+};
+
+// One convolution. Its weights are a swizzled matrix of 64-byte rows for each slab of its input.
+template <class From, class To, template <int> class Steps, bool kCorrects, bool kExists = true>
+struct Product {
+  using Constants = FourConstants<Steps<4>, kCorrects>;
+  static constexpr int kColumns = 64 * kSlabsOf<To>;
+  static constexpr int kWeightBytes = kExists * kSlabsOf<From> * kColumns * 64;
+  unsigned weights;
+  SharedConstants<Constants> constants;
+
+  Product(const KernelParams& params, const int* corrections, Room& room)
+      : weights(room.weights), constants{room.rest} {
+    if constexpr (kExists) {
+      room.weights += kWeightBytes, room.rest += kSlabsOf<To> * constants.kSlabBytes;
+      constants.Load(params, corrections, 0, kColumns, To::kPaddedChannels);
+    }
+  }
+
+  // Adds one slab of the input to the sums of the columns from `column` on.
+  template <int N>
+  void Add(int (&sums)[N], const Fragments& input, int slab, int column) const {
+    constexpr bool kSigned = kSame<typename From::Element, int8>;
+    const auto matrix = MatrixDescriptor<64>(weights + (slab * kColumns + column) * 64);
+    Wgmma<kSigned>(sums, input.words[0], matrix, slab != 0);
+    Wgmma<kSigned>(sums, input.words[1], matrix + 2, true);
+  }
+
+  // Starts on one slab of the result.
+  void Start(int (&sums)[32], const Fragments (&input)[kSlabsOf<From>], int slab) const {
+    BeginWgmmas();
+#pragma unroll
+    for (int k = 0; k < kSlabsOf<From>; ++k) Add(sums, input[k], k, 64 * slab);
+    CommitWgmmas();
+  }
+
+  // Applies the epilogue to a slab of sums. What it returns has a meaning if To is of bytes.
+  template <bool kStores>
+  Slab Finish(const int* sums, const Slab& skip, const KernelParams& params, const Rows& rows,
+              int slab, void* output) const {
+    const OwnChannel<To> channel(slab);
+    typename Steps<16>::Operands operands[2];
+    Pack<typename To::Element, 16> results[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      operands[r].Load(params, rows.Readable(r), channel.index, &skip.rows[r]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Constants four = constants.Get(slab, i);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const int* at = sums + 8 * i + 2 * r;
+        results[r].SetFour(i, four.template Finish<typename To::Element>(
+                                  {at[0], at[1], at[4], at[5]}, params, operands[r].Four(i)));
+      }
+    }
+    Slab bytes;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      Pin(results[r].word);
+      if (kStores && rows.Has(r) && channel.exists)
+        To::Store(output, rows.first + 8 * r, channel.index, results[r]);
+      bytes.rows[r] = Pack<uint8, 16>::Load(&results[r]);
+    }
+    return bytes;
+  }
+};
+
+using Projection = Product<Skip, Projected, ProjectionEpilogue, kProjectionHasZeroPoint, kProjects>;
+using Expansion = Product<Source, Input, ExpansionEpilogue, kExpansionHasZeroPoint>;
+using Reduction = Product<Input, Output, Epilogue, kHasZeroPoint>;
+constexpr int kAllWeightBytes =
+    Projection::kWeightBytes + Expansion::kWeightBytes + Reduction::kWeightBytes;
+
+struct Products {
+  Projection projection;
+  Expansion expansion;
+  Reduction reduction;
+
+  void RunTile(const KernelParams& params, const Rows& rows, Stream& stream) const {
+    Fragments source[kSlabsOf<Source>], unprojected[kSlabsOf<Skip>];
+#pragma unroll
+    for (Fragments& slab : source) slab = Fragments(stream.Next(params));
+    if constexpr (kProjects) {
+#pragma unroll
+      for (Fragments& slab : unprojected) slab = Fragments(stream.Next(params));
+    }
+    int totals[32 * kSlabsOf<Output>];
+#pragma unroll
+    for (int slab = 0; slab < kSlabsOf<Input>; ++slab) {
+      int sums[32];
+      Slab skip = {};
+      if constexpr (kProjects) {
+        projection.Start(sums, unprojected, slab);
+        AwaitWgmmas<0>();
+        Pin(sums);
+        skip = projection.Finish<false>(sums, {}, params, rows, slab, nullptr);
+      }
+      expansion.Start(sums, source, slab);
+      if constexpr (kHasSkip && !kProjects) skip = stream.Next(params);
+      AwaitWgmmas<0>();
+      Pin(sums);
+      const Fragments input(
+          expansion.Finish<kStoresInput>(sums, skip, params, rows, slab, params.chain.between));
+      BeginWgmmas();
+      reduction.Add(totals, input, slab, 0);
+      CommitWgmmas();
+    }
+    AwaitWgmmas<0>();
+    Pin(totals);
+#pragma unroll
+    for (int slab = 0; slab < kSlabsOf<Output>; ++slab) {
+      reduction.Finish<true>(totals + 32 * slab, {}, params, rows, slab, params.output);
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    KERNEL_NAME(const __grid_constant__ KernelParams params) {
+  extern __shared__ __align__(1024) char shared[];
+  ReleaseNextKernel();
+  Room room{SharedAddress(shared), shared + kAllWeightBytes + kChainBarrierBytes};
+  const Barrier has_weights{room.weights + kAllWeightBytes};
+  if (threadIdx.x == 0) {
+    has_weights.Init(1);
+    FenceAsyncProxy();
+    has_weights.ArriveExpecting(kAllWeightBytes);
+    CopyBytes(room.weights, params.weights, kAllWeightBytes, has_weights);
+  }
+  const Products products{{params, params.chain.corrections[0], room},
+                          {params, params.chain.corrections[1], room},
+                          {params, params.chain.corrections[2], room}};
+  ShareTables<ProjectionEpilogue<4>, ExpansionEpilogue<4>, Epilogue<4>>(params);
+  Rows rows(params, __shfl_sync(~0u, threadIdx.x / 128, 0));
+  Stream stream{rows, room.rest + 16 * threadIdx.x};
+  AwaitPreviousKernel();
+#pragma unroll 1
+  for (int i = 0; i < kStages; ++i) stream.Refill(params);
+  __syncthreads();
+  has_weights.Wait(0);
+  for (; rows.tile < rows.tiles; rows.Advance(params)) products.RunTile(params, rows, stream);
+  stream.Drain();
+}
+
+}  // namespace ci8
