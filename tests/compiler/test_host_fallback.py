@@ -87,6 +87,16 @@ def test_only_the_op_without_a_kernel_goes_to_the_host(ending, tmp_path):
         model.save(tmp_path / "model.so")
 
 
+def test_op_that_tvm_leaves_unscheduled_never_reads_the_gpus_memory_from_the_host():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 17]>
+    g (float[1,2,8,8] x, float[1,4] regions, int64[1] images) => (float[] y) {
+        y = RoiAlign<output_height=2, output_width=3>(x, regions, images)
+    }""")
+    with pytest.warns(UserWarning, match="no CUDA kernel for .*roi_align"):
+        compiled = ci8.compile(model)
+    assert "vm.builtin.to_device" in compiled._module["as_text"]()
+
+
 def test_failure_that_only_nvrtc_sees():
     with pytest.warns(UserWarning, match=r"no CUDA kernel for capitals\. "):
         model = ci8.compile(capitals_of_successors())

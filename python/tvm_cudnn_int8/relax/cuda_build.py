@@ -12,13 +12,17 @@ from typing import NamedTuple
 import tvm
 from tvm import relax, te
 from tvm.relax.backend.cuda import pipeline
-from tvm.s_tir import dlight
+from tvm.s_tir import dlight, transform
 
 from .._runtime.ptx import compile_kernels
 from .host_calls import ON_HOST, copy_around_host_calls, is_on_host, warn_of_host_ops
 from .partition import partition
 
 Kernels = dict[str, tvm.tirx.PrimFunc]
+# The form in which TVM's check of memory accesses knows a loop over threads.
+_WITHOUT_BLOCKS = tvm.transform.Sequential(
+    [transform.LowerInitBlock(), transform.ConvertBlocksToOpaque(), transform.LowerOpaqueBlock()]
+)
 
 
 class _Attempt(NamedTuple):
@@ -47,7 +51,25 @@ def _reads_sizes_from_tensors(mod: tvm.IRModule) -> bool:
     )
 
 
+def _kernels_of(mod: tvm.IRModule) -> Kernels:
+    return {
+        name.name_hint: function
+        for name, function in mod.functions_items()
+        if isinstance(function, tvm.tirx.PrimFunc) and not is_on_host(function)
+    }
+
+
+def _require_threads(kernels: Kernels, target: tvm.target.Target) -> None:
+    """TVM builds a function that it could not schedule for the host, GPU addresses and all."""
+    unscheduled = {n: f for n, f in kernels.items() if not f.attrs.get("tirx.is_scheduled")}
+    for name, function in unscheduled.items():
+        plain = _WITHOUT_BLOCKS(tvm.IRModule({name: function}))[name]
+        if not tvm.tirx.analysis.verify_memory(plain.with_attr("target", target)):
+            raise RuntimeError(f"TVM has no CUDA schedule for {name}")
+
+
 def _compile_alone(kernels: Kernels, target: tvm.target.Target) -> None:
+    _require_threads(kernels, target)
     mod = tvm.IRModule({name: f.with_attr("global_symbol", name) for name, f in kernels.items()})
     compile_kernels(tvm.tirx.build(mod, target), target.attrs["arch"])
 
@@ -76,11 +98,7 @@ def _schedule_each(functions: Kernels, schedule: tvm.transform.Pass) -> Kernels:
 def _schedule_or_move_to_host(
     mod: tvm.IRModule, best: tvm.transform.Pass, target: tvm.target.Target
 ) -> tvm.IRModule:
-    left = {
-        name.name_hint: function
-        for name, function in mod.functions_items()
-        if isinstance(function, tvm.tirx.PrimFunc) and not is_on_host(function)
-    }
+    left = _kernels_of(mod)
     mod = mod.clone()
     for schedule in (best, dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())):
         kernels = _schedule_each(left, schedule)
@@ -107,6 +125,7 @@ def _lower(
             mod = _schedule_or_move_to_host(mod, schedule, target)
         else:
             mod = schedule(mod)
+            _require_threads(_kernels_of(mod), target)
         mod, host_ops = copy_around_host_calls(run(lower)(mod))
         return run([rewrite_calls, *pipeline.finalize_passes(target)])(mod), host_ops
 
