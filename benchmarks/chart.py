@@ -1,4 +1,4 @@
-"""Draws the JSON of resnet50.py: python benchmarks/chart.py RESULTS.json docs/speed.svg"""
+"""Draws the JSON of resnet50.py: python benchmarks/chart.py RESULTS.json CHART.svg"""
 
 import json
 import sys
