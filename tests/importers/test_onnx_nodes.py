@@ -7,6 +7,7 @@ from itertools import filterfalse
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import tvm_cudnn_int8 as ci8
 from support.node_cases import node_cases, opsets_of, side_by_side
@@ -125,6 +126,13 @@ def check(name, device="cpu"):
     elif name.startswith("dft_inverse"):  # it expects numpy's float32 roundings, in place of zeros
         exact = np.fft.ifft(case.inputs[0].astype("f8") @ [1, 1j], axis=1)
         case._replace(outputs=[np.stack([exact.real, exact.imag], -1).astype("f4")]).check(model)
+    elif name.startswith("attention_4d_gqa_with_past_and_present_fp16"):
+        # What it expects is further from a float64 evaluation than its own tolerance.
+        whole = node_cases()[name.removesuffix("/constants")]
+        names = [value.name for value in whole.model.graph.input]
+        wide = {name: array.astype("f8") for name, array in zip(names, whole.inputs, strict=True)}
+        exact = ReferenceEvaluator(whole.model).run(None, wide)
+        case._replace(outputs=[array.astype("f2") for array in exact]).check(model)
     else:
         case.check(model)
 
