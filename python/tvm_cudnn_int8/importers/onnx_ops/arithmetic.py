@@ -241,7 +241,7 @@ CONVERTERS: dict[str, Converter] = {
     "Celu": in_float32(_celu),
     "Dropout": _dropout,
     "Elu": in_float32(lambda inputs, attrs: _elu(inputs[0], attrs.get("alpha", 1.0), inputs[0])),
-    "Expm1": in_float32(lambda inputs, _: _expm1(inputs[0])),
+    "Expm1": in_float32(lambda inputs, _: c_function("expm1", inputs[0])),
     "IsInf": _is_infinite,
     "Log1p": in_float32(lambda inputs, _: c_function("log1p", inputs[0])),
     "Max": functools.partial(_in_pairs, op.maximum),
