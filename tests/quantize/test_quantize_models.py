@@ -133,6 +133,61 @@ def test_a_stream_too_large_for_float16_stays_float32():
     assert relative_error(*results) < 0.03
 
 
+def layer_norm(net, x):
+    x = net.op("Transpose", "last", x, perm=[0, 2, 3, 1])
+    x = net.op("LayerNormalization", "normed", x, net.constant(np.ones(16)))
+    return net.op("Transpose", "first", x, perm=[0, 3, 1, 2])
+
+
+def instance_norm(net, x):
+    return net.op("InstanceNormalization", "normed", x, *map(net.constant, np.ones((2, 16))))
+
+
+def group_norm(net, x):
+    x = net.op("Reshape", "groups", x, net.constant([0, 4, -1], np.int64))
+    x = net.op("InstanceNormalization", "normed", x, *map(net.constant, np.ones((2, 4))))
+    return net.op("Reshape", "planes", x, net.constant([0, 16, 12, 12], np.int64))
+
+
+def spelled_rms_norm(net, x):
+    mean = net.op("ReduceMean", "mean", net.op("Mul", "square", x, x), axes=[1])
+    size = net.op("Sqrt", "size", net.op("Add", "safe", mean, net.constant(1e-5)))
+    return net.op("Div", "normed", x, size)
+
+
+def halved_in(model):
+    casts = (n for n in model.graph.node if n.op_type == "Cast" and n.attribute[0].i == FLOAT16)
+    return {node.input[0].removesuffix("_before_cast") for node in casts}
+
+
+@pytest.mark.parametrize("norm", [layer_norm, instance_norm, group_norm, spelled_rms_norm])
+def test_what_a_norm_reads_is_stored_as_float16(norm):
+    net = FloatNet(12)
+    x = norm(net, net.silu("x", net.conv("stem", "image", 3, 16, 3)))
+    original = net.model(net.op("Softmax", "y", net.conv("head", x, 16, 4), axis=1))
+    quantized = ci8.quantize(original, SAMPLES)
+    assert halved_in(quantized) == {"x"}
+    model = ci8.compile(quantized, device="cpu")
+    assert (model.report.regions, model.report.declined) == (1, ())
+    assert relative_error(model(SAMPLES), run_onnxruntime(original, SAMPLES)) < 0.03
+
+
+@pytest.mark.parametrize("gain", [1e-6, 1e5])
+def test_what_a_norm_reads_stays_float32_if_float16_cannot_hold_it(gain):
+    net = FloatNet(12)
+    x = instance_norm(net, net.conv("stem", "image", 3, 16, 3, gains=gain))
+    assert not halved_in(ci8.quantize(net.model(net.conv("head", x, 16, 4)), SAMPLES))
+
+
+def test_layers_that_read_a_norm_moved_and_unmoved_share_its_integers():
+    net = FloatNet(12)
+    x = layer_norm(net, net.conv("stem", "image", 3, 16, 3))
+    dense = net.op("MatMul", "dense", "normed", net.constant(net.random.normal(size=(16, 4))))
+    quantized = ci8.quantize(net.model(dense, net.conv("head", x, 16, 4)), SAMPLES)
+    constants = {tensor.name: tensor.raw_data for tensor in quantized.graph.initializer}
+    assert constants["normed_scaled_scale"] == constants["first_scale"]
+
+
 def test_a_detectors_box_decoding_stays_float():
     """As YOLO's: the mean of a softmax over 16 distances, taken by a convolution."""
     net = FloatNet(12)

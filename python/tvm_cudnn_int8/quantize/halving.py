@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from .network import Network
-from .placement import SELECTING, Placement
+from .placement import ELEMENTWISE, SELECTING, Placement
 
-# Samples must stay below this, which leaves other data room up to float16's 65504.
-LARGEST_HALVED = 8192
+# A tensor's peak on the samples must lie between these. That leaves other data room up to
+# float16's 65504, and keeps the values that matter clear of its subnormals.
+_SMALLEST_PEAK, _LARGEST_PEAK = 2**-8, 8192
 _PRODUCTS = ("MatMul", "Einsum", "Attention")
+_MOVES = SELECTING - {"Concat", "MaxPool", "GlobalMaxPool"}
+
+
+def fits_float16(peak: float) -> bool:
+    return _SMALLEST_PEAK < peak < _LARGEST_PEAK
 
 
 def _reaches(network: Network, value: ir.Value, ops: tuple[str, ...]) -> bool:
@@ -24,10 +32,38 @@ def _reaches(network: Network, value: ir.Value, ops: tuple[str, ...]) -> bool:
     return False
 
 
-def find_halved(network: Network, placement: Placement) -> list[ir.Value]:
-    """The residual stream between norms, and an attention's queries, keys and values."""
+def _readers(value: ir.Value) -> Iterator[ir.Node]:
+    """Past the ops that only move it, which the engine folds away."""
+    for node in value.consumers():
+        if node.op_type in _MOVES:
+            for result in node.outputs:
+                yield from _readers(result)
+        elif node.op_type != "Shape":
+            yield node
+
+
+def _is_step(node: ir.Node) -> bool:
+    """A square is the start of a norm that is spelled out."""
+    is_square = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+    return node.op_type in (*ELEMENTWISE, "Concat") and not is_square
+
+
+def _before_norms(network: Network, placement: Placement) -> Iterator[ir.Value]:
+    """Where a layer's epilogue ends, if what follows reads floats before another layer."""
     results = (layer.result for layer in network.layers.values())
-    found = [value for value in results if _reaches(network, value, _PRODUCTS)]
+    pending = [value for value in results if not _reaches(network, value, _PRODUCTS)]
+    for value in pending:  # grows meanwhile
+        readers = list(_readers(value))
+        if all(map(_is_step, readers)):
+            pending += {node.outputs[0]: None for node in readers if node.outputs[0] not in pending}
+        elif any(
+            placement.reads_unrounded(node) and placement.is_between_layers(node)
+            for node in readers
+        ):
+            yield value
+
+
+def _along_skips(network: Network, placement: Placement) -> Iterator[ir.Value]:
     for node in network.model.graph:
         operands = placement.operands(node) if node.op_type == "Add" else []
         is_skip = len(operands) == 2 and network.shapes[operands[0]] == network.shapes[operands[1]]
@@ -37,7 +73,14 @@ def find_halved(network: Network, placement: Placement) -> list[ir.Value]:
             and not _reaches(network, node.outputs[0], ("Softmax",))
         ):
             # A tensor with one reader is passed on in registers, unless that reader is a norm.
-            found += [value for value in operands if len(value.consumers()) > 1]
-            found.append(node.outputs[0])
+            yield from (value for value in operands if len(value.consumers()) > 1)
+            yield node.outputs[0]
+
+
+def find_halved(network: Network, placement: Placement) -> list[ir.Value]:
+    """What a norm reads, the residual stream, and an attention's queries, keys and values."""
+    results = (layer.result for layer in network.layers.values())
+    found = [value for value in results if _reaches(network, value, _PRODUCTS)]
+    found += [*_along_skips(network, placement), *_before_norms(network, placement)]
     is_inner = (value for value in found if value.producer() and not value.is_graph_output())
     return list(dict.fromkeys(filter(network.is_activation, is_inner)))

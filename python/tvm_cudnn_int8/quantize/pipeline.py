@@ -18,7 +18,7 @@ from .accuracy import Judge, describe_output
 from .calibration import measure_extremes
 from .channels import ChannelFinder
 from .equalization import choose_factors
-from .halving import LARGEST_HALVED, find_halved
+from .halving import find_halved, fits_float16
 from .moments import measure_moments
 from .names import label_layers, select_layers
 from .network import Network
@@ -59,7 +59,7 @@ def calibrate(
     stored = {value: axes.get(value) for group in placement.groups for value in group.tensors}
     floats = find_halved(network, placement)
     extremes = measure_extremes(network.model, dict.fromkeys(floats) | stored, samples)
-    halved = [value for value in floats if extremes[value].magnitude.max() < LARGEST_HALVED]
+    halved = [value for value in floats if fits_float16(extremes[value].magnitude.max())]
     extremes = {value: extremes[value] for value in stored}
     chosen = [choose_factors(one, placement.groups, extremes, settings.symmetric) for one in found]
     rescaled = rescale(finder, zip(found, (factors for factors, _ in chosen), strict=True))

@@ -23,7 +23,7 @@ SELECTING = {
 AVERAGING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "Resize"}
 _BINARY = {"Add", "Sub", "Mul"}
 # These can be steps of the layer before them.
-_ELEMENTWISE = {
+ELEMENTWISE = {
     *("Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Tanh"),
     *("Gelu", "Erf", "Mish", "Softplus", "Softsign", "Elu", "Selu", "Celu", "PRelu", "Exp", "Neg"),
     *("BatchNormalization", "Div", "Max", "Min", *_BINARY),
@@ -57,6 +57,7 @@ class Placement:
         self._network, self._float16 = network, float16
         self._order = {node: index for index, node in enumerate(network.model.graph)}
         self._shared: dict[ir.Value, frozenset[ir.Value]] = {}
+        self._before_layers: set[ir.Node] = set()
         self._precise = self._nodes_kept_float()
         self._wanted = self._nodes_before_int8_layers()
         self._store_tensors()
@@ -76,6 +77,9 @@ class Placement:
     def leads_to_int8(self, node: ir.Node) -> bool:
         return node in self._wanted
 
+    def is_between_layers(self, node: ir.Node) -> bool:
+        return node in self._before_layers and not self._is_layer(node)
+
     def moves_integers(self, node: ir.Node) -> bool:
         return node in self._wanted and (self._is_selecting(node) or self._is_averaging(node))
 
@@ -88,21 +92,22 @@ class Placement:
 
     def _nodes_kept_float(self) -> set[ir.Node]:
         precise: set[ir.Node] = set()
-        before_layers: set[ir.Node] = set()
         for node in reversed(self._order):
             readers = [reader for reader in node.successors() if reader.op_type != "Shape"]
-            if self._is_layer(node) or not before_layers.isdisjoint(readers):
-                before_layers.add(node)
+            if self._is_layer(node) or not self._before_layers.isdisjoint(readers):
+                self._before_layers.add(node)
             # A softmax or a norm of a CNN's pooled result is no reason to slow its last stage.
-            is_last_pool = node.op_type in AVERAGING and node not in before_layers
+            is_last_pool = node.op_type in AVERAGING and node not in self._before_layers
             if self._is_layer(node) or (is_last_pool and self._pools_a_plane(node)):
                 continue
             if node.op_type in _DELICATE or not precise.isdisjoint(readers):
                 precise.add(node)
-        # What only moves such a result around is rounded once, at the layer that reads it.
+        # What only moves such a result around is rounded once, at the layer that reads it. If
+        # another layer reads it unmoved, the two share that one's integers.
         for node in self._order:
             if self._is_selecting(node) and all(
-                x.producer() in precise for x in self.operands(node)
+                x.producer() in precise and not any(map(self._is_layer, x.consumers()))
+                for x in self.operands(node)
             ):
                 precise.add(node)
         return precise
@@ -148,7 +153,7 @@ class Placement:
     def _root(self, value: ir.Value) -> ir.Value:
         """The start of the elementwise steps that end in a tensor."""
         node = value.producer()
-        if value in self._shared or node is None or node.op_type not in _ELEMENTWISE:
+        if value in self._shared or node is None or node.op_type not in ELEMENTWISE:
             return value
         if node in self._precise:
             return value
