@@ -28,7 +28,10 @@ from model_table.workers import Worker, WorkerError
 os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
 
 # torch.compile takes longest on these, so they start first and get several compilers.
-SLOW_NETWORKS = ("densenet121", "inception_v3", "efficientnet_b0", "mobilenet_v3_large", "yolo")
+SLOW_NETWORKS = (
+    *("segformer_b0", "yolo11n", "mobilevit_s", "swin_t", "yolov8n", "convnext_t"),
+    *("densenet121", "inception_v3", "efficientnet_b0", "mobilenet_v3_large"),
+)
 
 
 class Run:
@@ -78,7 +81,7 @@ class Run:
         return self.start(
             f"fp16 {row.network}, batch {batch}",
             *("peer.Peer", row, self.folder, batch, self.arguments.device),
-            self.arguments.peer_mode,
+            self.arguments.peer_modes,
             TORCHINDUCTOR_CACHE_DIR=str(self.folder / "inductor"),
             TORCHINDUCTOR_COMPILE_THREADS="4" if row.network in SLOW_NETWORKS else "1",
         )
@@ -130,7 +133,7 @@ class Run:
         times = take_turns({name: w.milliseconds for name, w in workers.items() if w}, drop)
         for name, result in results.items():
             if "" in times:
-                result["peer"] = times[""]
+                result.update(peer=times[""], peer_modes=workers[""].profile())
             if name in times:
                 try:
                     result.update(ours=times[name], profile=workers[name].profile())
@@ -154,12 +157,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--work", type=Path, help="a folder to keep and reuse models and torch.compile's cache in")
     add("--prepare", action="store_true", help="only make the models, which needs no GPU")
     add("--no-peer", action="store_true", help="time only ours")
-    add(
-        "--peer-mode",
-        choices=["max-autotune", "default"],
-        default="max-autotune",
-        help="torch.compile's mode; max-autotune compiles one network at a time",
-    )
+    modes = ["default", "max-autotune"]
+    add("--peer-modes", nargs="+", choices=modes, default=modes, help="the faster one counts")
     add("--jobs", type=int, default=os.cpu_count(), help="how many processes warm up at once")
     add("--warm-seconds", type=float, default=7200, help="time what is ready after this long")
     add("--json", type=Path, help="also write everything here, profiles included")

@@ -1,69 +1,81 @@
 """The peer: a network in float16 under torch.compile, frozen, channels-last, in a CUDA graph."""
 
-import contextlib
 import fcntl
-from collections.abc import Callable, Iterator
+import functools
+import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from harness.contestants import replayed
-from harness.timing import input_count
+from harness.timing import Contestant, input_count
 
 from .networks import architecture, condition
 from .rows import CALIBRATION_IMAGES, Row
 
-
-@contextlib.contextmanager
-def _alone(lock: Path) -> Iterator[None]:
-    with lock.open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+# By the name that torch.compile's users know. We capture the CUDA graph ourselves.
+_INDUCTOR_MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+_in_turn = threading.Lock()
 
 
-def _inductor_in_turns(lock: Path, mode: str) -> Callable:
-    """Inductor picks kernels by timing them, which another process on the GPU would spoil.
+def _alone(lock: Path, function: Callable) -> Callable:
+    @functools.wraps(function)
+    def call(*arguments: object, **settings: object) -> object:
+        if _in_turn.locked():  # a convolution that is being timed
+            return function(*arguments, **settings)
+        with _in_turn, lock.open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            return function(*arguments, **settings)
 
-    It does so in a first call, and under max-autotune also while it compiles.
-    """
-    from torch._inductor import list_mode_options
-    from torch._inductor.compile_fx import compile_fx
+    return call
 
-    tunes = mode == "max-autotune"
-    options = list_mode_options("max-autotune-no-cudagraphs") if tunes else {}  # we capture it
 
-    def backend(graph: torch.fx.GraphModule, inputs: list) -> Callable:
-        with _alone(lock) if tunes else contextlib.nullcontext():
-            compiled = compile_fx(graph, inputs, config_patches=options)
+def _choose_kernels_in_turns(lock: Path) -> None:
+    """Inductor and cuDNN pick kernels by timing them, which another process would spoil."""
+    from torch._inductor.kernel.conv import aten_convolution
+    from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.select_algorithm import extern_kernels
 
-        def call(*arguments: torch.Tensor) -> object:
-            with _alone(lock):
-                return compiled(*arguments)
+    benchmarker.benchmark_gpu = _alone(lock, benchmarker.benchmark_gpu)
+    extern_kernels.convolution = _alone(lock, aten_convolution.to_callable())
 
-        return call
 
-    return backend
+def _compiled(forward: Callable, inputs: list[torch.Tensor], mode: str) -> Contestant:
+    settings = {"fullgraph": True, "dynamic": False, "mode": _INDUCTOR_MODES[mode]}
+    return replayed(torch.compile(forward, **settings), inputs)
 
 
 class Peer:
+    """Is as fast as the faster of its modes."""
+
     @torch.no_grad()
-    def __init__(self, row: Row, folder: Path, batch: int, device: str, mode: str):
+    def __init__(self, row: Row, folder: Path, batch: int, device: str, modes: list[str]):
         from torch._inductor import config
 
         config.freezing = True
         torch.backends.cudnn.benchmark = True
+        _choose_kernels_in_turns(folder / "lock")
         samples = torch.from_numpy(row.samples(CALIBRATION_IMAGES))
         network = condition(architecture(row.network), samples)
         network.to(device, torch.half, memory_format=torch.channels_last)
         images = torch.from_numpy(row.samples(batch)).to(device)
 
-        backend = _inductor_in_turns(folder / "lock", mode)
-
-        @torch.compile(fullgraph=True, dynamic=False, backend=backend)
         def forward(x: torch.Tensor) -> object:
             if x.is_floating_point():
                 x = x.to(torch.half, memory_format=torch.channels_last)
             return network(x)
 
+        if "ultralytics" in network.__module__:  # it keeps the anchors that its first call makes
+            _alone(folder / "lock", forward)(images)
         inputs = [images.clone() for _ in range(input_count(images.nbytes))]
-        self.milliseconds = replayed(forward, inputs).milliseconds
-        self.facts = {"torch": torch.__version__, "peer_mode": mode}
+        self._contestants = {mode: _compiled(forward, inputs, mode) for mode in modes}
+        self._latest: dict[str, float] = {}
+        self.facts = {"torch": torch.__version__}
+
+    def milliseconds(self, count: int) -> float:
+        self._latest = {mode: one.milliseconds(count) for mode, one in self._contestants.items()}
+        return min(self._latest.values())
+
+    def profile(self) -> dict[str, float]:
+        """Each mode's time in the last turn."""
+        return self._latest
