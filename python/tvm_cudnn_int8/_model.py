@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,11 @@ from ._runtime import ffi
 from ._runtime.calls import GpuCaller, HostCaller, map_results, memory_errors
 from ._runtime.elf import seal
 from ._runtime.exchange import library_of
+from ._runtime.feeding import feed
 from ._runtime.native import query, saved_report
 from ._runtime.ptx import imports_packer
 from ._runtime.targets import OLDEST_ARCH, parse_device
+from ._runtime.tensor_info import TensorInfo, describe_outputs
 from ._support.replacing import replacing
 
 register()
@@ -111,6 +113,24 @@ class Model:
     @property
     def report(self) -> Report:
         return self._report
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """Each has a `name`, a `shape` in which a text names an open size, and a `dtype`."""
+        return tuple(TensorInfo(spec.name, spec.shape, spec.dtype) for spec in self._inputs)
+
+    @functools.cached_property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """Likewise, in the order of a call's results."""
+        return describe_outputs(self._module, self._query("metadata"), self.inputs)
+
+    def map(self, batches: Iterable[Any], *, ahead: int = 4) -> Iterator[Any]:
+        """Yields the result of each batch, in order, with up to `ahead` batches under way.
+
+        A batch is one input, a tuple of them, or a dict by name. Leave its arrays unchanged until
+        its result has come.
+        """
+        return feed(self, batches, ahead)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         caller = self._caller

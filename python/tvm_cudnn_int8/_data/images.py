@@ -12,10 +12,9 @@ from PIL import Image, ImageOps
 
 from .._support.memory import require_memory
 from .photo_files import open_photo
+from .photo_settings import IMAGENET_MEAN, IMAGENET_STD, by_channel, check_normalization, overridden
 from .signature import Input
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 WHOLE_PHOTO_MODES = ("stretch", "letterbox")
 _CROP_FRACTION = 224 / 256
 _LETTERBOX_GREY = (114, 114, 114)
@@ -34,13 +33,10 @@ class Preprocessor:
     std: Sequence[float] = IMAGENET_STD
     resize: int | str | None = None  # the short side before the crop, or one of WHOLE_PHOTO_MODES
     bgr: bool = False
+    pixels: str | None = None  # the form in which a model that normalizes by itself takes bytes
 
     def __post_init__(self) -> None:
-        for name, values in (("mean", self.mean), ("std", self.std)):
-            if np.size(values) not in (1, 3) or not np.isfinite(values).all():
-                raise ValueError(f"the {name} is one number or three, not {values}")
-        if np.min(self.std) <= 0:
-            raise ValueError("the standard deviations must be positive")
+        check_normalization(self.mean, self.std)
         side = min(self.height, self.width)
         crops = isinstance(self.resize, int) and self.resize >= side
         if not crops and self.resize not in (None, *WHOLE_PHOTO_MODES):
@@ -48,15 +44,15 @@ class Preprocessor:
                 f"resize is 'stretch', 'letterbox' or a short side of at least {side}, "
                 f"not {self.resize!r}"
             )
-        # Normalizing holds two copies of float64.
+        # Normalizing holds a few copies of float32.
         size = self.height * self.width * self.channels
         require_memory(16 * size, f"a photo of {self.width} by {self.height}")
 
     @classmethod
     def for_inputs(cls, inputs: Sequence[Input], **settings: Any) -> Preprocessor:
         """Takes the size and the layout from the model. Settings of None keep their defaults."""
-        takes_floats = len(inputs) == 1 and inputs[0].dtype.startswith("float")
-        shape = inputs[0].shape if takes_floats else None
+        dtype = "uint8" if settings.get("pixels") else "float"
+        shape = inputs[0].shape if len(inputs) == 1 and inputs[0].dtype.startswith(dtype) else None
         sizes = [size for size in (shape or ())[1:] if isinstance(size, int)]
         if len(shape or ()) != 4 or len(sizes) != 3 or not {sizes[0], sizes[2]} & {1, 3}:
             raise ValueError(
@@ -64,8 +60,8 @@ class Preprocessor:
                 "--input-shape, and the model has "
                 + ", ".join(f"{spec.name!r} {spec}" for spec in inputs)
             )
-        given = {name: value for name, value in settings.items() if value is not None}
-        if sizes[0] in (1, 3):
+        given = overridden({}, settings)
+        if given["pixels"].startswith("nchw") if "pixels" in given else sizes[0] in (1, 3):
             return cls(sizes[1], sizes[2], sizes[0], True, **given)
         return cls(sizes[0], sizes[1], sizes[2], False, **given)
 
@@ -89,9 +85,11 @@ class Preprocessor:
 
     def __call__(self, photo: Image.Image) -> np.ndarray:
         """Of an RGB photo, without a batch axis."""
-        photo, mean, std = self._fit(photo), np.array(self.mean), np.array(self.std)
-        if self.channels == 1:
-            photo, mean, std = photo.convert("L"), mean.mean(), std.mean()
-        pixels = np.asarray(photo).reshape(self.height, self.width, self.channels)
-        image = ((pixels / 255 - mean) / std).astype(np.float32)[..., :: -1 if self.bgr else 1]
+        photo = self._fit(photo).convert("L" if self.channels == 1 else "RGB")
+        image = np.asarray(photo).reshape(self.height, self.width, self.channels)
+        if not self.pixels:  # rounded as in torchvision, and as in a model that takes pixels
+            mean, std = (by_channel(values, self.channels) for values in (self.mean, self.std))
+            image = (image.astype(np.float32) / 255 - mean) / std
+        if self.pixels.endswith("bgr") if self.pixels else self.bgr:
+            image = image[..., ::-1]
         return image.transpose(2, 0, 1) if self.channels_first else image

@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from .._report import first_few
+from .._support.in_order import map_in_order
 from .._support.terminal import track
 
 _NO_IMAGE = "it is in no format that Pillow knows"
 _PHONE_SUFFIXES = (".heic", ".heif", ".avif", ".dng", ".jxl")  # Pillow may lack their plugins
 _NEARLY_BLACK = 16  # of 255
+_MOST_DECODERS = 32  # each holds a whole photo
+
+T = TypeVar("T")
 
 
 class Skipped(NamedTuple):
@@ -100,32 +104,46 @@ def _files_under(folder: Path, skipped: list[Skipped]) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names))
 
 
-def _fault_of(path: Path) -> str | None:
-    try:
-        if not path.is_file():
-            return "it is no regular file, or a link to nothing"
-        with warnings.catch_warnings():  # they come when it is read for use
-            warnings.simplefilter("ignore")
-            _read(path)
-    except Exception as error:
-        return _reason(error)
-    return None
+def read_photos(
+    paths: Iterable[Path], prepare: Callable[[Image.Image], T], skipped: list[Skipped], task: str
+) -> Iterator[tuple[Path, T]]:
+    """Decodes and prepares on every core, in order. Each folder stands for the photos under it.
+
+    Its other files are added to `skipped`. A file that is named itself is never skipped.
+    """
+
+    def read(file: Path, is_named: bool) -> tuple[Path, T] | Skipped:
+        if is_named:
+            return file, prepare(open_photo(file))
+        try:
+            if not file.is_file():
+                return Skipped(file, "it is no regular file, or a link to nothing")
+            photo = _read(file)
+        except Exception as error:
+            return Skipped(file, _reason(error))
+        return file, prepare(photo)
+
+    files = [
+        (file, file is path)
+        for path in paths
+        for file in (_files_under(path, skipped) if path.is_dir() else [path])
+    ]
+    threads = min(len(os.sched_getaffinity(0)), _MOST_DECODERS)
+    results = map_in_order(lambda entry: read(*entry), files, threads, 4 * threads)
+    for result in track(results, task, len(files)):
+        if isinstance(result, Skipped):
+            skipped.append(result)
+        else:
+            yield result
 
 
 def find_photos(paths: Iterable[Path]) -> tuple[list[Path], list[Skipped]]:
-    """Each folder stands for the photos under it. A file that is named itself is never skipped."""
-    photos: list[Path] = []
+    """Those that `read_photos` would give, and the files that it would skip."""
     skipped: list[Skipped] = []
-    for path in paths:
-        if not path.is_dir():
-            photos.append(path)
-            continue
-        for file in track(list(_files_under(path, skipped)), "Finding photos"):
-            if fault := _fault_of(file):
-                skipped.append(Skipped(file, fault))
-            else:
-                photos.append(file)
-    return photos, skipped
+    with warnings.catch_warnings():  # they come when a photo is read for use
+        warnings.simplefilter("ignore")
+        found = read_photos(paths, lambda _: None, skipped, "Finding photos")
+        return [path for path, _ in found], skipped
 
 
 def describe_skipped(skipped: Sequence[Skipped], used: int) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 import tvm_cudnn_int8 as ci8
 
 from .._data.images import WHOLE_PHOTO_MODES
+from .._data.photo_settings import PIXEL_FORMATS
 
 if TYPE_CHECKING:
     import onnx
@@ -76,6 +77,21 @@ def add_photo_options(parser: argparse.ArgumentParser) -> None:
         help="the short side before the centre crop, or how to fit the whole photo "
         "(default: the central 87.5%% fills the input)",
     )
+    _add_normalization(photos)
+
+
+def add_pixel_options(parser: argparse.ArgumentParser) -> None:
+    photos = parser.add_argument_group("photos")
+    photos.add_argument(
+        "--pixels",
+        type=str.lower,
+        choices=PIXEL_FORMATS,
+        help="build the preprocessing in, and take uint8 images in this form",
+    )
+    _add_normalization(photos)
+
+
+def _add_normalization(photos: argparse._ArgumentGroup) -> None:
     for flag in ("--mean", "--std"):
         photos.add_argument(
             flag,
@@ -83,9 +99,11 @@ def add_photo_options(parser: argparse.ArgumentParser) -> None:
             nargs=3,
             metavar=("R", "G", "B"),
             help="normalizes pixels that run from 0 to 1; one number stands for all three "
-            "(default: ImageNet's)",
+            "(default: what the model was calibrated with, or else ImageNet's)",
         )
-    photos.add_argument("--bgr", action="store_true", help="put blue first, after normalizing")
+    photos.add_argument(
+        "--bgr", action=argparse.BooleanOptionalAction, help="the network wants blue first"
+    )
 
 
 def _is_number(text: str) -> bool:

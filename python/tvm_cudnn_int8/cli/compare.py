@@ -8,6 +8,7 @@ from typing import Any
 
 from .._data.arrays import holds_arrays
 from .._data.photo_files import list_skipped
+from .._data.photo_settings import overridden, recorded
 from .._support.replacing import check_destination
 from ..quantize.verdict import float16_flag, most_harmful
 from . import common
@@ -79,7 +80,8 @@ def run(arguments: argparse.Namespace) -> None:
     # The quantized model may have been given the sizes that the float one leaves open.
     for index, other in enumerate(describe_inputs(quantized)[: len(inputs)]):
         inputs[index] = inputs[index].narrowed_to(other)
-    samples = open_samples(source, inputs, **common.photo_settings(arguments))
+    photos = overridden(recorded(quantized), common.photo_settings(arguments))
+    samples = open_samples(source, inputs, **photos)
     result = {**compare(original, quantized, samples), "skipped": samples.skipped}
     result["skipped_files"] = list_skipped(samples.skipped_files)
     result["suggestion"] = _suggestion(result)

@@ -22,13 +22,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a CUDA target: a tag such as nvidia/nvidia-t4, JSON, or 'cuda -model=t4 -libs=cudnn'",
     )
     where.add_argument("--device", help="cpu compiles for the reference executor")
+    common.add_pixel_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     check_destination(arguments.output, arguments.model)
     shapes = dict(arguments.input_shape)
+    photos = {name: getattr(arguments, name) for name in ("pixels", "mean", "std", "bgr")}
     model = ci8.compile(
-        arguments.model, arguments.target, device=arguments.device, input_shapes=shapes
+        arguments.model, arguments.target, device=arguments.device, input_shapes=shapes, **photos
     )
     model.save(arguments.output)
     say(model.report)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +13,11 @@ import numpy as np
 
 from .._data.arrays import check_holds, holds_arrays, read_arrays, save_arrays
 from .._data.images import Preprocessor
-from .._data.photo_files import Skipped, describe_skipped, find_photos, list_skipped, none_found
+from .._data.photo_files import Skipped, describe_skipped, list_skipped, none_found, read_photos
+from .._data.photo_settings import overridden
 from .._data.signature import require_batch_memory
 from .._support.replacing import check_destination
+from .._support.terminal import track
 from . import common
 from .output import print_json, say
 
@@ -55,25 +58,51 @@ def _join(parts: tuple[np.ndarray, ...], batch: int, count: int) -> np.ndarray:
 
 
 def _run_in_batches(
-    model: Model, read: Callable[[slice], list[np.ndarray]], count: int, batch: int
+    model: Model, batches: Iterable[list[np.ndarray]], batch: int
 ) -> list[np.ndarray]:
     require_batch_memory(model._inputs, batch)
-    results = []
-    for start in range(0, count, batch):
-        # A short last batch is filled up, which also spares tuning for its size.
-        arrays = read(slice(start, start + batch))
-        results.append(_flatten(model(*(np.resize(x, (batch, *x.shape[1:])) for x in arrays))))
-    return [_join(parts, batch, count) for parts in zip(*results, strict=True)]
+    sizes = []
+
+    def filled(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """A short last batch is filled up, which also spares tuning for its size."""
+        sizes.append(len(arrays[0]))
+        return [x if len(x) == batch else np.resize(x, (batch, *x.shape[1:])) for x in arrays]
+
+    results = [_flatten(result) for result in model.map(map(filled, batches))]
+    return [_join(parts, batch, sum(sizes)) for parts in zip(*results, strict=True)]
 
 
-def _run_on_photos(model: Model, paths: list[Path], settings: dict[str, Any]) -> list[np.ndarray]:
-    preprocess = Preprocessor.for_inputs(model._inputs, **settings)
+def _photo_settings(model: Model, given: dict[str, Any]) -> dict[str, Any]:
+    saved = model._query("metadata").get("photos", {})
+    settings = overridden(saved, given)
+    for name in ("mean", "std", "bgr") if "pixels" in saved else ():
+        if settings[name] != saved[name]:
+            raise ValueError(f"this library has {name} {saved[name]} built in: compile it again")
+    return settings
 
-    def read(part: slice) -> list[np.ndarray]:
-        return [np.stack([preprocess.open(path) for path in paths[part]])]
 
-    batch = model._inputs[0].fixed_batch or min(len(paths), _PHOTOS_PER_CALL)
-    return _run_in_batches(model, read, len(paths), batch)
+def _run_on_photos(
+    model: Model, paths: list[Path], given: dict[str, Any]
+) -> tuple[list[np.ndarray], list[Path], list[Skipped]]:
+    """The outputs, the photo of each row, and the files that were skipped."""
+    preprocess = Preprocessor.for_inputs(model._inputs, **_photo_settings(model, given))
+    photos: list[Path] = []
+    skipped: list[Skipped] = []
+    fixed = model._inputs[0].fixed_batch
+
+    def batches() -> Iterator[list[np.ndarray]]:
+        decoded = read_photos(paths, preprocess, skipped, "Running")
+        while group := list(itertools.islice(decoded, fixed or _PHOTOS_PER_CALL)):
+            photos.extend(path for path, _ in group)
+            yield [np.stack([image for _, image in group])]
+
+    rest = batches()
+    if (first := next(rest, None)) is None:
+        raise none_found(paths[0], "photos", skipped)
+    results = _run_in_batches(model, itertools.chain([first], rest), fixed or len(photos))
+    if skipped:
+        warnings.warn(describe_skipped(skipped, len(photos)), stacklevel=1)
+    return results, photos, skipped
 
 
 def _run_on_arrays(model: Model, path: Path) -> list[np.ndarray]:
@@ -87,7 +116,8 @@ def _run_on_arrays(model: Model, path: Path) -> list[np.ndarray]:
     batch, count = sizes.pop() if len(sizes) == 1 else (None, 0)
     if not batch or count in (0, batch):
         return _flatten(model(*arrays))
-    return _run_in_batches(model, lambda part: [array[part] for array in arrays], count, batch)
+    starts = track(range(0, count, batch), "Running")
+    return _run_in_batches(model, ([x[n : n + batch] for x in arrays] for n in starts), batch)
 
 
 def _print(outputs: dict[str, np.ndarray], photos: list[Path], is_saved: bool) -> None:
@@ -104,31 +134,19 @@ def _print(outputs: dict[str, np.ndarray], photos: list[Path], is_saved: bool) -
             say(np.array2string(array, threshold=64))
 
 
-def _find_photos(paths: list[Path]) -> tuple[list[Path], list[Skipped]]:
-    """None if the input is a file of arrays."""
-    if any(map(holds_arrays, paths)):
-        if len(paths) > 1:
-            raise ValueError("give one .npy or .npz file, or any number of photos")
-        return [], []
-    photos, skipped = find_photos(paths)
-    if not photos:
-        raise none_found(paths[0], "photos", skipped)
-    if skipped:
-        warnings.warn(describe_skipped(skipped, len(photos)), stacklevel=1)
-    return photos, skipped
-
-
 def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         check_destination(arguments.output, arguments.model)
     model = common.open_model(arguments.model, dict(arguments.input_shape), arguments.device)
     if arguments.output:
-        check_holds(arguments.output, len(model._output_names))
-    photos, skipped = _find_photos(arguments.input)
-    if photos:
-        results = _run_on_photos(model, photos, common.photo_settings(arguments))
+        check_holds(arguments.output, len(model.outputs))
+    if not any(map(holds_arrays, arguments.input)):
+        settings = common.photo_settings(arguments)
+        results, photos, skipped = _run_on_photos(model, arguments.input, settings)
+    elif len(arguments.input) == 1:
+        results, photos, skipped = _run_on_arrays(model, arguments.input[0]), [], []
     else:
-        results = _run_on_arrays(model, arguments.input[0])
+        raise ValueError("give one .npy or .npz file, or any number of photos")
     names = model._output_names or [f"output{index}" for index in range(len(results))]
     outputs = dict(zip(names, results, strict=True))
     if arguments.output:

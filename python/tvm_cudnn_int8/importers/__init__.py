@@ -9,6 +9,7 @@ from typing import Any
 
 import tvm
 
+from .._data.photo_settings import as_json
 from .formats import read_model
 
 __all__ = ["import_model", "read_model", "warn_if_refused"]
@@ -22,16 +23,24 @@ def _quieten_scatters() -> None:
 
 
 def import_model(
-    model: Any, input_shapes: Mapping[str, Sequence[int]] | None, uncompilable: Collection[str] = ()
+    model: Any,
+    input_shapes: Mapping[str, Sequence[int]] | None,
+    uncompilable: Collection[str] = (),
+    photos: Mapping[str, Any] | None = None,
 ) -> tvm.IRModule:
     if isinstance(model, tvm.IRModule):
         if input_shapes:
             raise ValueError("input_shapes applies to model files; a Relax module has its own")
         return model
+    from ..relax.partition import PHOTOS_ATTRIBUTE
     from .onnx import import_onnx
+    from .pixels import take_pixels
 
     _quieten_scatters()
-    mod = import_onnx(read_model(model, input_shapes), uncompilable)
+    network = read_model(model, input_shapes)
+    photos = take_pixels(network, photos or {})
+    mod = import_onnx(network, uncompilable)
+    mod = mod.with_attr(PHOTOS_ATTRIBUTE, as_json(photos)) if photos else mod
     # Most tensors of sizes are read only while importing.
     return tvm.relax.transform.DeadCodeElimination()(mod)
 

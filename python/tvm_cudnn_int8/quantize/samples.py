@@ -29,6 +29,7 @@ class Samples:
     read: Callable[[], Iterator[Feeds]]  # gives each sample, with no batch axis
     skipped_files: Sequence[Skipped] = ()
     labels: Sequence[int] = ()  # each sample's class, if the photos' names tell
+    photos: Mapping[str, Any] | None = None  # how photos are prepared, if the samples tell
 
     @property
     def skipped(self) -> int:
@@ -127,7 +128,7 @@ def _from_photos(sources: Sequence[Path], inputs: Sequence[Input], **photos: Any
     def read() -> Iterator[Feeds]:
         return ({inputs[0].name: preprocess.open(path)} for path in paths)
 
-    return Samples(inputs, len(paths), read, skipped, _labels(paths))
+    return Samples(inputs, len(paths), read, skipped, _labels(paths), photos)
 
 
 def _are_paths(source: Any) -> bool:
@@ -153,4 +154,6 @@ def open_samples(source: Any, inputs: Sequence[Input], **photos: Any) -> Samples
         raise TypeError(f"samples are a path, arrays or an iterable, not {type(source)}")
     if samples.count == 0:
         raise none_found(path or "the calibration data", "samples", samples.skipped_files)
+    if any(setting is not None and setting is not False for setting in photos.values()):
+        samples.photos = photos
     return samples

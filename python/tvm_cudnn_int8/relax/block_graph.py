@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -23,6 +24,19 @@ def describe(expr: relax.Expr) -> Value:
         sizes = ty.shape.values
         shape = tuple(int(s) if isinstance(s, tvm.tirx.IntImm) else _symbol(s) for s in sizes)
     return Value(shape, str(ty.dtype), expr)
+
+
+def describe_outputs(mod: tvm.IRModule) -> list[dict[str, Any]]:
+    """The shape and type of each result of the main function, with tuples flattened."""
+
+    def flattened(ty: tvm.ir.Type) -> list[Value]:
+        if isinstance(ty, relax.TupleType):
+            return [value for field in ty.fields for value in flattened(field)]
+        return [describe(relax.Var("output", ty))]
+
+    main = {var.name_hint: function for var, function in mod.functions_items()}.get("main")
+    values = flattened(main.ret_ty) if isinstance(main, relax.Function) else ()
+    return [{"shape": value.shape, "dtype": value.dtype} for value in values]
 
 
 def _symbol(size: tvm.ir.Expr) -> int | str:

@@ -14,11 +14,12 @@ from .._runtime import ffi
 from .._runtime.native import PROGRAM_KIND
 from ..graph.partition.regions import Region
 from ..graph.program import ProgramBuilder
-from .block_graph import describe, read_block
+from .block_graph import describe, describe_outputs, read_block
 
 # A module attribute from importers: JSON with "nodes", the model's name for each variable,
 # "inputs", the same for each parameter, and "outputs", the names of the outputs.
 NAMES_ATTRIBUTE = "cudnn_int8.names"
+PHOTOS_ATTRIBUTE = "cudnn_int8.photos"  # JSON: how photos are prepared for the model
 
 
 def _call_region(name: str, region: Region) -> Iterator[relax.Binding]:
@@ -101,6 +102,8 @@ def partition(mod: tvm.IRModule, target_kind: str | None) -> tvm.IRModule:
     metadata = {
         "inputs": _describe_inputs(mod, names.get("inputs", {})),
         "output_names": names.get("outputs", []),
+        "outputs": describe_outputs(mod),
+        "photos": json.loads(attributes.get(PHOTOS_ATTRIBUTE, "{}")),
         "target_kind": target_kind,
     }
     saved = program.serialize(ffi.executor_in_force() or "cuda", metadata)

@@ -11,7 +11,7 @@ from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir import steps
 from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Move, Part, Pointwise
-from ..ir.op_graph import Constant, Node, Op
+from ..ir.op_graph import NHWC, Constant, Node, Op
 from ..ir.steps import BEYOND_INT32, Operator
 from .base import require, require_float
 
@@ -74,6 +74,11 @@ class Cast(Elementwise):
 
     def jumps(self, node: Node) -> bool:
         return node.output.dtype not in FLOATS
+
+    def natural_layout(self, node: Node) -> str | None:
+        data = node.inputs[0]
+        is_photo = data.dtype == "uint8" and data.rank == 4 and (data.shape or ())[3:] == (3,)
+        return NHWC if is_photo else None
 
     def check(self, node: Node) -> None:
         wraps = node.inputs[0].dtype == "int64" and node.output.dtype in BYTE_RANGES

@@ -9,6 +9,7 @@ from .drop_unused import drop_unused
 from .fold_padding import fold_padding
 from .fuse import fuse_pointwise
 from .hoist import hoist_over_gathers
+from .merge_normalization import merge_normalization
 from .moves import remove_moves, resolve_moves
 from .pack_patches import pack_patches
 from .place_slices import place_slices
@@ -36,6 +37,6 @@ _FUSIONS = [
 
 def optimize(graph: LayerGraph, fusion: bool) -> None:
     fusions = _FUSIONS if fusion else [resolve_moves]
-    last = [place_slices, finish_epilogues, tabulate]
+    last = [place_slices, finish_epilogues, merge_normalization, tabulate]
     for rewrite in (drop_unused, simplify_epilogues, *fusions, *last):
         rewrite(graph)

@@ -12,6 +12,7 @@ from ..builder import Builder, Stored
 from ..ir.op_graph import Node
 from .attention import attention, scaled_operand
 from .norms import distributed_norm, norm
+from .pixels import normalized_pixels
 from .reductions import infinite_extreme, sum_of_squares
 
 PATTERNS: list[Callable[[Node, Builder], Stored | None]] = [
@@ -21,4 +22,5 @@ PATTERNS: list[Callable[[Node, Builder], Stored | None]] = [
     infinite_extreme,
     attention,
     scaled_operand,
+    normalized_pixels,
 ]
