@@ -25,8 +25,8 @@ void AddWheelFoldersNear(const void* symbol, int depth) {
   if (!dladdr(symbol, &info)) return;
   auto site = std::filesystem::path(info.dli_fname).parent_path();
   while (depth-- > 0) site /= "..";
-  AddLibraryFolders(
-      {site / "nvidia/cudnn/lib", site / Concat("nvidia/cu", CUDA_VERSION / 1000, "/lib")});
+  AddLibraryFolders({site / "nvidia/cudnn/lib", site / "nvidia/cu13/lib",
+                     site / "nvidia/cuda_nvrtc/lib", site / "nvidia/cublas/lib"});
 }
 
 LoadedProgram::LoadedProgram(std::string bytes, Settings settings) : program_(std::move(bytes)) {

@@ -1,5 +1,6 @@
 #include "cuda/device.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -7,15 +8,6 @@
 
 namespace ci8::cuda {
 namespace {
-
-constexpr int kOldestArchitecture = 75;
-
-// Dense int8 multiply-adds a clock on one multiprocessor. Used for reported floors only.
-int TensorCoreWidth(int architecture) {
-  if (architecture == 80 || architecture == 87) return 2048;
-  if (architecture == 90) return 4096;
-  return architecture / 10 == 10 ? 8192 : 1024;
-}
 
 CUdevice Handle(int ordinal) {
   CUdevice device;
@@ -47,17 +39,34 @@ Gpu DescribeGpu(int ordinal) {
       attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
   gpu.bytes_per_second = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
                          attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
-  gpu.int8_operations_per_second = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE) *
-                                   gpu.multiprocessors * TensorCoreWidth(gpu.architecture);
+  const Card& card = CardOf(std::max(gpu.architecture, AllCards()[0].architecture));
+  gpu.int8_operations_per_second =
+      2e3 * attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE) * gpu.multiprocessors * card.multiply_adds;
   return gpu;
 }
 
-void RequireSupported(const Gpu& gpu) {
-  if (gpu.architecture < kOldestArchitecture) {
-    throw std::runtime_error(Concat(gpu.name, " has compute capability ", gpu.architecture / 10,
-                                    ".", gpu.architecture % 10, ", and 7.5 or later is needed"));
-  }
+Gpu TypicalGpu(int architecture) {
+  const Card& card = CardOf(architecture);
+  Gpu gpu{};
+  gpu.name = card.example;
+  gpu.architecture = gpu.feature_level = architecture;
+  gpu.multiprocessors = card.multiprocessors;
+  gpu.shared_per_block = 1024 * card.block_kibibytes;
+  gpu.shared_per_multiprocessor = 1024 * card.multiprocessor_kibibytes;
+  return gpu;
 }
+
+Gpu StandIn(Gpu real, int architecture) {
+  if (architecture >= real.architecture) return real;
+  const Gpu older = TypicalGpu(architecture);
+  real.feature_level = architecture;
+  real.shared_per_block = std::min(real.shared_per_block, older.shared_per_block);
+  real.shared_per_multiprocessor =
+      std::min(real.shared_per_multiprocessor, older.shared_per_multiprocessor);
+  return real;
+}
+
+void RequireSupported(const Gpu& gpu) { CardOf(gpu.architecture); }
 
 const Device& Device::Get(int ordinal) {
   static std::mutex mutex;

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "cuda/cards.h"
 #include "cuda/driver.h"
 
 namespace ci8::cuda {
@@ -15,11 +16,21 @@ struct Gpu {
   int shared_per_block, shared_per_multiprocessor;
   double bytes_per_second, int8_operations_per_second;
 
-  bool has_wgmma() const { return architecture == 90 && feature_level == 90; }
+  const Card& card() const { return CardOf(feature_level); }
+  bool stands_in() const { return feature_level != architecture; }
+  bool has_mma() const { return card().products >= Products::kMma; }
+  // No later architecture has it.
+  bool has_wgmma() const { return card().products == Products::kWgmma && !stands_in(); }
 };
 
 // Creates no context.
 Gpu DescribeGpu(int ordinal);
+
+// The example of an architecture's row, for planning without a GPU.
+Gpu TypicalGpu(int architecture);
+
+// `real`, held to the instructions and the shared memory of an older architecture.
+Gpu StandIn(Gpu real, int architecture);
 
 // Throws for a GPU that is too old.
 void RequireSupported(const Gpu& gpu);

@@ -1,12 +1,14 @@
 #include "cuda/driver.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "support/error.h"
 
 namespace ci8::cuda {
 namespace {
 
+constexpr char kLibrary[] = "libcuda.so.1";
 constexpr char kWayOut[] = ". To run on the CPU instead, ask for device=\"cpu\" (--device cpu)";
 
 std::string Describe(const DriverApi& api, CUresult result) {
@@ -15,20 +17,33 @@ std::string Describe(const DriverApi& api, CUresult result) {
   return text ? text : Concat("error ", result);
 }
 
+void BindChangedEntries(DriverApi& api, const SharedLibrary& library) {
+  library.Bind(api.cuEventElapsedTime,
+               DriverVersion() >= 12080 ? "cuEventElapsedTime_v2" : "cuEventElapsedTime");
+  if (GraphsHaveEdgeData()) {
+    return library.Bind(api.cuStreamGetCaptureInfo, "cuStreamGetCaptureInfo_v3");
+  }
+  static CUresult (*without_edges)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                                   const CUgraphNode**, size_t*);
+  library.Bind(without_edges, "cuStreamGetCaptureInfo_v2");
+  api.cuStreamGetCaptureInfo = [](auto stream, auto status, auto id, auto graph, auto nodes, auto,
+                                  auto count) {
+    return without_edges(stream, status, id, graph, nodes, count);
+  };
+}
+
 DriverApi Load() {
-  const auto opened = SharedLibrary::Open("libcuda.so.1");
+  const auto opened = SharedLibrary::Open(kLibrary);
   if (!opened) throw std::runtime_error(Concat("no NVIDIA driver is installed", kWayOut));
   const SharedLibrary& library = *opened;
-  DriverApi api;
-  int version = 0;
-  CI8_BIND_ENTRY(cuDriverGetVersion)
-  api.cuDriverGetVersion(&version);
-  if (version / 1000 < CUDA_VERSION / 1000) {
-    throw std::runtime_error(Concat("the NVIDIA driver supports CUDA ", version / 1000, ".",
-                                    version % 1000 / 10, ", and CUDA ", CUDA_VERSION / 1000,
-                                    " is needed: upgrade the driver"));
+  if (DriverVersion() < 12000) {
+    throw std::runtime_error(Concat("the NVIDIA driver supports CUDA ",
+                                    VersionName(DriverVersion()),
+                                    ", and 12.0 or later is needed: upgrade the driver"));
   }
+  DriverApi api;
   CI8_DRIVER_ENTRIES(CI8_BIND_ENTRY)
+  BindChangedEntries(api, library);
   if (const CUresult result = api.cuInit(0); result != CUDA_SUCCESS) {
     throw std::runtime_error(Concat("no GPU is usable: ", Describe(api, result), kWayOut));
   }
@@ -36,6 +51,23 @@ DriverApi Load() {
 }
 
 }  // namespace
+
+int DriverVersion() {
+  static const int known = [] {
+    int version = 0;
+    if (const auto library = SharedLibrary::Open(kLibrary)) {
+      decltype(::cuDriverGetVersion)* ask;
+      library->Bind(ask, "cuDriverGetVersion");
+      ask(&version);
+    }
+    // Tests use it to take the paths of an older driver.
+    const char* older = std::getenv("TVM_CUDNN_INT8_TEST_DRIVER_VERSION");
+    return older && *older ? std::atoi(older) : version;
+  }();
+  return known;
+}
+
+std::string VersionName(int version) { return Concat(version / 1000, ".", version % 1000 / 10); }
 
 const DriverApi& Driver() {
   static const DriverApi api = Load();

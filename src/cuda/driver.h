@@ -14,10 +14,10 @@
   X(cuCtxGetCurrent) X(cuCtxPushCurrent) X(cuCtxPopCurrent)                                       \
   X(cuMemAlloc) X(cuMemFree) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemsetD8Async)         \
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamWaitEvent)                \
-  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuStreamIsCapturing) X(cuStreamGetCaptureInfo)  \
+  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuStreamIsCapturing)                            \
   X(cuMemcpyAsync) X(cuStreamGetId) X(cuUserObjectCreate) X(cuGraphRetainUserObject)              \
   X(cuThreadExchangeStreamCaptureMode)                                                            \
-  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) \
+  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize)                       \
   X(cuGraphDestroy) X(cuGraphInstantiate) X(cuGraphLaunch) X(cuGraphExecDestroy)                  \
   X(cuGraphExecKernelNodeSetParams)                                                               \
   X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute)              \
@@ -29,11 +29,27 @@
 #define CI8_CUDA(function, ...) \
   ::ci8::cuda::Check(::ci8::cuda::Driver().function(__VA_ARGS__), #function)
 
+struct CUgraphEdgeData_st;
+
 namespace ci8::cuda {
 
+// The list above must hold only what the driver of CUDA 12.0 has, under the same symbol.
 struct DriverApi {
   CI8_DRIVER_ENTRIES(CI8_DECLARE_ENTRY)
+  // These two have changed since. Each has CUDA 13's form, whatever the headers and the driver.
+  CUresult (*cuStreamGetCaptureInfo)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                                     const CUgraphNode**, const CUgraphEdgeData_st**, size_t*);
+  CUresult (*cuEventElapsedTime)(float*, CUevent, CUevent);
 };
+
+// The newest CUDA that the driver runs, as in 12020 for 12.2, or 0 if there is no driver.
+int DriverVersion();
+
+// As in "12.2".
+std::string VersionName(int version);
+
+// Whether CUDA graphs can hold a kernel that starts before the one ahead of it ends.
+inline bool GraphsHaveEdgeData() { return DriverVersion() >= 12030; }
 
 // Throws, with the way out, if there is no usable driver.
 const DriverApi& Driver();

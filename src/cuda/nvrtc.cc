@@ -1,9 +1,10 @@
 #include "cuda/nvrtc.h"
 
-#include <cuda.h>
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <memory>
+#include <mutex>
 
 #include "support/error.h"
 #include "support/shared_library.h"
@@ -12,87 +13,163 @@
 #define CI8_NVRTC_ENTRIES(X)                                                          \
   X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) \
   X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog)              \
-  X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+  X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX)
 // clang-format on
 
 namespace ci8::cuda {
 namespace {
 
-struct NvrtcApi {
+struct Nvrtc {
   CI8_NVRTC_ENTRIES(CI8_DECLARE_ENTRY)
+  int version;  // 12080 for 12.8
+  std::string path;
+
+  void Check(nvrtcResult result) const {
+    if (result != NVRTC_SUCCESS) throw std::runtime_error(nvrtcGetErrorString(result));
+  }
 };
 
-NvrtcApi Load() {
-  const std::string name = Concat("libnvrtc.so.", CUDA_VERSION / 1000);
-  const auto opened = SharedLibrary::Open(name);
-  if (!opened) {
-    throw std::runtime_error(Concat(name, " was not found: pip install nvidia-cuda-nvrtc, or put ",
-                                    "CUDA's libraries on LD_LIBRARY_PATH"));
-  }
+const Nvrtc* Load(int major) {
+  const auto opened = SharedLibrary::Open(Concat("libnvrtc.so.", major));
+  if (!opened) return nullptr;
   const SharedLibrary& library = *opened;
   // The wheel's NVRTC does not look beside itself for this.
   library.LoadSiblings("libnvrtc-builtins.so");
-  NvrtcApi api;
+  Nvrtc api;
   CI8_NVRTC_ENTRIES(CI8_BIND_ENTRY)
-  return api;
+  int minor;
+  api.Check(api.nvrtcVersion(&major, &minor));
+  api.version = 1000 * major + 10 * minor;
+  api.path = library.path();
+  return new Nvrtc(api);
 }
 
-const NvrtcApi& Nvrtc() {
-  static const NvrtcApi api = Load();
-  return api;
+// A miss is not remembered: more folders may be added later.
+const Nvrtc* OfMajor(int major) {
+  static std::mutex mutex;
+  static const Nvrtc* loaded[2];
+  std::lock_guard lock(mutex);
+  const Nvrtc*& slot = loaded[major - 12];
+  return slot ? slot : slot = Load(major);
 }
 
-void Check(nvrtcResult result) {
-  if (result != NVRTC_SUCCESS) throw std::runtime_error(Nvrtc().nvrtcGetErrorString(result));
+// The versions that can serve: from `oldest` to the last of `newest_major`.
+struct Range {
+  int oldest = 12000, newest_major = 13;
+
+  explicit Range(int architecture) {
+    if (DriverVersion()) newest_major = std::clamp(DriverVersion() / 1000, 12, newest_major);
+    if (!architecture) return;
+    const Card& card = CardOf(architecture);
+    oldest = card.oldest_nvrtc;
+    if (card.newest_cuda) newest_major = std::min(newest_major, card.newest_cuda);
+  }
+
+  const Nvrtc* Find() const {
+    for (int major = newest_major; major >= 12; --major) {
+      const Nvrtc* nvrtc = OfMajor(major);
+      if (nvrtc && nvrtc->version >= oldest) return nvrtc;
+    }
+    return nullptr;
+  }
+};
+
+const Nvrtc& NvrtcFor(int architecture) {
+  const Range range(architecture);
+  if (const Nvrtc* nvrtc = range.Find()) return *nvrtc;
+  std::string why;
+  if (range.newest_major == 12) {
+    why = architecture && CardOf(architecture).newest_cuda
+              ? Concat("CUDA 13 dropped sm_", architecture, ", and ")
+              : Concat("the driver supports CUDA ", VersionName(DriverVersion()), ", and ");
+  }
+  throw std::runtime_error(
+      Concat(why, "no NVRTC from ", VersionName(range.oldest), " to ", range.newest_major,
+             ".x was found: pip install 'tvm-cudnn-int8[cu", range.newest_major,
+             "]', or put CUDA's libraries on LD_LIBRARY_PATH"));
 }
 
-std::string LogOf(nvrtcProgram program) {
-  size_t size;
-  Check(Nvrtc().nvrtcGetProgramLogSize(program, &size));
-  std::string log(size, '\0');
-  Check(Nvrtc().nvrtcGetProgramLog(program, log.data()));
-  return log.c_str();
+struct Compiled {
+  std::string code, log;
+};
+
+Compiled Compile(const std::string& source, const std::vector<SourceFile>& includes, Target target,
+                 const std::vector<std::string>& given) {
+  const Nvrtc& nvrtc = NvrtcFor(target.architecture);
+  std::vector<const char*> names, texts, options;
+  for (const SourceFile& file : includes) names.push_back(file.name), texts.push_back(file.text);
+  for (const std::string& option : given) options.push_back(option.c_str());
+  nvrtcProgram program;
+  nvrtc.Check(nvrtc.nvrtcCreateProgram(&program, source.c_str(), "layer.cu", names.size(),
+                                       texts.data(), names.data()));
+  const std::unique_ptr<nvrtcProgram, decltype(Nvrtc::nvrtcDestroyProgram)> owner(
+      &program, nvrtc.nvrtcDestroyProgram);
+  auto read = [&](auto get_size, auto get) {
+    size_t size;
+    nvrtc.Check(get_size(program, &size));
+    std::string bytes(size, '\0');
+    nvrtc.Check(get(program, bytes.data()));
+    return bytes;
+  };
+
+  const nvrtcResult result = nvrtc.nvrtcCompileProgram(program, options.size(), options.data());
+  const std::string log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).c_str();
+  if (result != NVRTC_SUCCESS) throw std::runtime_error("NVRTC could not compile a kernel: " + log);
+  return {target.ptx ? read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+                     : read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+          log};
+}
+
+// The largest number that stands before `unit` in the log of ptxas.
+int MostOf(const std::string& log, const char* unit) {
+  int most = 0;
+  for (size_t at = log.find(unit); at != log.npos; at = log.find(unit, at + 1)) {
+    most = std::max(most, std::atoi(&log[log.rfind(' ', at - 1)]));
+  }
+  return most;
 }
 
 }  // namespace
 
-std::string NvrtcVersion() {
-  int major, minor;
-  Check(Nvrtc().nvrtcVersion(&major, &minor));
-  return Concat(major, ".", minor);
+Target TargetOf(const Gpu& gpu) {
+  const Nvrtc* older = gpu.stands_in() ? Range(gpu.feature_level).Find() : nullptr;
+  if (older && older->version <= DriverVersion()) return {gpu.feature_level, true};
+  return gpu.architecture;
 }
 
-std::vector<std::string> NvrtcOptions(int architecture) {
+std::string NvrtcVersion(int architecture) { return VersionName(NvrtcFor(architecture).version); }
+
+std::string NvrtcPath(int architecture) { return NvrtcFor(architecture).path; }
+
+void PreloadNvrtc(int major) {
+  if (major == 12 || major == 13) OfMajor(major);
+}
+
+std::vector<std::string> NvrtcOptions(Target target) {
+  const int version = NvrtcFor(target.architecture).version;
   // wgmma exists only in Hopper's architecture-specific target.
-  const std::string target = Concat("-arch=sm_", architecture, architecture == 90 ? "a" : "");
-  std::vector<std::string> options{target, "-std=c++17", "-default-device", "-minimal", "-w"};
-#if CUDA_VERSION >= 12090
-  options.push_back("-no-cache");  // the caller has its own
-#endif
+  std::vector<std::string> options{
+      target.ptx ? Concat("-arch=compute_", target.architecture)
+                 : Concat("-arch=sm_", target.architecture, target.architecture == 90 ? "a" : ""),
+      "-std=c++17", "-default-device"};
+  if (version >= 12040) options.push_back("-minimal");
+  options.push_back("-w");
+  if (version >= 12090) options.push_back("-no-cache");  // the caller has its own
   return options;
 }
 
 std::string CompileCubin(const std::string& source, const std::vector<SourceFile>& includes,
-                         int architecture) {
-  std::vector<const char*> names, texts;
-  for (const SourceFile& file : includes) names.push_back(file.name), texts.push_back(file.text);
-  nvrtcProgram program;
-  Check(Nvrtc().nvrtcCreateProgram(&program, source.c_str(), "layer.cu", names.size(), texts.data(),
-                                   names.data()));
-  const std::unique_ptr<nvrtcProgram, decltype(NvrtcApi::nvrtcDestroyProgram)> owner(
-      &program, Nvrtc().nvrtcDestroyProgram);
+                         Target target) {
+  return Compile(source, includes, target, NvrtcOptions(target)).code;
+}
 
-  const std::vector<std::string> given = NvrtcOptions(architecture);
-  std::vector<const char*> options;
-  for (const std::string& option : given) options.push_back(option.c_str());
-  if (Nvrtc().nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
-    throw std::runtime_error("NVRTC could not compile a kernel: " + LogOf(program));
-  }
-  size_t size;
-  Check(Nvrtc().nvrtcGetCUBINSize(program, &size));
-  std::string cubin(size, '\0');
-  Check(Nvrtc().nvrtcGetCUBIN(program, cubin.data()));
-  return cubin;
+Resources CompileForResources(const std::string& source, const std::vector<SourceFile>& includes,
+                              int architecture) {
+  std::vector<std::string> options = NvrtcOptions(architecture);
+  options.push_back("--ptxas-options=-v");
+  const std::string log = Compile(source, includes, architecture, options).log;
+  return {MostOf(log, " registers"), MostOf(log, " bytes spill stores"),
+          MostOf(log, " bytes smem")};
 }
 
 }  // namespace ci8::cuda

@@ -13,7 +13,7 @@
   X(cudnnGetVersion) X(cudnnGetErrorString) X(cudnnGetLastErrorString) X(cudnnCreate)    \
   X(cudnnSetStream) X(cudnnBackendCreateDescriptor) X(cudnnBackendDestroyDescriptor)     \
   X(cudnnBackendSetAttribute) X(cudnnBackendGetAttribute) X(cudnnBackendFinalize)        \
-  X(cudnnBackendExecute)
+  X(cudnnBackendExecute) X(cudnnGetCudartVersion)
 // clang-format on
 
 #define CI8_CUDNN(function, ...) Check(Cudnn().function(__VA_ARGS__), #function)
@@ -31,8 +31,9 @@ const SharedLibrary& Library() {
   static const auto* library = [] {
     auto opened = SharedLibrary::Open("libcudnn.so.9");
     if (!opened) {
-      throw std::runtime_error(Concat("cuDNN 9 was not found: pip install nvidia-cudnn-cu",
-                                      CUDA_VERSION / 1000, ", or put it on LD_LIBRARY_PATH"));
+      throw std::runtime_error(Concat("cuDNN 9 was not found: pip install 'tvm-cudnn-int8[cu",
+                                      cuda::DriverVersion() / 1000 == 12 ? 12 : 13,
+                                      "]', or put it on LD_LIBRARY_PATH"));
     }
     opened->LoadSiblings("libcudnn_graph");
     return new SharedLibrary(*opened);
@@ -50,6 +51,11 @@ const CudnnApi& Cudnn() {
                                       api.cudnnGetVersion() / 100 % 100,
                                       ", and 9.14 or later is needed"));
     }
+    const int major = api.cudnnGetCudartVersion() / 1000, driver = cuda::DriverVersion();
+    if (driver && major > driver / 1000) {
+      throw std::runtime_error(Concat(library.path(), " is for CUDA ", major,
+                                      ", and the driver supports ", cuda::VersionName(driver)));
+    }
     return api;
   }();
   return loaded;
@@ -58,8 +64,9 @@ const CudnnApi& Cudnn() {
 // cuDNN opens these by bare name when it first needs them. That could find the parts of another
 // installation, and misses CUDA's wheels.
 void LoadEngines() {
-  cuda::NvrtcVersion();
-  SharedLibrary::Open(Concat("libcublasLt.so.", CUDA_VERSION / 1000));
+  const int major = Cudnn().cudnnGetCudartVersion() / 1000;
+  cuda::PreloadNvrtc(major);
+  SharedLibrary::Open(Concat("libcublasLt.so.", major));
   for (const char* part : {"libcudnn_ops", "libcudnn_engines_", "libcudnn_heuristic"}) {
     Library().LoadSiblings(part);
   }

@@ -15,21 +15,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-cuda::Gpu TypicalGpu(int architecture) {
-  const int kibibytes = architecture == 75                          ? 64
-                        : architecture == 80                        ? 164
-                        : architecture == 90 || architecture == 100 ? 228
-                                                                    : 100;
-  return {"",
-          architecture,
-          architecture,
-          architecture == 90 ? 132 : 64,
-          (kibibytes - 1) * 1024,
-          kibibytes * 1024,
-          0,
-          0};
-}
-
 Json DescribeCudnn(const Task& task) {
   if (task.layer().op != Layer::Op::kConv) return nullptr;
   try {
@@ -81,7 +66,7 @@ std::string DescribeProgram(const Program& program, int batch) {
 }
 
 std::string CompileKernels(const Program& program, int batch, int architecture, int most) {
-  const cuda::Gpu gpu = TypicalGpu(architecture);
+  const cuda::Gpu gpu = cuda::TypicalGpu(architecture);
   std::set<std::string> seen;
   std::vector<std::string> sources;
   Json kernels = Json::array();
@@ -115,8 +100,12 @@ std::string CompileKernels(const Program& program, int batch, int architecture, 
       }
     }
   }
-  ParallelFor(sources.size(),
-              [&](int64_t i) { cuda::CompileCubin(sources[i], KernelSources(), architecture); });
+  ParallelFor(sources.size(), [&](int64_t i) {
+    const auto used = cuda::CompileForResources(sources[i], KernelSources(), architecture);
+    kernels.at(i).update({{"registers", used.registers},
+                          {"spilled_bytes", used.spilled_bytes},
+                          {"static_shared_bytes", used.static_shared_bytes}});
+  });
   return kernels.dump();
 }
 

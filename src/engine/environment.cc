@@ -29,23 +29,31 @@ std::string PathOf(const std::string& name) { return SharedLibrary::Open(name).v
 
 std::string DescribeEnvironment(const Settings& settings) {
   Json environment{{"gpus", Json::array()}, {"cache", settings.cache_folder}};
+  for (const cuda::Card& card : cuda::AllCards()) {
+    environment["cards"].push_back({{"architecture", card.architecture},
+                                    {"example", card.example},
+                                    {"shared_bytes", 1024 * card.block_kibibytes},
+                                    {"has_cudnn", card.has_cudnn},
+                                    {"newest_cuda", card.newest_cuda}});
+  }
+  int oldest = 0;
   environment["driver"] = Attempt([&](Json& driver) {
-    int version, count;
-    CI8_CUDA(cuDriverGetVersion, &version);
-    driver = {{"version", Concat(version / 1000, ".", version % 1000 / 10)},
-              {"path", PathOf("libcuda.so.1")}};
+    if (const int version = cuda::DriverVersion())
+      driver = {{"version", cuda::VersionName(version)}, {"path", PathOf("libcuda.so.1")}};
+    int count;
     CI8_CUDA(cuDeviceGetCount, &count);
     for (int ordinal = 0; ordinal < count; ++ordinal) {
       environment["gpus"].push_back(Attempt([&](Json& described) {
         const cuda::Gpu gpu = cuda::DescribeGpu(ordinal);
         described = {{"name", gpu.name}, {"architecture", gpu.architecture}};
         cuda::RequireSupported(gpu);
+        oldest = oldest ? std::min(oldest, gpu.architecture) : gpu.architecture;
       }));
     }
   });
-  environment["nvrtc"] = Attempt([](Json& nvrtc) {
-    nvrtc["version"] = cuda::NvrtcVersion();
-    nvrtc["path"] = PathOf(Concat("libnvrtc.so.", CUDA_VERSION / 1000));
+  environment["nvrtc"] = Attempt([&](Json& nvrtc) {
+    nvrtc["version"] = cuda::NvrtcVersion(oldest);
+    nvrtc["path"] = cuda::NvrtcPath(oldest);
   });
   environment["cudnn"] = Attempt([](Json& cudnn) {
     const int64_t version = cudnn::Version();

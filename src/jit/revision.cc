@@ -22,9 +22,9 @@ void AddIncludes(std::string_view text, std::map<std::string, const char*>& file
 
 std::string RuntimeRevision() { return Concat(kSourceDigest, " NVRTC ", cuda::NvrtcVersion()); }
 
-std::string CubinKey(const std::string& source, int architecture) {
-  std::string key = Concat("cubin NVRTC ", cuda::NvrtcVersion());
-  for (const std::string& option : cuda::NvrtcOptions(architecture)) key += " " + option;
+std::string CubinKey(const std::string& source, cuda::Target target) {
+  std::string key = Concat("cubin NVRTC ", cuda::NvrtcVersion(target.architecture));
+  for (const std::string& option : cuda::NvrtcOptions(target)) key += " " + option;
   std::map<std::string, const char*> files;
   AddIncludes(source, files);
   for (const auto& [name, text] : files) key += "\n" + name + " " + Digest(text);

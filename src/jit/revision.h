@@ -3,6 +3,8 @@
 
 #include <string>
 
+#include "cuda/nvrtc.h"
+
 namespace ci8 {
 
 // A digest of everything in src/. The build writes it.
@@ -13,6 +15,6 @@ std::string RuntimeRevision();
 
 // The name of a kernel's cubin in the cache. It covers all that NVRTC is given: its options, the
 // source, and the files that this includes, but no other kernel's.
-std::string CubinKey(const std::string& source, int architecture);
+std::string CubinKey(const std::string& source, cuda::Target target);
 
 }  // namespace ci8

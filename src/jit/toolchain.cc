@@ -24,8 +24,7 @@ Toolchain::Toolchain(const cuda::Device& device, const Settings& settings)
       gpu_(device.gpu()),
       allows_tf32_(settings.tf32),
       cache_(settings.cache_folder) {
-  if (settings.feature_level)
-    gpu_.feature_level = std::min(gpu_.architecture, settings.feature_level);
+  if (settings.feature_level) gpu_ = cuda::StandIn(gpu_, settings.feature_level);
 }
 
 std::string Toolchain::Environment() const {
@@ -46,11 +45,11 @@ std::shared_ptr<const T> Toolchain::Share(const std::string& key, Make make) {
 }
 
 std::shared_ptr<const cuda::Module> Toolchain::Kernels(const std::string& source) {
-  const std::string key = CubinKey(source, gpu_.architecture);
+  const std::string key = CubinKey(source, cuda::TargetOf(gpu_));
   return Share<cuda::Module>(key, [&] {
     auto cubin = cache_.Get(key);
     if (!cubin) {
-      cubin = cuda::CompileCubin(source, KernelSources(), gpu_.architecture);
+      cubin = cuda::CompileCubin(source, KernelSources(), cuda::TargetOf(gpu_));
       cache_.Put(key, *cubin);
     }
     CUmodule module;

@@ -5,8 +5,8 @@
 #include "program/program.h"
 
 // Compiles a function for a CPU feature and without it, and picks one when the library loads.
-// Clang's sanitizers cannot run that early.
-#ifdef __clang__
+// Clang's sanitizers cannot run that early, and the features are x86's.
+#if defined(__clang__) || !defined(__x86_64__)
 #define CI8_ALSO_FOR(feature)
 #else
 #define CI8_ALSO_FOR(feature) __attribute__((target_clones(feature, "default")))

@@ -48,9 +48,9 @@ class AttentionMma final : public KernelTactic {
  public:
   const char* name() const override { return "attention_mma"; }
 
-  int Takes(const Region& region, int first, const cuda::Gpu&) const override {
+  int Takes(const Region& region, int first, const cuda::Gpu& gpu) const override {
     const Layer& layer = region.layers[first];
-    return layer.op == Layer::Op::kAttention &&
+    return gpu.has_mma() && layer.op == Layer::Op::kAttention &&
            std::all_of(layer.views.begin(), layer.views.begin() + 3, [&](const View& view) {
              return SizeOf(region.tensors[view.tensor].dtype) <= 2 && view.size(2) <= kDeepest;
            });

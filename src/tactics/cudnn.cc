@@ -171,8 +171,9 @@ class Cudnn final : public Tactic {
  public:
   const char* name() const override { return "cudnn"; }
 
-  int Takes(const Region& region, int first, const cuda::Gpu&) const override {
-    return region.layers[first].op == Layer::Op::kConv;
+  int Takes(const Region& region, int first, const cuda::Gpu& gpu) const override {
+    // On a stand-in, it would run the real card's kernels.
+    return gpu.card().has_cudnn && !gpu.stands_in() && region.layers[first].op == Layer::Op::kConv;
   }
 
   std::vector<Knobs> Candidates(const Task& task, Toolchain& toolchain) const override {

@@ -49,6 +49,8 @@ class DepthwiseStaged final : public StagedTactic {
   }
 
  private:
+  bool UsesMma() const override { return false; }
+
   bool Suits(const Region& region, const Layer& conv, bool has_prologue) const override {
     // A thread can keep any smaller filters in registers, and then staging alone gains nothing.
     const bool large =

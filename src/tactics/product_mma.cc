@@ -7,12 +7,12 @@ class ProductMma final : public KernelTactic {
  public:
   const char* name() const override { return "product_mma"; }
 
-  int Takes(const Region& region, int first, const cuda::Gpu&) const override {
+  int Takes(const Region& region, int first, const cuda::Gpu& gpu) const override {
     const Layer& layer = region.layers[first];
     auto is_narrow = [&](int i) {
       return SizeOf(region.tensors[layer.views[i].tensor].dtype) <= 2;
     };
-    return layer.op == Layer::Op::kProduct && is_narrow(0) && is_narrow(1);
+    return gpu.has_mma() && layer.op == Layer::Op::kProduct && is_narrow(0) && is_narrow(1);
   }
 
   KernelSpec Specify(const Task& task, const Knobs&, const cuda::Gpu&) const override {

@@ -21,8 +21,8 @@ class SplitK final : public KernelTactic {
  public:
   const char* name() const override { return "split_k"; }
 
-  int Takes(const Region& region, int first, const cuda::Gpu&) const override {
-    return SuitsMma(region, region.layers[first]);
+  int Takes(const Region& region, int first, const cuda::Gpu& gpu) const override {
+    return gpu.has_mma() && SuitsMma(region, region.layers[first]);
   }
 
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {

@@ -56,10 +56,10 @@ class Stem final : public KernelTactic {
  public:
   const char* name() const override { return "stem"; }
 
-  int Takes(const Region& region, int first, const cuda::Gpu&) const override {
+  int Takes(const Region& region, int first, const cuda::Gpu& gpu) const override {
     const std::vector<Layer>& layers = region.layers;
     const size_t conv = first + (layers[first].op == Layer::Op::kPointwise);
-    if (conv == layers.size() || !IsStemConv(region, layers[conv])) return 0;
+    if (!gpu.has_mma() || conv == layers.size() || !IsStemConv(region, layers[conv])) return 0;
     if (layers[first].op == Layer::Op::kPointwise &&
         (ReadsOperands(layers[first]) || !FeedsOnlyNext(region, first))) {
       return 0;

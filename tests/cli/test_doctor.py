@@ -10,12 +10,12 @@ from support.commands import command_runner
 from support.processes import run_python
 from tvm_cudnn_int8._tools.doctor import Finding
 
-# A driver for CUDA 12.2, with one card.
+# A driver for CUDA 11.8, with one card.
 OLD_DRIVER = """
 #include <cstring>
 extern "C" {
 int cuInit(unsigned) { return 0; }
-int cuDriverGetVersion(int* version) { *version = 12020; return 0; }
+int cuDriverGetVersion(int* version) { *version = 11080; return 0; }
 int cuDeviceGetCount(int* count) { *count = 1; return 0; }
 int cuDeviceGetName(char* name, int, int) { std::strcpy(name, NAME); return 0; }
 int cuDeviceGetAttribute(int* value, int which, int) { *value = which == 75 ? MAJOR : 1; return 0; }
@@ -74,6 +74,6 @@ def test_an_old_driver_and_a_card_that_cuda_13_dropped(tmp_path, name, major):
     subprocess.run([*build, "-o", tmp_path / "libcuda.so.1"], input=OLD_DRIVER.encode(), check=True)
     code = "from tvm_cudnn_int8.cli import main; main(['doctor', '--json'])"
     found = by_name(run_python(code, tmp_path, LD_LIBRARY_PATH=str(tmp_path)))
-    assert "CUDA 12.2" in found["Driver"]["problem"] and "580" in found["Driver"]["fix"]
+    assert "CUDA 11.8" in found["Driver"]["problem"] and "580" in found["Driver"]["fix"]
     assert found["GPU 0"]["found"] == f"{name}, compute capability {major}.1"
     assert ("CUDA 13 dropped" in (found["GPU 0"]["problem"] or "")) == (major == 6)

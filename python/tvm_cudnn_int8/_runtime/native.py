@@ -17,9 +17,9 @@ PROGRAM_KIND = f"{KIND_PREFIX}{FORMAT_VERSION}"
 LIBRARY_FOLDER = Path(__file__).parents[1] / "lib"
 
 
-def settings(*more_wheel_folders: str) -> str:
+def settings() -> str:
     """The options in force and where to find NVIDIA's libraries, as the runtime reads them."""
-    folders = wheel_folders("cudnn/lib", "cu13/lib", *more_wheel_folders)
+    folders = wheel_folders("cudnn/lib", "cu13/lib", "cuda_nvrtc/lib", "cublas/lib")
     return json.dumps({**given_options(), "library_folders": list(map(str, folders))})
 
 

@@ -9,8 +9,6 @@ import tvm
 
 from .native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, chosen_executor, settings
 
-_NVRTC_OF_CUDA_12 = "cuda_nvrtc/lib"
-
 
 @functools.cache
 def load_library() -> None:
@@ -19,7 +17,7 @@ def load_library() -> None:
         raise ImportError(
             f"tvm_cudnn_int8 needs TVM 0.19 for Relay, or else apache-tvm, not {tvm.__version__}"
         )
-    tvm.register_func("tvm_cudnn_int8.settings", lambda: settings(_NVRTC_OF_CUDA_12), override=True)
+    tvm.register_func("tvm_cudnn_int8.settings", settings, override=True)
     ctypes.CDLL(str(LIBRARY_FOLDER / "libtvm_cudnn_int8_tvm19.so"))
 
 

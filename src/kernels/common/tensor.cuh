@@ -6,6 +6,12 @@
 #include "params.h"
 #include "weight_layout.h"
 
+// Pascal lacks this promise, which only saves a copy.
+#if FEATURE_LEVEL < 70
+#undef __grid_constant__
+#define __grid_constant__
+#endif
+
 namespace ci8 {
 
 using int8 = signed char;
@@ -214,7 +220,11 @@ struct Pack {
   template <class Value>
   static unsigned PushBytes(Value high, Value low, unsigned word) {
     const int a = Convert<int>(high), b = Convert<int>(low);
-    if constexpr (kSame<T, int8>) {
+    if constexpr (FEATURE_LEVEL < 75) {
+      constexpr int kLow = kSame<T, int8> ? -128 : 0;
+      auto saturated = [](int value) { return min(max(value, kLow), kLow + 255); };
+      word = __byte_perm(__byte_perm(saturated(b), saturated(a), 0x40), word, 0x5410);
+    } else if constexpr (kSame<T, int8>) {
       asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(a), "r"(b));
     } else {
       asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(a), "r"(b));

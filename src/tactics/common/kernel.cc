@@ -16,9 +16,22 @@ static_assert(kMaxTableSize <= kMaxTableBytes && kMaxLayerSteps <= kMaxKernelSte
 // A kernel that starts early fills the multiprocessors that fall free first. If more than their
 // share of persistent blocks fitted there, others would stay idle for the whole layer.
 int SharedBytesOf(const KernelSpec& spec, const cuda::Gpu& gpu) {
-  if (!spec.most_resident || spec.blocks <= spec.most_resident * gpu.multiprocessors)
+  if (!gpu.card().starts_early || !spec.most_resident ||
+      spec.blocks <= spec.most_resident * gpu.multiprocessors)
     return spec.shared_bytes;
   return std::max(spec.shared_bytes, gpu.shared_per_multiprocessor / (spec.most_resident + 1));
+}
+
+// More than a kernel needs, so that a stand-in holds no more of its blocks than the older card.
+int SharedBytesOnStandIn(const KernelCall& call, int static_bytes, const cuda::Gpu& gpu,
+                         const cuda::Gpu& real) {
+  if (call.shared_bytes + static_bytes == 0) return 0;
+  const int reserved = gpu.feature_level >= 80 ? 1024 : 0;
+  const int resident =
+      std::min(gpu.shared_per_multiprocessor / (call.shared_bytes + static_bytes + reserved),
+               gpu.card().threads / call.threads);
+  return std::max<int>(call.shared_bytes,
+                       real.shared_per_multiprocessor / (resident + 1) - static_bytes);
 }
 
 int64_t GridOf(const KernelSpec& spec, CUfunction function, int shared_bytes,
@@ -76,13 +89,17 @@ Kernel::Kernel(const KernelSpec& spec, Toolchain& toolchain) {
   // Layers of different sizes share the function, so it is allowed all that there is.
   int static_bytes;
   CI8_CUDA(cuFuncGetAttribute, &static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
+  if (spec.shared_bytes + static_bytes > gpu.shared_per_block)
+    throw Unsupported("a block does not fit on a multiprocessor");
+  const cuda::Gpu& real = toolchain.device().gpu();
   CI8_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-           gpu.shared_per_block - static_bytes);
+           real.shared_per_block - static_bytes);
   call_.function = function;
-  call_.shared_bytes = SharedBytesOf(spec, gpu);
-  call_.blocks = GridOf(spec, function, call_.shared_bytes, gpu);
   call_.threads = spec.threads;
-  call_.overlaps = gpu.feature_level >= 90;
+  call_.shared_bytes = SharedBytesOf(spec, gpu);
+  if (gpu.stands_in()) call_.shared_bytes = SharedBytesOnStandIn(call_, static_bytes, gpu, real);
+  call_.blocks = GridOf(spec, function, call_.shared_bytes, gpu);
+  call_.overlaps = gpu.card().starts_early && cuda::GraphsHaveEdgeData();
 }
 
 void SetOp(KernelParams& params, const Region& region, const Layer& layer, const Memory& memory) {

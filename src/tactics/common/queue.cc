@@ -23,7 +23,7 @@ void StreamQueue::Kernel(KernelCall& call) {
 
   CUstreamCaptureStatus status;
   const CUgraphNode* newest;
-  const CUgraphEdgeData* edges;
+  const CUgraphEdgeData_st* edges;
   size_t count;
   CI8_CUDA(cuStreamGetCaptureInfo, stream_, &status, nullptr, nullptr, &newest, &edges, &count);
   nodes_->push_back(newest[0]);

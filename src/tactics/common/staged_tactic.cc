@@ -10,7 +10,8 @@ bool IsLargeByteDepthwise(const Region& region, const Layer& conv) {
          suits(conv.window.y) && suits(conv.window.x) && conv.window.x.size <= 7;
 }
 
-int StagedTactic::Takes(const Region& region, int first, const cuda::Gpu&) const {
+int StagedTactic::Takes(const Region& region, int first, const cuda::Gpu& gpu) const {
+  if (UsesMma() && !gpu.has_mma()) return 0;
   const Layer& layer = region.layers[first];
   if (layer.op == Layer::Op::kConv) return Suits(region, layer, false);
   // Elements that are read one by one pay only where a pixel has few.

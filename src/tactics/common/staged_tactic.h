@@ -18,6 +18,7 @@ class StagedTactic : public KernelTactic {
   int Takes(const Region& region, int first, const cuda::Gpu& gpu) const final;
 
  protected:
+  virtual bool UsesMma() const { return true; }
   virtual bool Suits(const Region& region, const Layer& conv, bool has_prologue) const = 0;
 
   // Leaves room for the tables of the steps.

@@ -57,6 +57,8 @@ void ReadEngineConfig(Descriptor& plan) {
 
 }  // namespace
 
+size_t cudnnGetCudartVersion() { return CUDA_VERSION; }
+
 size_t cudnnGetVersion() {
   const char* version = std::getenv("FAKE_CUDNN_VERSION");
   return version ? std::atoi(version) : 91400;

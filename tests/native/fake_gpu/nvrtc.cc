@@ -37,3 +37,9 @@ nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) {
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* cubin) {
   return std::strcpy(cubin, program->text.c_str()), NVRTC_SUCCESS;
 }
+
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, size_t* size) {
+  return nvrtcGetCUBINSize(program, size);
+}
+
+nvrtcResult nvrtcGetPTX(nvrtcProgram program, char* ptx) { return nvrtcGetCUBIN(program, ptx); }
