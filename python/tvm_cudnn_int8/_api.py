@@ -58,6 +58,7 @@ def compile(
     from .importers.culprit import Uncompilable, compile_naming_failures
     from .relax.host_calls import warn_of_host_ops
     from .relax.partition import partition
+    from .relax.small_values import keep_small_values
 
     photos = _pixel_settings(model, pixels, mean=mean, std=std, bgr=bgr)
     target = cuda_target(target)
@@ -68,8 +69,9 @@ def compile(
         with options_for(device):
             if executor_in_force() == "reference":
                 target = tvm.target.Target("llvm")
+            offloaded = keep_small_values(partition(mod, target.kind.name))
             try:
-                executable = compile_naming_failures(partition(mod, target.kind.name), target)
+                executable = compile_naming_failures(offloaded, target)
                 break
             except Uncompilable as failure:
                 if failure.node in uncompilable:

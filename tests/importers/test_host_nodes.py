@@ -200,3 +200,15 @@ def test_quantize_warns_with_the_line_that_compile_refuses_with():
     with pytest.raises(ValueError, match="string") as refused:
         ci8.compile(quantized, device="cpu")
     assert f"compile will refuse this model: {refused.value}" in [str(w.message) for w in said]
+
+
+@pytest.mark.parametrize(("op", "reduce"), [("ReduceMax", np.any), ("ReduceMin", np.all)])
+def test_bools_are_reduced_over_axes_that_a_call_gives_even_if_empty(op, reduce):
+    source = parse(20, "bool[2,n,3] x, int64[1] axes", f"y = {op}(x, axes)")
+    with pytest.warns(UserWarning, match="onnxruntime runs"):
+        model = ci8.compile(source, device="cpu")
+    for count in (0, 2):
+        x = np.random.default_rng(0).random((2, count, 3)) < 0.5
+        np.testing.assert_array_equal(
+            model(x, np.array([1])), reduce(x, 1, keepdims=True), strict=True
+        )

@@ -7,7 +7,7 @@ import pytest
 
 import tvm_cudnn_int8 as ci8
 from support.running import ops_of
-from support.texts import by_onnxruntime
+from support.texts import by_onnxruntime, parse
 
 HEAD = """<ir_version: 10, opset_import: ["" : 20]>
 g (float[n,4,5,6] x) => (float[n,3,5,6] y)
@@ -39,3 +39,34 @@ def test_op_joins_the_convolution(name):
     model = ci8.compile(source, device="cpu")
     assert model.report.declined == () and ops_of(model) == ["pointwise", "conv"]
     np.testing.assert_allclose(model(x), by_onnxruntime(source, {"x": x})[0], 2e-6, 1e-6)
+
+
+def _selu(x):
+    return 1.0507009873554805 * np.where(x < 0, 1.6732632423543772 * np.expm1(x), x)
+
+
+EXACT = {
+    "Elu": lambda x: np.where(x < 0, np.expm1(x), x),
+    "Celu": lambda x: np.where(x < 0, np.expm1(x), x),
+    "Selu": _selu,
+    "Tanh": np.tanh,
+    "Softplus": lambda x: np.logaddexp(x, 0),
+    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "Sinh": np.sinh,
+    "Asinh": np.arcsinh,
+    "Atanh": np.arctanh,
+}
+
+
+@pytest.mark.parametrize("source", ["Identity(x)", "MatMul(x, one)"], ids=["TVM", "engine"])
+def test_small_results_are_kept(source):
+    x = np.array([[-1e-3], [-1e-5], [-1e-8], [1e-8], [-1e-20], [-20], [30]], np.float32)
+    body = f"c = {source} " + " ".join(f"{op}_ = {op}(c)" for op in EXACT)
+    outputs = ", ".join(f"{op}_" for op in EXACT)
+    model = ci8.compile(
+        parse(20, "float[n,1] x", body, "float[1,1] one = {1}", outputs), device="cpu"
+    )
+    assert model.report.regions == ("MatMul" in source)
+    for (op, exact), actual in zip(EXACT.items(), model(x), strict=True):
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(actual, exact(x.astype(np.float64)), 2e-6, err_msg=op)

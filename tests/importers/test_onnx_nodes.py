@@ -1,6 +1,5 @@
 """ONNX's own node tests: each is right, or is listed here and refused in one line."""
 
-import functools
 import re
 import warnings
 from itertools import filterfalse
@@ -57,8 +56,6 @@ IN_ONNXRUNTIME = [
     r"(ai_onnx_ml_|bernoulli|bitcast|det|dft|stft|melweightmatrix|roialign_mode_max).*",
     r"(loop11|scan|tensorscatter|tfidfvectorizer|linear_attention_|pack_|unpack_).*",
 ]
-# onnxruntime loads it, and raises when it is called. With constant axes, it is ours and is right.
-FAILS_WHEN_CALLED = "reduce_max_empty_set_bool"
 # One for each way in which TVM's own importer is wrong.
 SAMPLE = [
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
@@ -87,7 +84,7 @@ SAMPLE = [
     *("batchnorm_example_training_mode", "cast_FLOAT_to_INT4"),
     # And some that onnxruntime runs for us.
     *("bernoulli", "dft_inverse", "loop11", "pack_3bit", "roialign_mode_max", "scan9_sum", "stft"),
-    FAILS_WHEN_CALLED,
+    "reduce_max_empty_set_bool",
 ]
 SHARDS = 64
 
@@ -95,15 +92,6 @@ SHARDS = 64
 def cause_of_refusal(name):
     causes = (cause for cause, names in REFUSED.items() if re.fullmatch("|".join(names), name))
     return next(causes, None)
-
-
-@functools.cache
-def swept():
-    """Every case, but for most twins with constants among the many large cases of a few ops."""
-    large = r"((flex|linear_)?attention|sce|nllloss|(layer|rms)_normalization)_.*/constants"
-    twins = [name for name in node_cases() if re.fullmatch(large, name)]
-    left_out = set(twins) - set(twins[::4])
-    return [name for name in node_cases() if name not in left_out]
 
 
 def check(name, device="cpu"):
@@ -116,10 +104,7 @@ def check(name, device="cpu"):
         is_listed = re.fullmatch("|".join(IN_ONNXRUNTIME), name)
         warnings.filterwarnings("ignore" if is_listed else "error", ".*onnxruntime runs")
         model = ci8.compile(case.model, device=device)
-    if name == FAILS_WHEN_CALLED:
-        with pytest.raises(ValueError, match="onnxruntime cannot run ReduceMax"):
-            model(*case.inputs)
-    elif name.startswith("bernoulli"):  # it expects one draw of numpy's
+    if name.startswith("bernoulli"):  # it expects one draw of numpy's
         certain = case.inputs[0].round()
         drawn = certain.astype(case.outputs[0].dtype)
         case._replace(inputs=[certain], outputs=[drawn]).check(model)
@@ -161,7 +146,7 @@ def test_a_wrong_answer_fails_the_check():
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_case_is_right_or_refused(shard):
-    assert failures(swept()[shard::SHARDS], "cpu") == {}
+    assert failures(list(node_cases())[shard::SHARDS], "cpu") == {}
 
 
 @pytest.mark.slow
@@ -169,9 +154,7 @@ def test_every_case_is_right_or_refused(shard):
 def test_every_accepted_case_compiles_for_cuda(shard):
     cases = node_cases()
     # Neighbours in one opset share a model.
-    accepted = sorted(
-        filterfalse(cause_of_refusal, swept()), key=lambda name: opsets_of(cases[name])
-    )
+    accepted = sorted(filterfalse(cause_of_refusal, cases), key=lambda name: opsets_of(cases[name]))
     names = np.array_split(accepted, SHARDS)[shard].tolist()
     for model in side_by_side({name: cases[name] for name in names}):
         ci8.compile(model)

@@ -34,6 +34,8 @@ _DTYPES = {
 }
 # The float inputs of each. In float32, onnxruntime is off by more than the standard's tests allow.
 _TRANSFORMS = {"DFT": (0,), "STFT": (0, 2)}
+# onnxruntime has no result for these over an empty set of bools.
+_EXTREMES = ("ReduceMax", "ReduceMin")
 
 
 class Unheld(str):
@@ -48,14 +50,14 @@ def _least_opset(part: onnx.ModelProto, opset: int) -> int:
     return max([min(opset, _OPSET), *(version for version in versions if version != 22)])
 
 
-def _widen_last_node(graph: onnx.GraphProto) -> None:
-    """Makes a Fourier transform work in float64."""
+def _widen_last_node(graph: onnx.GraphProto, inputs: Collection[int], element: int) -> None:
+    """Makes it work in another type. Its result has that of its first input."""
     node, make = graph.node.pop(), helper.make_node
     signal, result = node.input[0], node.output[0]
     for index, name in enumerate(node.input):
-        if name and index in _TRANSFORMS[node.op_type]:
+        if name and index in inputs:
             node.input[index] = wide = f"{result}::{index}"
-            graph.node.append(make("Cast", [name], [wide], to=onnx.TensorProto.DOUBLE))
+            graph.node.append(make("Cast", [name], [wide], to=element))
     node.output[0] = f"{result}::wide"
     graph.node.extend([node, make("CastLike", [node.output[0], signal], [result])])
 
@@ -74,7 +76,9 @@ class _Part:
         self._known: set[str] = set()
         self._add_node(node, values, makers)
         if node.op_type in _TRANSFORMS and not node.domain:
-            _widen_last_node(self.model.graph)
+            _widen_last_node(self.model.graph, _TRANSFORMS[node.op_type], onnx.TensorProto.DOUBLE)
+        elif node.op_type in _EXTREMES and dtype_of(as_tensor(values[node.input[0]])) == "bool":
+            _widen_last_node(self.model.graph, (0,), onnx.TensorProto.UINT8)
         for domain in sorted({"", *(node.domain for node in all_nodes(self.model))}):
             version = opsets.get(domain, 1)
             version = version if domain else _least_opset(self.model, version)

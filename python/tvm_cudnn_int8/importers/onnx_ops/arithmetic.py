@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax, tirx
+from tvm import relax
 
+from ...relax.small_values import c_call
 from ..refusals import TrainingMode
 from .operands import (
     Attributes,
@@ -38,9 +39,7 @@ op = relax.op
 
 def c_function(name: str, *operands: relax.Expr) -> relax.Expr:
     """From the C library, which CUDA has too. TVM's own forms lose small values."""
-    dtype = dtype_of(typed(operands[0]))
-    symbol = name + "f" * (dtype == "float32")
-    return elementwise(name, lambda *x: tirx.call_pure_extern(dtype, symbol, *x), *operands)
+    return elementwise(name, functools.partial(c_call, name), *operands)
 
 
 def _broadcast(*operands: relax.Expr) -> list[relax.Expr]:
@@ -255,6 +254,7 @@ CONVERTERS: dict[str, Converter] = {
     "Selu": in_float32(_selu),
     "Shrink": _shrink,
     "Sign": _sign,
+    "Softplus": in_float32(lambda inputs, _: op.nn.softplus(inputs[0], threshold=40.0)),
     "Sum": functools.partial(_in_pairs, op.add),
     "ThresholdedRelu": _thresholded_relu,
 }
