@@ -15,6 +15,7 @@ from ._runtime.targets import cuda_target
 
 if TYPE_CHECKING:
     import onnx
+    import torch
 
 
 def _pixel_settings(model: Any, pixels: str | None, **settings: Any) -> dict[str, Any]:
@@ -30,11 +31,12 @@ def _pixel_settings(model: Any, pixels: str | None, **settings: Any) -> dict[str
 
 
 def compile(
-    model: str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule,
+    model: str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule | torch.nn.Module,
     target: tvm.target.Target | dict[str, Any] | str = "cuda -libs=cudnn",
     *,
     device: str | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    example_inputs: Any = None,
     pixels: str | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
@@ -43,10 +45,11 @@ def compile(
     """Compiles a quantized model. No GPU is needed until the result is called.
 
     Args:
-        model: the path of a model file, an ONNX model, or a Relax module.
+        model: the path of a model file, an ONNX model, a Relax module or a PyTorch module.
         target: a CUDA target, as a Target, a dict, a tag or a string with flags.
         device: "cuda" (the default), "cuda:N", or "cpu" for the reference executor.
         input_shapes: shapes by input name, in place of those that a model file states.
+        example_inputs: for a PyTorch module, a tensor, a tuple of arguments, or a dict of them.
         pixels: builds the preprocessing in, so that the model takes uint8 images in this form:
             "nhwc" or "nchw" for RGB, and "nhwc_bgr" or "nchw_bgr" for blue first, as in OpenCV.
         mean: with `pixels`, that of red, green and blue from 0 to 1. By default it is what
@@ -56,6 +59,7 @@ def compile(
     """
     from .importers import import_model
     from .importers.culprit import Uncompilable, compile_naming_failures
+    from .importers.modules import exported
     from .relax.host_calls import warn_of_host_ops
     from .relax.partition import partition
     from .relax.small_values import keep_small_values
@@ -63,6 +67,7 @@ def compile(
     photos = _pixel_settings(model, pixels, mean=mean, std=std, bgr=bgr)
     target = cuda_target(target)
     arch = str(target.attrs["arch"])
+    model = exported(model, example_inputs, input_shapes)
     uncompilable: set[str] = set()
     while True:
         mod = import_model(model, input_shapes, uncompilable, photos)

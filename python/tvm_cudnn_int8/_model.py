@@ -17,6 +17,7 @@ import tvm
 import tvm_ffi
 
 from ._data.signature import Input, bind_arguments, check_named_sizes
+from ._data.structure import nested, without_gradient
 from ._options import given_options, options
 from ._plugin import register
 from ._report import Report
@@ -81,7 +82,7 @@ class Model:
 
     numpy arrays are copied to the device, and numpy arrays come back. Other DLPack tensors must be
     on the model's device, and are used without a copy, on their library's current stream. Several
-    outputs come back as a tuple.
+    outputs come back as a tuple, or as the PyTorch module gave them.
     One image with no batch axis gives results with none.
     The first call at each batch size tunes for the GPU, unless the cache has the choices.
     It pickles as its library, its device and its options.
@@ -108,6 +109,7 @@ class Model:
         self._report = saved_report(metadata["report"], [self._program])
         self._inputs = [Input.from_dict(spec) for spec in metadata["inputs"]]
         self._output_names: list[str] = metadata["output_names"]
+        self._structure = metadata.get("structure")  # if it was a PyTorch module
         self._device = self._choose_device(device, metadata["target_kind"])
 
     @property
@@ -144,8 +146,8 @@ class Model:
                 check_named_sizes(self._inputs, tensors)
             results = caller(tensors)
         if single:
-            return map_results(lambda one: one[0] if one.shape[:1] == (1,) else one, results)
-        return results
+            results = map_results(lambda one: one[0] if one.shape[:1] == (1,) else one, results)
+        return results if self._structure is None else nested(self._structure, results)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a library that carries our runtime. If that fails, an older file stays whole."""
@@ -195,6 +197,8 @@ class Model:
     def _checked(self, spec: Input, data: Any) -> Any:
         if isinstance(data, np.ndarray) or not hasattr(data, "__dlpack__"):
             return spec.from_host(data)
+        if self._structure is not None and getattr(data, "requires_grad", False):
+            data = without_gradient(spec.name, data)
         spec.check(str(data.dtype).rpartition(".")[2], tuple(data.shape))
         kind, index = data.__dlpack_device__()
         if (kind, index or 0) != (self._device.dlpack_device_type(), self._device.index):

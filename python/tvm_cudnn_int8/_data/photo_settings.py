@@ -39,16 +39,16 @@ def overridden(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     return {**settings, **{name: value for name, value in given.items() if value is not None}}
 
 
-def as_json(settings: Mapping[str, Any]) -> str:
-    """With the defaults spelled out, so that a later release cannot change them."""
+def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For JSON, and with the defaults, so that a later release cannot change them."""
     full = overridden(DEFAULTS, settings)
     check_normalization(full["mean"], full["std"])
     numbers = {name: np.resize(np.float64(full[name]), 3).tolist() for name in ("mean", "std")}
-    return json.dumps({**full, **numbers, "bgr": bool(full["bgr"])})
+    return {**full, **numbers, "bgr": bool(full["bgr"])}
 
 
 def recorded(model: onnx.ModelProto) -> dict[str, Any]:
-    """Empty unless `quantize` made the model, from photos or with settings for them."""
+    """Empty unless the model is timm's, or `quantize` had photos or settings for them."""
     text = next((entry.value for entry in model.metadata_props if entry.key == PHOTOS_KEY), "{}")
     try:
         return {name: value for name, value in json.loads(text).items() if name in DEFAULTS}

@@ -16,6 +16,7 @@ from .._data.images import Preprocessor
 from .._data.photo_files import Skipped, describe_skipped, list_skipped, none_found, read_photos
 from .._data.photo_settings import overridden
 from .._data.signature import require_batch_memory
+from .._data.structure import tensors_of
 from .._support.replacing import check_destination
 from .._support.terminal import track
 from . import common
@@ -36,10 +37,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_json(parser)
     common.add_device(parser)
     common.add_photo_options(parser)
-
-
-def _flatten(result: Any) -> list[np.ndarray]:
-    return [x for part in result for x in _flatten(part)] if isinstance(result, tuple) else [result]
 
 
 def _join(parts: tuple[np.ndarray, ...], batch: int, count: int) -> np.ndarray:
@@ -68,7 +65,7 @@ def _run_in_batches(
         sizes.append(len(arrays[0]))
         return [x if len(x) == batch else np.resize(x, (batch, *x.shape[1:])) for x in arrays]
 
-    results = [_flatten(result) for result in model.map(map(filled, batches))]
+    results = [tensors_of(result) for result in model.map(map(filled, batches))]
     return [_join(parts, batch, sum(sizes)) for parts in zip(*results, strict=True)]
 
 
@@ -115,7 +112,7 @@ def _run_on_arrays(model: Model, path: Path) -> list[np.ndarray]:
     }
     batch, count = sizes.pop() if len(sizes) == 1 else (None, 0)
     if not batch or count in (0, batch):
-        return _flatten(model(*arrays))
+        return tensors_of(model(*arrays))
     starts = track(range(0, count, batch), "Running")
     return _run_in_batches(model, ([x[n : n + batch] for x in arrays] for n in starts), batch)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import tvm
 
-from .._data.photo_settings import as_json
+from .._data.photo_settings import spelled_out
 from .formats import read_model
 
 __all__ = ["import_model", "read_model", "warn_if_refused"]
@@ -32,15 +33,19 @@ def import_model(
         if input_shapes:
             raise ValueError("input_shapes applies to model files; a Relax module has its own")
         return model
-    from ..relax.partition import PHOTOS_ATTRIBUTE
+    from ..relax.partition import NOTES_ATTRIBUTE
+    from .modules import recorded_structure
     from .onnx import import_onnx
     from .pixels import take_pixels
 
     _quieten_scatters()
     network = read_model(model, input_shapes)
     photos = take_pixels(network, photos or {})
-    mod = import_onnx(network, uncompilable)
-    mod = mod.with_attr(PHOTOS_ATTRIBUTE, as_json(photos)) if photos else mod
+    notes = {
+        "photos": spelled_out(photos) if photos else {},
+        "structure": recorded_structure(network),
+    }
+    mod = import_onnx(network, uncompilable).with_attr(NOTES_ATTRIBUTE, json.dumps(notes))
     # Most tensors of sizes are read only while importing.
     return tvm.relax.transform.DeadCodeElimination()(mod)
 

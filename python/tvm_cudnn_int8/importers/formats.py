@@ -149,7 +149,9 @@ def read_model(
     elif isinstance(source, str | os.PathLike):
         model = _load(Path(source), input_shapes or {})
     else:
-        raise TypeError(f"a model is a path, an ONNX model or a Relax module, not {type(source)}")
+        raise TypeError(
+            f"a model is a path, an ONNX model or a Relax or PyTorch module, not {type(source)}"
+        )
     set_input_shapes(model, input_shapes or {})
     check_sizes(model)
     return model

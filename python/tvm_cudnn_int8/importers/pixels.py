@@ -6,7 +6,7 @@ pixels -> transpose -> cast -> / 255 -> - mean -> / std -> swap red and blue -> 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 from .._data import photo_settings
 from .._data.onnx_file import describe_inputs, graph_inputs, replace_nodes, standard_opset
+from .._data.onnx_parts import all_nodes, subgraphs
 from .._data.signature import Input
 
 _TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
@@ -37,16 +38,10 @@ def _find_image(inputs: list[Input]) -> tuple[int, int]:
     return images[0]
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
-        yield from _graphs(attribute.g)
-
-
 def _read_instead(graph: onnx.GraphProto, old: str, new: str) -> None:
     for node in graph.node:
         node.input[:] = [new if name == old else name for name in node.input]
-        for inner in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        for inner in subgraphs(node):
             if all(value.name != old for value in (*inner.input, *inner.initializer)):
                 _read_instead(inner, old, new)
     for value in (*graph.output, *graph.value_info):
@@ -57,10 +52,11 @@ def _read_instead(graph: onnx.GraphProto, old: str, new: str) -> None:
 class _Chain:
     """Nodes that each read the one before."""
 
-    def __init__(self, graph: onnx.GraphProto, first: str) -> None:
+    def __init__(self, model: onnx.ModelProto, first: str) -> None:
+        graph = model.graph
         self._graph, self.last, self._prefix = graph, first, "pixels."
         self.nodes: list[onnx.NodeProto] = []
-        taken = [name for g in _graphs(graph) for node in g.node for name in node.output]
+        taken = [name for node in all_nodes(model) for name in node.output]
         taken += [value.name for value in (*graph.input, *graph.initializer)]
         while any(name.startswith(self._prefix) for name in taken):
             self._prefix += "_"
@@ -86,7 +82,7 @@ def _prepend(model: onnx.ModelProto, form: str, settings: Mapping[str, Any]) -> 
         for name in ("mean", "std")
     )
 
-    chain = _Chain(model.graph, image.name)
+    chain = _Chain(model, image.name)
     if form.startswith("nchw") != (axis == 1):
         there, back = (_TO_NCHW, _TO_NHWC) if axis == 1 else (_TO_NHWC, _TO_NCHW)
         chain.add("layout", "Transpose", perm=there)

@@ -17,10 +17,11 @@ from .settings import Settings
 if TYPE_CHECKING:
     import numpy as np
     import onnx
+    import torch
 
 
 def quantize(
-    model: str | os.PathLike[str] | onnx.ModelProto,
+    model: str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module,
     calibration: Any,
     output: str | os.PathLike[str] | None = None,
     *,
@@ -33,6 +34,7 @@ def quantize(
     target: float | None = None,
     metric: Callable[[Any, Any], float] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    example_inputs: Any = None,
     resize: int | str | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
@@ -44,7 +46,7 @@ def quantize(
     and a poor result gives an `AccuracyWarning`.
 
     Args:
-        model: an ONNX model, or the path of a model in any format that `compile` reads.
+        model: an ONNX model, a PyTorch module, or the path of any model that `compile` reads.
         calibration: a folder of photos; an .npy or .npz file; an array, or arrays by input name,
             with samples along the first axis; or an iterable of samples or batches.
         output: where to save the result, which is also returned.
@@ -60,6 +62,7 @@ def quantize(
         metric: a function of the float model's and the quantized model's outputs for one batch,
             each an array or a tuple of them. Higher is better, and the mean is reported.
         input_shapes: shapes by input name, in place of those that the model states.
+        example_inputs: for a PyTorch module, as in `compile`. Calibration arrays serve as such.
         resize: for photos, the short side before the centre crop, "stretch" or "letterbox".
         mean: for photos, whose pixels run from 0 to 1. By default, ImageNet's.
         std: likewise.
@@ -68,8 +71,10 @@ def quantize(
     import onnx
 
     from .._data.onnx_file import describe_inputs
+    from .._data.photo_settings import overridden, recorded
     from .._support.replacing import check_destination
     from ..importers import read_model
+    from ..importers.modules import examples_among, exported, is_module
     from .pipeline import run_pipeline, save_onnx
     from .samples import open_samples
 
@@ -83,13 +88,19 @@ def quantize(
         target=target,
         metric=metric,
     )
-    if not isinstance(model, str | os.PathLike | onnx.ModelProto):
-        raise TypeError(f"the model to quantize is a path or an ONNX model, not {type(model)}")
     if output is not None:
         check_destination(Path(output))
+    if is_module(model) and example_inputs is None:
+        example_inputs = examples_among(calibration)
+    model = exported(model, example_inputs, input_shapes)
+    if not isinstance(model, str | os.PathLike | onnx.ModelProto):
+        raise TypeError(
+            f"the model to quantize is a path, an ONNX model or a PyTorch module, not {type(model)}"
+        )
     network = read_model(model, input_shapes)
-    inputs = describe_inputs(network)
-    samples = open_samples(calibration, inputs, resize=resize, mean=mean, std=std, bgr=bgr)
+    photos = {"resize": resize, "mean": mean, "std": std, "bgr": bgr or None}
+    photos = overridden(recorded(network), photos)
+    samples = open_samples(calibration, describe_inputs(network), **photos)
     if samples.skipped:
         warnings.warn(samples.describe_skipped(), stacklevel=2)
     result = run_pipeline(network, samples, settings).model

@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from .._data.photo_settings import PHOTOS_KEY, as_json
+from .._data.photo_settings import PHOTOS_KEY, spelled_out
 from .._support.replacing import replacing
 from ..importers import warn_if_refused
 from .accuracy import Judge, describe_output
@@ -127,7 +127,7 @@ def run_pipeline(model: onnx.ModelProto, all_samples: Samples, settings: Setting
     result = search.write(mix.float16)
     record_factors(result, calibration.factors)
     if all_samples.photos is not None:
-        result.metadata_props[PHOTOS_KEY] = as_json(all_samples.photos)
+        result.metadata_props[PHOTOS_KEY] = json.dumps(spelled_out(all_samples.photos))
     result.metadata_props[ACCURACY_KEY] = json.dumps(accuracy)
     int8 = [name for name in network.layers if name not in mix.float16]
     quantized = ir.to_proto(result)

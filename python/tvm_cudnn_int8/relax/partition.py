@@ -19,7 +19,8 @@ from .block_graph import describe, describe_outputs, read_block
 # A module attribute from importers: JSON with "nodes", the model's name for each variable,
 # "inputs", the same for each parameter, and "outputs", the names of the outputs.
 NAMES_ATTRIBUTE = "cudnn_int8.names"
-PHOTOS_ATTRIBUTE = "cudnn_int8.photos"  # JSON: how photos are prepared for the model
+# Likewise: "photos", how they are prepared, and "structure", how the outputs are nested.
+NOTES_ATTRIBUTE = "cudnn_int8.notes"
 
 
 def _call_region(name: str, region: Region) -> Iterator[relax.Binding]:
@@ -103,7 +104,7 @@ def partition(mod: tvm.IRModule, target_kind: str | None) -> tvm.IRModule:
         "inputs": _describe_inputs(mod, names.get("inputs", {})),
         "output_names": names.get("outputs", []),
         "outputs": describe_outputs(mod),
-        "photos": json.loads(attributes.get(PHOTOS_ATTRIBUTE, "{}")),
+        **json.loads(attributes.get(NOTES_ATTRIBUTE, "{}")),
         "target_kind": target_kind,
     }
     saved = program.serialize(ffi.executor_in_force() or "cuda", metadata)

@@ -36,5 +36,5 @@ def normalized_pixels(node: Node, builder: Builder) -> Stored | None:
         operands.append((Operator(name), constant.real()))
     if value.dtype != "float32" or not _is_of_bytes(value):
         return None
-    steps = [combine_constant(*one, node.output, value.dtype) for one in reversed(operands)]
+    steps = [combine_constant(op, array, node.output, value.dtype) for op, array in operands[::-1]]
     return builder.pointwise(node, value, steps)

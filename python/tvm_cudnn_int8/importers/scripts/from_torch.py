@@ -31,28 +31,41 @@ def _round_weights(program: torch.export.ExportedProgram) -> None:
         ops.quantize_per_tensor.default: ops.dequantize_per_tensor.default,
     }
     stored = {**program.state_dict, **program.constants}
-    held = {s.arg.name: stored[s.target] for s in signature.input_specs if s.target in stored}
+    targets = {s.arg.name: s.target for s in signature.input_specs if s.target in stored}
+    held = {name: stored[target] for name, target in targets.items()}
     for node in program.graph.nodes:
         is_constant = all(source.name in held for source in node.all_input_nodes)
         if node.target in inverses and is_constant and len(node.args[0].users) == 1:
             weights, *settings = torch.fx.map_arg(node.args, lambda source: held[source.name].data)
-            weights.copy_(inverses[node.target](node.target(weights, *settings), *settings))
+            rounded = inverses[node.target](node.target(weights, *settings), *settings)
+            # Not in place: a live module shares its tensors with the program.
+            target = targets[node.args[0].name]
+            if isinstance(stored[target], torch.nn.Parameter):
+                rounded = torch.nn.Parameter(rounded, requires_grad=False)
+            (program.state_dict if target in program.state_dict else program.constants)[target] = (
+                rounded
+            )
+
+
+def to_onnx(program: torch.export.ExportedProgram) -> torch.onnx.ONNXProgram:
+    _round_weights(program)
+    _keep_narrow_ranges(program.graph)
+    program.graph_module.recompile()
+    return torch.onnx.export(program, dynamo=True, opset_version=_OPSET, verbose=False)
+
+
+def first_cause(error: BaseException) -> str:
+    while error.__cause__:  # the exporter wraps its errors in pages of advice
+        error = error.__cause__
+    return " ".join(str(error).split())[:300]
 
 
 def main(source: str, destination: str, *_: str) -> None:
     try:
         with open(source, "rb") as stream:
-            program = torch.export.load(stream)
-        _round_weights(program)
-        _keep_narrow_ranges(program.graph)
-        program.graph_module.recompile()
-        exported = torch.onnx.export(program, dynamo=True, opset_version=_OPSET, verbose=False)
-        exported.save(destination)
+            to_onnx(torch.export.load(stream)).save(destination)
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:  # the exporter wraps its errors in pages of advice
-            cause = cause.__cause__
-        sys.exit(" ".join(str(cause).split())[:300])
+        sys.exit(first_cause(error))
 
 
 if __name__ == "__main__":
