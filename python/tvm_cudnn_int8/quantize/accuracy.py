@@ -26,7 +26,7 @@ _EMBEDDING_NAMES = re.compile("embed|feat|hidden|pool", re.IGNORECASE)
 # A result is poor below these figures, or above these errors.
 _POOR_SAME_CLASS, _POOR_COSINE = 0.9, 0.99
 _POOR_ERROR, _POOR_ERROR_OF_SCORES = 0.15, 0.4
-_NEAR_TIE_ERROR = 0.05  # a class that changes for less than this was a toss-up
+NEAR_TIE_ERROR = 0.05  # a class that changes for less than this was a toss-up
 
 
 def output_kind(value: ir.Value, shape: Sequence[int], batch: int) -> str:
@@ -101,7 +101,7 @@ def _is_poor(output: dict[str, Any], samples: int) -> bool:
         return True
     if output["same_class"] is not None:
         chance = math.sqrt(_POOR_SAME_CLASS * (1 - _POOR_SAME_CLASS) / samples)
-        is_toss_up = output["kind"] == "scores" and error < _NEAR_TIE_ERROR
+        is_toss_up = output["kind"] == "scores" and error < NEAR_TIE_ERROR
         disagrees = output["same_class"] < _POOR_SAME_CLASS - chance and not is_toss_up
         return disagrees or error > _POOR_ERROR_OF_SCORES
     return error > _POOR_ERROR if output["cosine"] is None else output["cosine"] < _POOR_COSINE

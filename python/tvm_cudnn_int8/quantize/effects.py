@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from .editing import Editor, name_of
+from .editing import Editor, name_of, redirect
 from .errors import RelativeError
 from .samples import Feeds, Samples
 from .session import Probe, output_names
@@ -22,20 +22,26 @@ _MOST_WEIGHTS_RUN = 2e10
 
 
 class Nudger:
-    """Runs a float model with an error added to one tensor."""
+    """Runs a float model with errors added to some of its tensors."""
 
-    def __init__(self, model: ir.Model, tensors: Sequence[str]) -> None:
+    def __init__(self, model: ir.Model, tensors: Sequence[str], results: Sequence[str]) -> None:
         editor, self._inputs = Editor(model.clone()), {}
         for name in tensors:
             nudge = ir.val(editor.fresh(f"{name}_nudge"), ir.DataType.FLOAT)
             editor.model.graph.inputs.append(nudge)
-            editor.follow(editor.values[name], "Add", [nudge])
+            value = editor.values[name]
+            if value.producer() is None:  # an input must keep its name
+                readers = value.consumers()
+                redirect(readers, value, editor.node("Add", [value, nudge], f"{name}_nudged"))
+            else:
+                editor.follow(value, "Add", [nudge])
             self._inputs[name] = name_of(nudge)
         self._none = dict.fromkeys(self._inputs.values(), np.zeros((), np.float32))
-        self._probe = Probe(editor.finish(), output_names(model))
+        self._probe = Probe(editor.finish(), results)
 
-    def __call__(self, feeds: Feeds, tensor: str, error: np.ndarray) -> Feeds:
-        return self._probe({**feeds, **self._none, self._inputs[tensor]: error})
+    def __call__(self, feeds: Feeds, errors: Feeds) -> Feeds:
+        nudges = {self._inputs[tensor]: error for tensor, error in errors.items()}
+        return self._probe({**feeds, **self._none, **nudges})
 
 
 class Effect:
@@ -60,12 +66,12 @@ def measure_effects(float_model: ir.Model, pairs: Sequence[Pair], samples: Sampl
     run = len(pairs) * sum(exact.weights.size for exact, _ in pairs)
     few = spread(samples, int(np.clip(_MOST_WEIGHTS_RUN // run, 2, _MOST_SAMPLES)))
     twins = Twins(float_model, pairs, output_names(float_model))
-    nudged = Nudger(float_model, [exact.result for exact, _ in pairs])
+    nudged = Nudger(float_model, [exact.result for exact, _ in pairs], output_names(float_model))
     effects = [Effect() for _ in pairs]
     for feeds in few.batches("Finding each layer's effect"):
         probed = twins.probe(feeds)
         for (layer, _), effect, (exact, twin) in zip(
             pairs, effects, twins.results(probed), strict=True
         ):
-            effect.add(probed, nudged(feeds, layer.result, twin - exact))
+            effect.add(probed, nudged(feeds, {layer.result: twin - exact}))
     return [effect.share for effect in effects]

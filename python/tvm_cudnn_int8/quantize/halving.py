@@ -57,13 +57,16 @@ def _before_norms(network: Network, placement: Placement) -> Iterator[ir.Value]:
         if all(map(_is_step, readers)):
             pending += {node.outputs[0]: None for node in readers if node.outputs[0] not in pending}
         elif any(
-            placement.reads_unrounded(node) and placement.is_between_layers(node)
+            placement.reads_unrounded(node)
+            and placement.leads_to_layer(node)
+            and node.name not in network.layers
             for node in readers
         ):
             yield value
 
 
-def _along_skips(network: Network, placement: Placement) -> Iterator[ir.Value]:
+def float_sums(network: Network, placement: Placement) -> Iterator[ir.Node]:
+    """The additions of a residual stream that stays float."""
     for node in network.model.graph:
         operands = placement.operands(node) if node.op_type == "Add" else []
         is_skip = len(operands) == 2 and network.shapes[operands[0]] == network.shapes[operands[1]]
@@ -72,9 +75,14 @@ def _along_skips(network: Network, placement: Placement) -> Iterator[ir.Value]:
             and placement.reads_unrounded(node)
             and not _reaches(network, node.outputs[0], ("Softmax",))
         ):
-            # A tensor with one reader is passed on in registers, unless that reader is a norm.
-            yield from (value for value in operands if len(value.consumers()) > 1)
-            yield node.outputs[0]
+            yield node
+
+
+def _along_skips(network: Network, placement: Placement) -> Iterator[ir.Value]:
+    for node in float_sums(network, placement):
+        # A tensor with one reader is passed on in registers, unless that reader is a norm.
+        yield from (value for value in placement.operands(node) if len(value.consumers()) > 1)
+        yield node.outputs[0]
 
 
 def find_halved(network: Network, placement: Placement) -> list[ir.Value]:

@@ -30,16 +30,23 @@ def by_merit(network: Network, effects: Mapping[str, float]) -> list[str]:
 
 
 def affordable(
-    network: Network, effects: Mapping[str, float], float16: Collection[str]
+    network: Network, effects: Mapping[str, float], float16: Collection[str], slowdown: float
 ) -> list[str]:
-    """The harmful layers that can join those in `float16` and leave the model fast."""
+    """The harmful layers that can join those in `float16` and leave the model fast.
+
+    `slowdown` is the share that they may add to the estimated time.
+    """
+    costs = {name: _cost(network, layer) for name, layer in network.layers.items()}
+    time_left = slowdown * sum(costs.values())
     work = {name: network.multiplications(layer) for name, layer in network.layers.items()}
     left = _MOST_MULTIPLICATIONS * sum(work.values()) - sum(work[name] for name in float16)
     harm = sum(effect**2 for effect in effects.values())
     chosen = []
     for name in by_merit(network, effects):
-        if work[name] <= left and effects[name] ** 2 > _LEAST_HARM * harm:
+        fits = work[name] <= left and costs[name] <= time_left
+        if fits and effects[name] ** 2 > _LEAST_HARM * harm:
             chosen.append(name)
+            time_left -= costs[name]
             left -= work[name]
     return chosen
 

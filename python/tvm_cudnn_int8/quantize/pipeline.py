@@ -25,6 +25,7 @@ from .names import label_layers, select_layers
 from .network import Network
 from .placement import Placement, decodes_boxes
 from .prepare import fold, is_quantized, normalize
+from .ranging import adjust_grids
 from .records import record_factors
 from .rescaling import rescale
 from .rewrite import Calibration
@@ -33,6 +34,7 @@ from .samples import Samples
 from .scales import choose_grids
 from .search import Search
 from .settings import Settings
+from .skips import find_skips
 from .subsets import first_batch, hold_back
 from .verdict import ACCURACY_KEY, AccuracyWarning, most_harmful, shortfall
 from .weights import round_layer
@@ -76,6 +78,8 @@ def calibrate(
         extremes = measure_extremes(network.model, dict.fromkeys(new), samples)
         peaks |= {value: measured.peaks.max(1) for value, measured in extremes.items()}
     grids = choose_grids(network.model, groups, peaks, headrooms, samples, settings)
+    if settings.method == "mse":
+        grids = adjust_grids(network, placement, grids, samples, settings.bias_correction)
 
     moments = measure_moments(network, grids, placement, samples)
     rounded = {
@@ -84,7 +88,8 @@ def calibrate(
         )
         for layer in layers
     }
-    return Calibration(grids, rounded, halved, rescaled.factors)
+    skips = list(find_skips(network, placement))
+    return Calibration(grids, rounded, halved, rescaled.factors, skips)
 
 
 def run_pipeline(model: onnx.ModelProto, all_samples: Samples, settings: Settings) -> Quantized:

@@ -77,8 +77,8 @@ class Placement:
     def leads_to_int8(self, node: ir.Node) -> bool:
         return node in self._wanted
 
-    def is_between_layers(self, node: ir.Node) -> bool:
-        return node in self._before_layers and not self._is_layer(node)
+    def leads_to_layer(self, node: ir.Node) -> bool:
+        return node in self._before_layers
 
     def moves_integers(self, node: ir.Node) -> bool:
         return node in self._wanted and (self._is_selecting(node) or self._is_averaging(node))

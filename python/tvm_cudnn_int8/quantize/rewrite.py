@@ -14,6 +14,7 @@ from .placement import Placement
 from .prepare import forget_types
 from .rescaling import LayerFactors
 from .scales import Grid
+from .skips import Skip, write_skip
 from .weights import Rounded
 
 
@@ -25,6 +26,7 @@ class Calibration:
     layers: Mapping[Layer, Rounded] = field(default_factory=dict)
     halved: Collection[ir.Value] = ()
     factors: LayerFactors = field(default_factory=dict)
+    skips: Collection[Skip] = ()  # to read as int8
 
 
 def _copy_of(editor: Editor, node: ir.Node) -> ir.Node:
@@ -84,12 +86,17 @@ def write_quantized(
         else:
             grid = calibration.grids[layer.input]
             _write_int8(editor, layer, calibration.layers[layer], grid, symmetric)
-    for value in calibration.halved:
+    skips = {skip.stored: skip for skip in calibration.skips if placement.is_stored(skip.stored)}
+    narrowed = {skip.value for skip in skips.values()}
+    for value in (value for value in calibration.halved if value not in narrowed):
         half = editor.follow(editor.values[name_of(value)], "Cast", to=ir.DataType.FLOAT16)
         editor.follow(half, "Cast", to=ir.DataType.FLOAT)
     for value, grid in calibration.grids.items():
         if placement.is_stored(value):
             readers = [copies[n] for n in value.consumers() if not placement.reads_unrounded(n)]
             copy = editor.values[name_of(value)]
-            redirect(readers, copy, editor.round_trip(copy, *grid.parameters()))
+            rounded = editor.round_trip(copy, *grid.parameters())
+            redirect(readers, copy, rounded)
+            if skip := skips.get(value):
+                write_skip(editor, skip, copies[skip.sum], rounded)
     return editor.finish()

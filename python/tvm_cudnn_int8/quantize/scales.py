@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -32,6 +33,18 @@ class Grid:
         steps = values / np.float32(self.scale)
         np.rint(steps, steps).clip(-128 - self.zero_point, 127 - self.zero_point, steps)
         return np.multiply(steps, np.float32(self.scale), steps)
+
+    def widened(self, factor: float) -> Grid:
+        return Grid(self.scale * float(factor), self.zero_point)
+
+    def reaching(self, factor: float) -> Grid:
+        """With its top times the factor. A skewed range keeps its bottom, where values crowd."""
+        if self.zero_point in (0, -128):
+            return Grid(max(self.scale * factor, SMALLEST_SCALE), self.zero_point)
+        below, above = 128 + self.zero_point, (127 - self.zero_point) * factor
+        steps_below = math.ceil(255 * below / (below + above) - 1e-9)
+        scale = self.scale * above / (255 - steps_below)
+        return Grid(max(scale, SMALLEST_SCALE), steps_below - 128)
 
 
 def may_have_any_zero_point(group: Group) -> bool:

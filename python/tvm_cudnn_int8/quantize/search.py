@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 
 from .._support.terminal import announce
-from .accuracy import Judge, Measured
+from .accuracy import NEAR_TIE_ERROR, Judge, Measured, closeness
 from .effects import measure_effects
 from .mixing import affordable, by_merit, fewest_that_suffice
 from .network import Network
@@ -20,12 +21,30 @@ from .subsets import spread
 
 _WORTHWHILE = 0.8  # unasked, float16 must leave at most this much of the error
 _CONFIRMING_SAMPLES = 100
+# A result that is not poor, but errs by more than this, is worth a little of its speed.
+_ROUGH_ERROR, _ROUGH_SLOWDOWN = 0.1, 0.2
+_HARMLESS_GROWTH = 1.25  # of an output's error
 
 
 @dataclass(frozen=True)
 class Mix:
     float16: list[str]
     measured: Measured
+
+
+def _loss(output: dict[str, Any]) -> float:
+    """The error where there is one, since a share of a few samples is too coarse."""
+    has_error = output["error"] is not None and output["same_shape"] == 1
+    return output["error"] if has_error else 1 - closeness(output)
+
+
+def _is_harmless(new: Measured, old: Measured) -> bool:
+    """Scores and embeddings are only ranked, so they also bear any error that is small."""
+    for ours, theirs in zip(new.outputs, old.outputs, strict=True):
+        borne = NEAR_TIE_ERROR if ours["kind"] in ("scores", "embedding") else 0
+        if _loss(ours) > max(_HARMLESS_GROWTH * _loss(theirs), borne):
+            return False
+    return not new.poor_outputs
 
 
 class Search:
@@ -72,6 +91,8 @@ class Search:
         self.target_met = self._meets(start, target)
         if self.target_met:
             return start
+        if self._calibration.skips:
+            return self._reach(self._widen_skips(start.float16), target)
         self._find_effects(start.float16)
         tried = {0: start}
 
@@ -87,17 +108,32 @@ class Search:
 
     def _mend(self, start: Mix) -> Mix:
         self._find_effects(start.float16)
-        if added := affordable(self._network, self.effects, start.float16):
+        slowdown = 1 if start.measured.poor_outputs else _ROUGH_SLOWDOWN
+        if added := affordable(self._network, self.effects, start.float16, slowdown):
             mix = self._measure([*start.float16, *added])
             if mix.measured.error < _WORTHWHILE * start.measured.error:
                 return mix
         return start
 
+    def _choose_skips(self, float16: Sequence[str]) -> Mix:
+        """Leaves them in int8 only if that is harmless."""
+        narrow, with_skips = self._measure(float16), self._calibration
+        if not with_skips.skips:
+            return narrow
+        wide = self._widen_skips(float16)
+        if not _is_harmless(narrow.measured, wide.measured):
+            return wide
+        self._calibration = with_skips
+        return narrow
+
+    def _widen_skips(self, float16: Sequence[str]) -> Mix:
+        self._calibration = replace(self._calibration, skips=())
+        return self._measure(float16)
+
     def run(self, float16: Sequence[str]) -> Mix:
         """`float16` are the layers that are so in any case."""
-        start = self._measure(float16)
+        start = self._choose_skips(float16)
         if self._settings.target is not None:
             return self._reach(start, self._settings.target)
-        return (
-            self._mend(start) if start.measured.poor_outputs and self._calibration.layers else start
-        )
+        falls_short = start.measured.poor_outputs or start.measured.error > _ROUGH_ERROR
+        return self._mend(start) if falls_short and self._calibration.layers else start
