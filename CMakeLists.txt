@@ -16,6 +16,7 @@ function(find_headers variable header wheel_folder)
   find_path(${variable} ${header} HINTS ${hints} PATHS ENV CUDA_PATH /usr/local/cuda
             PATH_SUFFIXES include REQUIRED)
   include_directories(SYSTEM "${${variable}}")
+  set(found_headers ${found_headers} "-D${variable}=${${variable}}" PARENT_SCOPE)
 endfunction()
 find_headers(CUDA_INCLUDE_DIR cuda.h nvidia/cu13/include)
 find_headers(NVRTC_INCLUDE_DIR nvrtc.h nvidia/cu13/include)
@@ -49,7 +50,7 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.cc)
-list(FILTER runtime_sources EXCLUDE REGEX "/bindings/(ffi|tvm19)_[a-z]+.cc$")
+list(FILTER runtime_sources EXCLUDE REGEX "/(bindings/(ffi|tvm19)_[a-z]+|bridge/[a-z]+).cc$")
 add_library(runtime OBJECT ${runtime_sources} kernel_sources.cc source_digest.cc)
 find_package(Threads REQUIRED)
 
@@ -76,3 +77,28 @@ endfunction()
 add_runtime("" src/bindings/ffi_module.cc src/bindings/ffi_streams.cc)
 target_sources(tvm_cudnn_int8 PRIVATE src/bindings/ffi_carrier.cc)
 add_runtime(_tvm19 src/bindings/tvm19_abi.cc src/bindings/tvm19_module.cc)
+
+# It takes the name, and the versions of the symbols, that TVM was linked to.
+add_library(cudart_bridge MODULE src/bridge/cudart.cc)
+target_link_libraries(cudart_bridge PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(cudart_bridge PRIVATE -Wl,-soname,libcudart.so.13 -Wl,--default-symver)
+install(TARGETS cudart_bridge LIBRARY DESTINATION .)
+
+option(ALSO_FOR_AARCH64 "Also build the runtime that libraries for ARM hosts carry" OFF)
+if(ALSO_FOR_AARCH64)
+  find_program(AARCH64_COMPILER aarch64-linux-gnu-g++ REQUIRED)
+  include(ExternalProject)
+  ExternalProject_Add(
+    aarch64
+    SOURCE_DIR "${PROJECT_SOURCE_DIR}"
+    BINARY_DIR "${PROJECT_BINARY_DIR}/aarch64"
+    CMAKE_ARGS ${found_headers} -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux
+               -DCMAKE_SYSTEM_PROCESSOR=aarch64 "-DCMAKE_CXX_COMPILER=${AARCH64_COMPILER}"
+               "-DCMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}"
+               "-DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}" -DCMAKE_INSTALL_PREFIX=<INSTALL_DIR>
+               -DCMAKE_CXX_FLAGS=-Wno-psabi
+    BUILD_COMMAND "${CMAKE_COMMAND}" --build . --target runtime_object
+    BUILD_ALWAYS ON
+    INSTALL_COMMAND "")
+  install(FILES "${PROJECT_BINARY_DIR}/aarch64/runtime.o" DESTINATION aarch64)
+endif()

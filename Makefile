@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 # TVM 0.19 and apache-tvm cannot share an environment.
 RELAY_VENV ?= .venv-relay
 FUZZ_SECONDS ?= 60
+# The extra with NVIDIA's libraries: cu12 or cu13.
+CUDA := $(shell $(PYTHON) cmake/pick_cuda.py)
 
 # SLOW=1 adds the tests that are marked slow, and installs what they need.
 ifdef SLOW
@@ -21,7 +23,7 @@ NATIVE_FILES := $(shell find src tests/native examples -name '*.cc' -o -name '*.
 FUZZED_FILES := tests/native/fuzz_program.cc $(wildcard src/program/*.cc src/reference/*.cc) \
 	src/support/checksum.cc src/support/parallel.cc
 
-.PHONY: demo test test-relax test-relay lint format fuzz
+.PHONY: demo test test-relax test-relay test-arm lint format fuzz
 
 demo: $(VENV)/installed-demo
 	$(BIN)/tvm-cudnn-int8 demo
@@ -35,6 +37,14 @@ test-relax: $(TOOLS)
 
 test-relay: $(TOOLS) $(RELAY_VENV)/installed
 	$(RELAY_VENV)/bin/python $(PYTEST) tests/relay
+
+# Needs qemu-user, g++-aarch64-linux-gnu, and CMAKE_ARGS=-DALSO_FOR_AARCH64=ON at the install.
+test-arm: $(TOOLS) build/aarch64-tvm
+	$(BIN)/python -m pytest tests/api/test_arm.py --arm-tvm build/aarch64-tvm
+
+build/aarch64-tvm: | $(TOOLS)
+	$(BIN)/pip install --quiet --no-deps --target $@ --platform manylinux_2_28_aarch64 \
+		--platform manylinux2014_aarch64 'apache-tvm>=0.27.0.post1,<0.28' apache-tvm-ffi
 
 lint: $(TOOLS)
 	$(BIN)/ruff check .
@@ -66,7 +76,7 @@ build/fuzz/fuzzer: $(FUZZED_FILES) $(wildcard src/*/*.h) | $(TOOLS)
 # Editable, so only a change to the C++ or CUDA side needs this again.
 $(VENV)/installed-%: $(PACKAGE_FILES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[$*]' $(if $(findstring torch,$*),torch==2.13.0)
+	$(BIN)/pip install --quiet --editable '.[$(CUDA),$*]' $(if $(findstring torch,$*),torch==2.13.0)
 	touch $@ $(VENV)/installed-demo
 
 # It borrows the package, with its built runtime, and NVIDIA's wheels from the first environment.

@@ -31,6 +31,7 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the tests that find no GPU")
+    parser.addoption("--arm-tvm", type=Path, help="a folder with TVM's wheels for aarch64")
     parser.addoption("--tuning-cache", type=Path, help="keep the tuner's choices here between runs")
 
 

@@ -37,6 +37,8 @@ _HOMES = {"compile": "._api", "load": "._model", "Model": "._model"}
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("relax", "relay", *_HOMES):
+        _plugin.require_supported_tvm()
     if _plugin.tvm_has_relay():
         if name == "relax" or name in _HOMES:
             raise AttributeError(

@@ -26,6 +26,7 @@ from ._runtime.calls import GpuCaller, HostCaller, map_results, memory_errors
 from ._runtime.elf import seal
 from ._runtime.exchange import library_of
 from ._runtime.feeding import feed
+from ._runtime.linking import link
 from ._runtime.native import query, saved_report
 from ._runtime.ptx import imports_packer
 from ._runtime.targets import OLDEST_ARCH, parse_device
@@ -154,7 +155,7 @@ class Model:
         with replacing(path, "model.so") as partial:
             if self._file is None:
                 packer = imports_packer(self._module, self._arch)
-                self._module.export_library(str(partial), fpack_imports=packer)
+                self._module.export_library(str(partial), fcompile=link, fpack_imports=packer)
                 seal(partial)
             else:
                 shutil.copy(f"/proc/self/fd/{self._file}", partial)

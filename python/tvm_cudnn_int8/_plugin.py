@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 import importlib.util
 import sys
+import warnings
 from pathlib import Path
+
+from ._support.tvm_release import OLDEST_RELAX_RELEASE, RELAY_RELEASE, tvm_release
 
 _registered = False
 
@@ -18,11 +21,35 @@ def tvm_has_relay() -> bool:
     return any(Path(folder, "relay", "__init__.py").is_file() for folder in folders or ())
 
 
+def _unsupported(state: str) -> ImportError:
+    return ImportError(
+        f"TVM {state}, so tvm_cudnn_int8 only quantizes. The rest needs TVM 0.19 for Relay, or "
+        "0.27 for Relax: pip install 'apache-tvm>=0.27.0.post1,<0.28'"
+    )
+
+
+def require_supported_tvm() -> None:
+    try:
+        if tvm_has_relay():
+            from ._hooks import workarounds
+
+            workarounds.import_tvm()
+        import tvm
+    except Exception as error:  # an old one fails in many ways beside today's numpy
+        raise _unsupported(f"cannot be imported ({error})") from error
+    release = tvm_release()
+    if (release != RELAY_RELEASE) if tvm_has_relay() else (release < OLDEST_RELAX_RELEASE):
+        raise _unsupported(f"{tvm.__version__} is installed")
+
+
 def register_with_relay() -> None:
     """TVM 0.19 has no entry points, so importing our package calls this."""
+    try:
+        require_supported_tvm()
+    except ImportError as error:
+        warnings.warn(str(error), stacklevel=2)
+        return
     from ._hooks import workarounds
-
-    workarounds.import_tvm()
     from ._runtime import tvm19
 
     tvm19.load_library()
@@ -40,6 +67,7 @@ def register() -> None:
 
     if _registered:
         return
+    require_supported_tvm()
     _registered = True
 
     from ._runtime import cuda_wheels, ffi

@@ -1,26 +1,14 @@
 import json
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
 import tvm
 
 from support.commands import command_runner
+from support.old_driver import old_driver
 from support.processes import run_python
 from tvm_cudnn_int8._tools.doctor import Finding
-
-# A driver for CUDA 11.8, with one card.
-OLD_DRIVER = """
-#include <cstring>
-extern "C" {
-int cuInit(unsigned) { return 0; }
-int cuDriverGetVersion(int* version) { *version = 11080; return 0; }
-int cuDeviceGetCount(int* count) { *count = 1; return 0; }
-int cuDeviceGetName(char* name, int, int) { std::strcpy(name, NAME); return 0; }
-int cuDeviceGetAttribute(int* value, int which, int) { *value = which == 75 ? MAJOR : 1; return 0; }
-}
-"""
 
 
 def by_name(printed):
@@ -68,12 +56,37 @@ def test_a_cache_that_others_can_write(doctor, tmp_path):
     assert "other users can write" in printed and "chmod go-w" in printed
 
 
-@pytest.mark.parametrize(("name", "major"), [("GeForce GTX 1080 Ti", 6), ("Some Newer Card", 8)])
-def test_an_old_driver_and_a_card_that_cuda_13_dropped(tmp_path, name, major):
-    build = ["c++", "-xc++", "-", "-shared", "-fPIC", f'-DNAME="{name}"', f"-DMAJOR={major}"]
-    subprocess.run([*build, "-o", tmp_path / "libcuda.so.1"], input=OLD_DRIVER.encode(), check=True)
+def examined(folder, version, architecture):
     code = "from tvm_cudnn_int8.cli import main; main(['doctor', '--json'])"
-    found = by_name(run_python(code, tmp_path, LD_LIBRARY_PATH=str(tmp_path)))
-    assert "CUDA 11.8" in found["Driver"]["problem"] and "580" in found["Driver"]["fix"]
-    assert found["GPU 0"]["found"] == f"{name}, compute capability {major}.1"
-    assert ("CUDA 13 dropped" in (found["GPU 0"]["problem"] or "")) == (major == 6)
+    return by_name(run_python(code, folder, **old_driver(folder, version, architecture)))
+
+
+def test_a_driver_older_than_cuda_12(tmp_path):
+    driver = examined(tmp_path, 11080, 75)["Driver"]
+    assert "CUDA 11.8" in driver["problem"] and "525" in driver["fix"]
+
+
+def test_a_driver_of_cuda_12_beside_the_wheels_of_13(tmp_path):
+    found = examined(tmp_path, 12020, 86)
+    assert (found["Driver"]["found"], found["Driver"]["problem"]) == ("CUDA 12.2", None)
+    assert found["NVRTC"]["found"].startswith("12.") and not found["NVRTC"]["problem"]
+    assert "is for CUDA 13" in found["cuDNN"]["note"] and not found["cuDNN"]["problem"]
+    assert "[cu12]" in found["cuda-bindings"]["fix"]
+
+
+def test_a_card_that_cuda_13_dropped_gets_the_nvrtc_of_12(tmp_path):
+    found = examined(tmp_path, 13000, 61)
+    assert found["GPU 0"]["found"] == "Some Card, compute capability 6.1"
+    assert not found["GPU 0"]["problem"] and found["NVRTC"]["found"].startswith("12.")
+    assert "dropped this card" in found["cuDNN"]["note"]
+
+
+def test_a_card_without_int8_instructions(tmp_path):
+    assert "6.1 or later" in examined(tmp_path, 13000, 60)["GPU 0"]["problem"]
+
+
+def test_both_wheels_of_cudnn(doctor, tmp_path, monkeypatch):
+    (tmp_path / "nvidia_cudnn_cu12-9.10.dist-info").mkdir()
+    (tmp_path / "nvidia_cudnn_cu12-9.10.dist-info/METADATA").write_text("Version: 9.10")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "overwritten" in by_name(doctor("doctor --json"))["cuDNN's wheels"]["problem"]

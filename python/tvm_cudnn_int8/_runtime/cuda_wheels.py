@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import platform
 import sys
 import tempfile
 from collections.abc import Callable
@@ -12,16 +13,30 @@ from pathlib import Path
 
 from .._support.patching import wrap
 
+LIBRARY_FOLDER = Path(__file__).parents[1] / "lib"
+
 
 def wheel_folders(*relative_paths: str) -> list[Path]:
     candidates = (Path(root, "nvidia", path) for root in sys.path for path in relative_paths)
     return [folder.resolve() for folder in candidates if folder.is_dir()]
 
 
-def _load_from_wheels(pattern: str) -> None:
-    for folder in wheel_folders("cu13/lib")[:1]:
-        for library in folder.glob(pattern):
+def _load_from_wheels(folder: str, pattern: str) -> None:
+    for found in wheel_folders(folder)[:1]:
+        for library in found.glob(pattern):
             ctypes.CDLL(str(library))
+
+
+def load_cudart() -> None:
+    """What TVM knows as libcudart.so.13. For an older driver, that is our bridge to CUDA 12's."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    if version.value >= 13000:
+        _load_from_wheels("cu13/lib", "libcudart.so.13")
+        return
+    _load_from_wheels("cuda_runtime/lib", "libcudart.so.12")
+    ctypes.CDLL("libcudart.so.12")
+    ctypes.CDLL(str(LIBRARY_FOLDER / "libcudart_bridge.so"))
 
 
 def enable_tvm_cuda() -> None:
@@ -31,9 +46,8 @@ def enable_tvm_cuda() -> None:
 
     if tvm_ffi.get_global_func("device_api.cuda", allow_missing=True):
         return
-    with contextlib.suppress(OSError):  # no driver
-        ctypes.CDLL("libcuda.so.1")
-        _load_from_wheels("libcudart.so.13")
+    with contextlib.suppress(OSError):  # no driver, or no cudart for it
+        load_cudart()
         ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))
 
 
@@ -41,10 +55,11 @@ def enable_tvm_cuda() -> None:
 def _toolkit_of_wheels(include: Path) -> tempfile.TemporaryDirectory[str]:
     """A folder shaped like a toolkit, which is the only shape in which TVM finds CCCL."""
     root = tempfile.TemporaryDirectory(prefix="tvm_cudnn_int8_")
-    target = Path(root.name, "targets", "x86_64-linux")
+    target = Path(root.name, "targets", f"{platform.machine()}-linux")
     target.mkdir(parents=True)
     (target / "include").symlink_to(include)
-    _load_from_wheels("libnvrtc-builtins.so.*")  # NVRTC does not look beside itself
+    for folder in ("cu13/lib", "cuda_nvrtc/lib"):  # NVRTC does not look beside itself
+        _load_from_wheels(folder, "libnvrtc-builtins.so.*")
     return root
 
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 from .._options import given_options
 from .._report import Report, report_from_dict, with_products
 from ..graph.serialize import FORMAT_VERSION, serialize_program
+from .cuda_wheels import LIBRARY_FOLDER as LIBRARY_FOLDER
 from .cuda_wheels import wheel_folders
 
 KIND_PREFIX = "cudnn_int8_v"
 PROGRAM_KIND = f"{KIND_PREFIX}{FORMAT_VERSION}"
-LIBRARY_FOLDER = Path(__file__).parents[1] / "lib"
 
 
 def settings() -> str:

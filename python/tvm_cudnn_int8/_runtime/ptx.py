@@ -18,8 +18,6 @@ import tvm_ffi
 
 from .ffi import modules_in
 
-# NVRTC names its own release, which an older CUDA 13 driver would refuse.
-_PTX_VERSION = b".version 9.0"
 _ASSEMBLY = """\
 .section .rodata
 .balign 64
@@ -39,7 +37,10 @@ def _ptx_of(source: str, arch: str) -> bytes:
     from tvm.support import nvcc
 
     ptx = bytes(nvcc.compile_cuda(source, "ptx", arch))
-    return re.sub(rb"\.version 9\.\d+", _PTX_VERSION, ptx, count=1)
+    # NVRTC names its own release, which an older driver of the same major version would refuse.
+    oldest = rb".version 8.7" if re.match(r"sm_\d{3}", arch) else rb".version 8.0"
+    ptx = re.sub(rb"\.version 8\.\d+", oldest, ptx, count=1)
+    return re.sub(rb"\.version 9\.\d+", b".version 9.0", ptx, count=1)
 
 
 def _sources_in(root: tvm_ffi.Module) -> list[str]:

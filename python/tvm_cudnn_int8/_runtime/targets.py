@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shlex
+import warnings
 from typing import Any
 
 import tvm
@@ -53,6 +54,8 @@ def cuda_target(target: tvm.target.Target | dict[str, Any] | str) -> tvm.target.
             raise ValueError(f"TVM knows no target {tag!r}")
         config = {**json.loads(str(tvm.target.Target(tag))), **config}
         config.pop("tag", None)
+        if "jetson" in tag:  # TVM names no host for the older ones
+            config.setdefault("host", {"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
     if config.get("kind") != "cuda":
         raise ValueError(
             f"the target must be a CUDA one, not {config.get('kind')!r}; "
@@ -60,6 +63,9 @@ def cuda_target(target: tvm.target.Target | dict[str, Any] | str) -> tvm.target.
         )
     if "arch" not in config:
         config["arch"] = _default_arch(config.get("model"))
+    if re.fullmatch(r"sm_([1-5]\d|60)", config["arch"]):
+        message = f"{config['arch']} has no int8 instructions: our kernels need sm_61 or later"
+        warnings.warn(message, stacklevel=3)
     config["libs"] = sorted({*config.get("libs", ()), "cudnn"})
     return tvm.target.Target(config)
 

@@ -13,10 +13,6 @@ from .native import KIND_PREFIX, LIBRARY_FOLDER, PROGRAM_KIND, chosen_executor, 
 @functools.cache
 def load_library() -> None:
     """Loading it registers the loader of saved programs."""
-    if not tvm.__version__.startswith("0.19."):
-        raise ImportError(
-            f"tvm_cudnn_int8 needs TVM 0.19 for Relay, or else apache-tvm, not {tvm.__version__}"
-        )
     tvm.register_func("tvm_cudnn_int8.settings", settings, override=True)
     ctypes.CDLL(str(LIBRARY_FOLDER / "libtvm_cudnn_int8_tvm19.so"))
 

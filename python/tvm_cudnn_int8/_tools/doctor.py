@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib.metadata
 import os
 import shutil
@@ -11,16 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._plugin import tvm_has_relay
+from .._plugin import require_supported_tvm, tvm_has_relay
 from . import cache_files
 
-_OLDEST_ARCHITECTURE = 75
-_COMPUTE_CAPABILITY_ATTRIBUTES = 75, 76
 _WITHOUT_GPU = "Quantizing, compiling and --device cpu work without one."
-_WHEELS = {
-    "nvrtc": ("NVRTC", "nvidia-cuda-nvrtc>=13,<14"),
-    "cudnn": ("cuDNN", "nvidia-cudnn-cu13>=9.14,<10"),
-}
+_INSTALL_TVM = "pip install --force-reinstall 'apache-tvm>=0.27.0.post1,<0.28'"
 
 
 @dataclass(frozen=True)
@@ -30,30 +24,39 @@ class Finding:
     path: str | None = None
     problem: str | None = None
     fix: str | None = None
+    note: str | None = None  # of something that works, but could be better
+
+
+def _install(cuda: int) -> str:
+    return f"pip install 'tvm-cudnn-int8[cu{cuda}]'"
 
 
 def _tvm() -> Finding:
     try:
-        import tvm
-    except Exception as error:  # a broken TVM fails in many ways
-        fix = "pip install --force-reinstall 'apache-tvm>=0.27.0.post1,<0.28'"
-        return Finding("TVM", problem=f"It cannot be imported: {error}", fix=fix)
+        require_supported_tvm()
+    except ImportError as error:
+        return Finding("TVM", problem=str(error), fix=_INSTALL_TVM)
+    import tvm
+
     front_end = "Relay" if tvm_has_relay() else "Relax"
     return Finding("TVM", f"{tvm.__version__}, with {front_end}", str(Path(tvm.__file__).parent))
 
 
-def _tvm_on_gpu() -> Iterator[Finding]:
+def _tvm_on_gpu(driver_cuda: int) -> Iterator[Finding]:
     import tvm
 
-    if not tvm.cuda(0).exist:
-        fix = "pip install 'nvidia-cuda-runtime>=13,<14', or build TVM with USE_CUDA=ON"
-        yield Finding("TVM's CUDA", problem="TVM cannot see the GPU that the driver has.", fix=fix)
+    if tvm.cuda(0).exist:
+        return
+    fix = "Build TVM with USE_CUDA=ON." if tvm_has_relay() else _install(driver_cuda)
+    if driver_cuda == 12 and not tvm_has_relay():
+        fix += ", and keep CUDA 13's libcudart off the library path, since the driver refuses it."
+    yield Finding("TVM's CUDA", problem="TVM cannot see the GPU that the driver has.", fix=fix)
 
 
 def _driver(part: dict[str, Any]) -> Finding:
     found = f"CUDA {part['version']}" if "version" in part else None
     fix = (
-        "Install NVIDIA's driver 580 or later, and check that nvidia-smi lists the card. "
+        "Install NVIDIA's driver 525 or later, and check that nvidia-smi lists the card. "
         f"Start a container with --gpus all. {_WITHOUT_GPU}"
     )
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
@@ -61,45 +64,72 @@ def _driver(part: dict[str, Any]) -> Finding:
     return Finding("Driver", found, part.get("path"), part.get("error"), part.get("error") and fix)
 
 
-def _gpus_of_any_driver() -> list[dict[str, Any]]:
-    """The runtime refuses an old driver, but a new one would not help a card that is too old."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    count, gpus = ctypes.c_int(), []
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    for ordinal in range(count.value):
-        name, parts = ctypes.create_string_buffer(256), (ctypes.c_int(), ctypes.c_int())
-        driver.cuDeviceGetName(name, len(name), ordinal)
-        for part, attribute in zip(parts, _COMPUTE_CAPABILITY_ATTRIBUTES, strict=True):
-            driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, ordinal)
-        architecture = 10 * parts[0].value + parts[1].value
-        gpus.append({"name": name.value.decode(errors="replace"), "architecture": architecture})
-    return gpus
-
-
 def _gpu(ordinal: int, gpu: dict[str, Any]) -> Finding:
     label = f"GPU {ordinal}"
     if "architecture" not in gpu:
         return Finding(label, problem=gpu["error"], fix="Check the card with nvidia-smi.")
     found = f"{gpu['name']}, compute capability {gpu['architecture'] / 10:.1f}"
-    if gpu["architecture"] >= _OLDEST_ARCHITECTURE:
+    if "error" not in gpu:
         return Finding(label, found)
-    return Finding(
-        label,
-        found,
-        problem=f"The {gpu['name']} is not supported. CUDA 13 dropped cards below compute "
-        "capability 7.5, and no driver or setting changes that.",
-        fix=f"Use a T4, an RTX 20-series card or anything newer. {_WITHOUT_GPU}",
-    )
+    problem = f"The {gpu['name']} is not supported: {gpu['error']}."
+    return Finding(label, found, None, problem, f"Use a newer card. {_WITHOUT_GPU}")
 
 
-def _library(key: str, part: dict[str, Any]) -> Finding:
-    name, requirement = _WHEELS[key]
-    fix = f"pip install '{requirement}'" if "error" in part else None
-    return Finding(name, part.get("version"), part.get("path"), part.get("error"), fix)
+def _driver_cuda(environment: dict[str, Any]) -> int:
+    """Of 12 and 13, the newest that the driver runs."""
+    return 12 if float(environment["driver"].get("version", 13)) < 13 else 13
+
+
+def _cards(environment: dict[str, Any]) -> list[dict[str, Any]]:
+    """The row of each usable GPU in the runtime's table."""
+    return [
+        [card for card in environment["cards"] if card["architecture"] <= gpu["architecture"]][-1]
+        for gpu in environment["gpus"]
+        if "error" not in gpu
+    ]
+
+
+def _nvrtc(part: dict[str, Any], cuda: int) -> Finding:
+    fix = _install(cuda) if "error" in part else None
+    return Finding("NVRTC", part.get("version"), part.get("path"), part.get("error"), fix)
+
+
+def _cudnn(part: dict[str, Any], cuda: int, cards: list[dict[str, Any]]) -> Finding:
+    if cards and not any(card["has_cudnn"] for card in cards):
+        note = "It is not used: the versions that we use have dropped this card."
+    elif "error" in part:
+        if _installed("nvidia-cudnn-cu12"):
+            cuda = 12  # the other wheel would overwrite it
+        note = (
+            f"Our own kernels run without it, and large float32 layers are slower. {part['error']}"
+            f". If PyTorch brought it, upgrade PyTorch. Otherwise: pip install --upgrade "
+            f"nvidia-cudnn-cu{cuda}"
+        )
+    else:
+        note = None
+    return Finding("cuDNN", part.get("version"), part.get("path"), note=note)
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _wheel_mismatches(cuda: int) -> Iterator[Finding]:
+    if _installed("nvidia-cudnn-cu12") and _installed("nvidia-cudnn-cu13"):
+        yield Finding(
+            "cuDNN's wheels",
+            "for CUDA 12 and 13",
+            problem="Both own the same files, so one has overwritten the other.",
+            fix="pip uninstall both nvidia-cudnn-cu12 and nvidia-cudnn-cu13, then install the one "
+            f"that PyTorch needs, or else nvidia-cudnn-cu{cuda}.",
+        )
+    bindings = _installed("cuda-bindings")
+    if bindings and int(bindings.split(".")[0]) > cuda == 12 and not tvm_has_relay():
+        problem = "TVM would compile the ops left to it with CUDA 13, which cannot run here."
+        yield Finding("cuda-bindings", bindings, problem=problem, fix=_install(cuda))
 
 
 def _tuning_cache(path: str) -> Finding:
@@ -130,15 +160,9 @@ def _linker() -> Finding:
     return Finding("C++ compiler", problem=problem, fix="Install g++, or set CXX.")
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("tvm-cudnn-int8")
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed by pip"
-
-
 def examine() -> Iterator[Finding]:
-    package = "tvm-cudnn-int8", _version(), str(Path(__file__).parents[1])
+    version = _installed("tvm-cudnn-int8") or "not installed by pip"
+    package = "tvm-cudnn-int8", version, str(Path(__file__).parents[1])
     tvm = _tvm()
     try:
         from .._runtime import ffi
@@ -149,12 +173,15 @@ def examine() -> Iterator[Finding]:
         yield from (Finding(*package, f"Its runtime cannot be loaded: {error}", fix), tvm)
         return
     yield from (Finding(*package), tvm, _driver(environment["driver"]))
-    gpus = environment["gpus"] or _gpus_of_any_driver()
+    gpus = environment["gpus"]
     yield from (_gpu(ordinal, gpu) for ordinal, gpu in enumerate(gpus))
     if not gpus:
         fix = f"See to the driver first. {_WITHOUT_GPU}"
         yield Finding("GPU", problem="No NVIDIA GPU was found.", fix=fix)
-    if not tvm.problem and any("error" not in gpu for gpu in environment["gpus"]):
-        yield from _tvm_on_gpu()
-    yield from (_library(key, environment[key]) for key in _WHEELS)
+    cards, driver_cuda = _cards(environment), _driver_cuda(environment)
+    cuda = min([driver_cuda, *(card["newest_cuda"] or driver_cuda for card in cards)])
+    if cards and not tvm.problem:
+        yield from _tvm_on_gpu(driver_cuda)
+    yield from (_nvrtc(environment["nvrtc"], cuda), _cudnn(environment["cudnn"], cuda, cards))
+    yield from _wheel_mismatches(cuda)
     yield from (_tuning_cache(environment["cache"]), _linker())

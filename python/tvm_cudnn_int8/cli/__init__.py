@@ -10,11 +10,21 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from .._plugin import tvm_has_relay
+from .._plugin import require_supported_tvm, tvm_has_relay
 from .common import with_three_channels
 from .output import printable
 
-_COMMANDS = ("demo", "quantize", "compare", "compile", "run", "inspect", "bench", "cache", "doctor")
+_COMMANDS = (
+    "demo",
+    "quantize",
+    "compare",
+    "compile",
+    "run",
+    "inspect",
+    "bench",
+    "cache",
+    "doctor",
+)
 _NEED_RELAX = ("demo", "compile", "run", "inspect", "bench")
 _EXPECTED = ValueError, OSError, RuntimeError, MemoryError, ImportError
 _LONGEST_ERROR = 1000
@@ -49,6 +59,8 @@ def _run(argv: Sequence[str]) -> int:
         command.set_defaults(run=module.run)
         module.configure(command)
     arguments = parser.parse_args(with_three_channels(argv))
+    if arguments.command in _NEED_RELAX:
+        require_supported_tvm()
     if arguments.command in _NEED_RELAX and tvm_has_relay():
         raise ValueError(f"{arguments.command} needs apache-tvm. With TVM 0.19, use relay.build")
     return arguments.run(arguments) or 0

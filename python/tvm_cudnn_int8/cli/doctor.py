@@ -19,10 +19,18 @@ def _print(findings: list[Finding], problems: list[Finding]) -> None:
     print_table(
         ("Part", "State", "Found", "From"),
         (
-            (one.name, "problem" if one.problem else "ok", one.found or "-", one.path or "")
+            (
+                one.name,
+                "problem" if one.problem else "note" if one.note else "ok",
+                one.found or "-",
+                one.path or "",
+            )
             for one in findings
         ),
     )
+    for finding in findings:
+        if finding.note:
+            say(f"\n{finding.name}: {finding.note}")
     for finding in problems:
         say(f"\n{finding.name}: {finding.problem}\n  Fix: {finding.fix}")
     if not problems:

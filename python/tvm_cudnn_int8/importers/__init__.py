@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
-
-import tvm
+from typing import TYPE_CHECKING, Any
 
 from .._data.photo_settings import spelled_out
+from .._support.tvm_release import OLDEST_RELAX_RELEASE, tvm_release
 from .formats import read_model
+
+if TYPE_CHECKING:
+    import tvm
 
 __all__ = ["import_model", "read_model", "warn_if_refused"]
 
@@ -29,6 +30,8 @@ def import_model(
     uncompilable: Collection[str] = (),
     photos: Mapping[str, Any] | None = None,
 ) -> tvm.IRModule:
+    import tvm  # not at the top: quantizing reads models, and needs no TVM
+
     if isinstance(model, tvm.IRModule):
         if input_shapes:
             raise ValueError("input_shapes applies to model files; a Relax module has its own")
@@ -52,8 +55,8 @@ def import_model(
 
 def warn_if_refused(model: Any) -> None:
     """With the line that `compile` would give. It imports the model, and compiles nothing."""
-    if importlib.util.find_spec("tvm.relay"):
-        return  # TVM 0.19 has no `compile`
+    if tvm_release() < OLDEST_RELAX_RELEASE:
+        return  # there is no `compile`
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
