@@ -6,8 +6,8 @@ TensorFlow.
 Each seeded network is quantized by a real producer and compiled with a symbolic batch. All its
 convolutions must be offloaded, and it must agree with the producer's runtime. Both sides start
 from float32 images on the device. The peers warm up first, then ours do, and then they take
-turns of back-to-back calls while all else is idle. A time is the median turn. The exit status says
-whether every check passed.
+turns of back-to-back calls while all else is idle. A time is the median turn, and the timed
+calls' results are checked too. The exit status says whether every check passed.
 """
 
 import argparse
@@ -126,19 +126,23 @@ class Run:
         if self.arguments.device == "cpu":
             return
 
+        def results_of(name: str) -> list[dict]:
+            return [results[name]] if name else [*results.values()]
+
         def drop(name: str, error: Exception) -> None:
-            for result in [results[name]] if name else results.values():
+            for result in results_of(name):
                 result.setdefault("errors", []).append(f"timing: {error}")
 
         times = take_turns({name: w.milliseconds for name, w in workers.items() if w}, drop)
+        for name, milliseconds in times.items():
+            try:
+                facts = {"ours" if name else "peer": milliseconds, **workers[name].conclude()}
+            except WorkerError as error:
+                drop(name, error)
+                continue
+            for result in results_of(name):
+                result.update(facts)
         for name, result in results.items():
-            if "" in times:
-                result.update(peer=times[""], peer_modes=workers[""].profile())
-            if name in times:
-                try:
-                    result.update(ours=times[name], profile=workers[name].profile())
-                except WorkerError as error:
-                    drop(name, error)
             self.log(f"{name}, batch {batch}: {result.get('ours')} ms, fp16 {result.get('peer')}")
 
     def stop(self) -> None:

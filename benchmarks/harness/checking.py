@@ -6,10 +6,18 @@ import numpy as np
 MOST_DISTANCE = 0.1
 
 
+def as_tuple(result: object) -> tuple:
+    return result if isinstance(result, tuple) else (result,)
+
+
 def distance(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The RMS difference, as a share of how much the output varies from image to image."""
+    """The RMS difference, as a share of how much the output varies from image to image.
+
+    `actual` is for the same images, over and over, or for the first of them.
+    """
     variation = np.sqrt(np.mean(expected.var(axis=0)))
-    return float(np.sqrt(np.mean((actual - expected) ** 2)) / variation)
+    squares = [np.mean((one - expected[i % len(expected)]) ** 2) for i, one in enumerate(actual)]
+    return float(np.sqrt(np.mean(squares)) / variation)
 
 
 def sample_images(count: int, size: int, seed: int = 0) -> np.ndarray:

@@ -188,6 +188,9 @@ def condition(network: nn.Module, images: torch.Tensor) -> nn.Module:
             continue
         norms[-1].weight *= 0.3
         norms[-1].bias.normal_(0, 0.1)
+    for name, module in network.named_modules():
+        if name.endswith("output.dense"):  # BERT's branches, or all its tokens would come out alike
+            module.weight *= 0.3
     outputs, last = network(images), list(network.modules())[-1]
     if isinstance(last, nn.Linear):  # or the logits' range would go to what all images share
         last.bias -= outputs.mean(0)

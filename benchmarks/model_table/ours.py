@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import tvm
-from harness.checking import MOST_DISTANCE, distance
+from harness.checking import MOST_DISTANCE, as_tuple, distance
 from harness.contestants import called
 from harness.timing import input_count
 
@@ -20,7 +20,7 @@ def compile_row(row: Row, folder: Path, device: str) -> ci8.Model:
 
 
 def images_for(row: Row, count: int) -> np.ndarray:
-    images = row.samples(CHECKED_IMAGES)[np.arange(count) % CHECKED_IMAGES]
+    images = row.checked_samples(count)
     return (
         np.ascontiguousarray(images.transpose(0, 2, 3, 1)) if row.producer == "tflite" else images
     )
@@ -33,12 +33,12 @@ def check(model: ci8.Model, row: Row, folder: Path, batch: int) -> dict:
     """
     count = math.ceil(CHECKED_IMAGES / batch) * batch
     results = [model(images) for images in np.split(images_for(row, count), count // batch)]
-    outputs = zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True)
-    saved, repeats = np.load(folder / f"{row.name}.npz"), np.arange(count) % CHECKED_IMAGES
+    outputs = zip(*map(as_tuple, results), strict=True)
+    saved = np.load(folder / f"{row.name}.npz")
     differences, errors = [], []
     for index, parts in enumerate(outputs):
         expected = saved[f"producer{index}"]
-        differences.append(distance(np.concatenate(parts), expected[repeats]))
+        differences.append(distance(np.concatenate(parts), expected))
         errors.append(distance(saved[f"float{index}"], expected))
     pairs = zip(differences, errors, strict=True)
     return {
@@ -55,7 +55,14 @@ class Ours:
         self.facts = check(self.model, row, folder, batch)
         images, where = images_for(row, batch), self.model._device
         inputs = [tvm.runtime.tensor(images, where) for _ in range(input_count(images.nbytes))]
-        self.milliseconds = called(self.model, inputs, where.sync).milliseconds
+        self._checked = as_tuple(self.model(images))
+        self._contestant = called(self.model, inputs, where.sync)
+        self.milliseconds = self._contestant.milliseconds
 
-    def profile(self) -> list:
-        return self.model._query("profile")
+    def conclude(self) -> dict:
+        """The timed calls must have given the same bits as the checked one."""
+        for result in self._contestant.results.values():
+            for timed, checked in zip(as_tuple(result), self._checked, strict=True):
+                if not np.array_equal(timed.numpy(), checked):
+                    raise ValueError("a timed call gave another result than the checked one")
+        return {"profile": self.model._query("profile")}

@@ -6,12 +6,14 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
+from harness.checking import MOST_DISTANCE, as_tuple, distance
 from harness.contestants import replayed
 from harness.timing import Contestant, input_count
 
 from .networks import architecture, condition
-from .rows import CALIBRATION_IMAGES, Row
+from .rows import CALIBRATION_IMAGES, CHECKED_IMAGES, Row
 
 # By the name that torch.compile's users know. We capture the CUDA graph ourselves.
 _INDUCTOR_MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -58,7 +60,7 @@ class Peer:
         samples = torch.from_numpy(row.samples(CALIBRATION_IMAGES))
         network = condition(architecture(row.network), samples)
         network.to(device, torch.half, memory_format=torch.channels_last)
-        images = torch.from_numpy(row.samples(batch)).to(device)
+        images = torch.from_numpy(row.checked_samples(batch)).to(device)
 
         def forward(x: torch.Tensor) -> object:
             if x.is_floating_point():
@@ -70,12 +72,21 @@ class Peer:
         inputs = [images.clone() for _ in range(input_count(images.nbytes))]
         self._contestants = {mode: _compiled(forward, inputs, mode) for mode in modes}
         self._latest: dict[str, float] = {}
+        self._answers = folder / f"{row.name}.npz"
         self.facts = {"torch": torch.__version__}
 
     def milliseconds(self, count: int) -> float:
         self._latest = {mode: one.milliseconds(count) for mode, one in self._contestants.items()}
         return min(self._latest.values())
 
-    def profile(self) -> dict[str, float]:
-        """Each mode's time in the last turn."""
-        return self._latest
+    def conclude(self) -> dict:
+        """The timed calls must be close to the float network."""
+        saved = np.load(self._answers)
+        for mode, contestant in self._contestants.items():
+            for index, output in enumerate(as_tuple(contestant.results[0])):
+                off = distance(
+                    output[:CHECKED_IMAGES].float().cpu().numpy(), saved[f"float{index}"]
+                )
+                if not off <= MOST_DISTANCE:
+                    raise ValueError(f"fp16 in {mode} mode is {off:.0%} from the float network")
+        return {"peer_modes_in_last_turn": self._latest}

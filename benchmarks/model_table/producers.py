@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import onnx
 import torch
+from harness.checking import as_tuple
 
 from .networks import architecture, condition
 from .rows import CALIBRATION_IMAGES, CHECKED_IMAGES, Row
@@ -20,7 +21,7 @@ Outputs = list[np.ndarray]
 
 
 def _as_arrays(result: torch.Tensor | tuple[torch.Tensor, ...]) -> Outputs:
-    return [output.numpy() for output in (result if isinstance(result, tuple) else [result])]
+    return [output.numpy() for output in as_tuple(result)]
 
 
 def export_onnx(network: torch.nn.Module, images: np.ndarray) -> onnx.ModelProto:

@@ -17,6 +17,10 @@ class Row:
     producer: str = "per_channel"
     size: int = 224  # pixels along a side, or tokens
 
+    def checked_samples(self, count: int) -> np.ndarray:
+        """Those whose results `produce` saves, over and over."""
+        return self.samples(CHECKED_IMAGES)[np.arange(count) % CHECKED_IMAGES]
+
     def samples(self, count: int) -> np.ndarray:
         if self.network != "bert":
             return sample_images(count, self.size)

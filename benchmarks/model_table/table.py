@@ -16,6 +16,8 @@ def failures(results: Results) -> list[str]:
             problems = list(result.get("errors", ()))
             if result.get("convs_offloaded") != result.get("convs_total"):
                 problems.append("a convolution is not offloaded")
+            if result.get("declined"):
+                problems.append("an op is left to TVM")
             if result.get("agrees") is False:
                 problems.append("it does not agree with its producer")
             found += [f"{name}, batch {batch}: {problem}" for problem in problems]
@@ -44,6 +46,21 @@ def _times(result: dict) -> list[str]:
     return [*times, f"{speedup:.2f}" if (speedup := _speedup(result)) else ""]
 
 
+def _means(results: dict[str, dict]) -> list[str]:
+    """A network counts once, by its slowest producer. The real YOLO counts, not its look-alike."""
+    groups: dict[str, dict[str, float]] = {"classic": {}, "recent": {}}
+    for row in ROWS:
+        if row.network != "yolo" and (speedup := _speedup(results.get(row.name, {}))):
+            group = groups["recent" if row.producer == "ours" else "classic"]
+            group[row.network] = min(speedup, group.get(row.network, speedup))
+    return [
+        f"geometric mean {statistics.geometric_mean(group.values()):.2f} "
+        f"over {len(group)} {name} networks"
+        for name, group in groups.items()
+        if group
+    ]
+
+
 def render(results: Results, timed_batches: list[int]) -> str:
     header = ["Model", "Convolutions offloaded", "Regions", "From producer", "Producer from float"]
     for batch in timed_batches:
@@ -55,9 +72,7 @@ def render(results: Results, timed_batches: list[int]) -> str:
     lines = [f"| {' | '.join(cells)} |" for cells in table] + [""]
     for batch in timed_batches:
         at_batch = {name: batches[batch] for name, batches in results.items()}
-        if speedups := list(filter(None, map(_speedup, at_batch.values()))):
-            mean, count = statistics.geometric_mean(speedups), len(speedups)
-            lines.append(f"Batch {batch}: geometric mean {mean:.2f} over {count} models")
+        lines += [f"Batch {batch}: {mean}" for mean in _means(at_batch)]
         ours = {name: result["ours"] for name, result in at_batch.items() if "ours" in result}
         for name in (name for name in _ASYMMETRIC if {name, "resnet50_symmetric"} <= ours.keys()):
             ratio = ours[name] / ours["resnet50_symmetric"]

@@ -27,7 +27,7 @@ def _serve(pipe: Connection, maker: str, arguments: tuple, environment: dict[str
         pipe.send((None, getattr(made, "facts", None)))
         while True:
             request = pipe.recv()
-            pipe.send((None, made.profile() if request is None else made.milliseconds(request)))
+            pipe.send((None, made.conclude() if request is None else made.milliseconds(request)))
     except (EOFError, BrokenPipeError):
         pass  # the parent has gone
     except Exception as error:
@@ -65,7 +65,8 @@ class Worker:
         """For one of `count` calls that follow each other without a wait."""
         return self._ask(count)
 
-    def profile(self) -> list:
+    def conclude(self) -> dict:
+        """Checks the results of the timed calls, and gives what else there is to note."""
         return self._ask(None)
 
     def stop(self) -> None:

@@ -56,3 +56,24 @@ def test_the_check_notices_outputs_that_are_a_pixel_off(folder):
     shifted = {key: np.roll(y, 1, -1) for key, y in np.load(folder / "unet.npz").items()}
     np.savez(folder / "shifted.npz", **shifted)
     assert not compile_and_check("unet", folder, answers="shifted")["agrees"]
+
+
+def test_the_mean_counts_a_network_once(folder):
+    from model_table.table import render
+
+    speedups = {"resnet18": 2, "resnet50_symmetric": 9, "resnet50_uint8": 8, "yolo": 7, "bert": 3}
+    text = render({name: {1: {"ours": 1, "peer": peer}} for name, peer in speedups.items()}, [1])
+    assert "geometric mean 4.00 over 2 classic networks" in text
+    assert "geometric mean 3.00 over 1 recent networks" in text
+
+
+def test_timed_results_are_checked(folder):
+    from model_table import ours, rows
+
+    contestant = ours.Ours(rows.Row("unet", "unet", "unet", size=SIZE), folder, 1, "cpu")
+    contestant.milliseconds(1)
+    assert "profile" in contestant.conclude()
+    result = contestant._contestant.results[0]
+    result.copyfrom(np.roll(result.numpy(), 1))
+    with pytest.raises(ValueError, match="another result"):
+        contestant.conclude()
