@@ -230,7 +230,8 @@ void EncodeMaps(const Task& task, const Geometry& geometry, const Memory& memory
   maps.weights = MapWeights(
       reinterpret_cast<CUdeviceptr>(call.params.weights), task.output().padded_channels(),
       layer.window.taps() * geometry.layout.tap_depth * SizeOf(task.input().dtype),
-      {geometry.channels, geometry.depth, true});
+      {geometry.channels, geometry.depth, true},
+      SlabChannels(geometry.channels, SizeOf(task.region->tensors[layer.output].dtype)));
   if (geometry.operand_stages) {
     const int added = layer.epilogue[StageableStep(task)].tensor;
     maps.operand = MapRows(memory.tensors[added], task.region->tensors[added], task.batch,

@@ -50,6 +50,21 @@ def test_warpgroups_that_take_turns(backend, channels, filters, size, zero_point
 
 
 @backends("wgmma")
+@pytest.mark.parametrize(
+    ("stored", "filters", "zero_point", "skip"),
+    [("float16", 200, 5, True), ("float16", 24, 0, False), ("float32", 136, 5, True)],
+)
+def test_results_wider_than_bytes(backend, stored, filters, zero_point, skip):
+    net = Net(layout="NHWC")
+    sizes = sizes_for(backend, -(-filters // 128))
+    y = net.exact_conv(net.features(40, *sizes, zero_point, batch=3), filters)
+    y = net.multiply(y, net.eighths((1, 1, 1, filters), "float32"))
+    if skip:
+        y = net.add(y, net.features(filters, *sizes, zero_point=3, batch=3))
+    check_exact(backend, net, net.pool("max", net.cast(y, stored), (1, 1), (1, 1)))
+
+
+@backends("wgmma")
 def test_deep_layer_whose_weights_and_constants_are_not_in_registers(backend):
     net = Net(layout="NHWC")
     sizes = (3, 3) if backend == "reference" else (53, 51)

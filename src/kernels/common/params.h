@@ -62,7 +62,10 @@ struct alignas(64) TensorMap {
 };
 
 // conv_wgmma.cu copies and finishes a tile's channels in slabs, of which a thread has a quarter.
-constexpr int SlabChannels(int tile_channels) { return tile_channels < 64 ? tile_channels : 64; }
+// That is one store of 16 bytes: two would each write half of a sector, at half the rate.
+constexpr int SlabChannels(int tile_channels, int element_bytes) {
+  return tile_channels < 64 / element_bytes ? tile_channels : 64 / element_bytes;
+}
 
 // A second argument, for kernels that copy through the tensor memory accelerator.
 struct TensorMaps {

@@ -38,11 +38,11 @@ struct FourConstants {
   }
 };
 
-// The constants of slabs of 64 channels, of which each thread of a quad has 16. What a quad reads
-// at once lies side by side, so it meets no bank conflict.
-template <class Constants>
+// The constants of slabs of channels, of which each thread of a quad has a quarter. What a quad
+// reads at once lies side by side, so it meets no bank conflict.
+template <class Constants, int kSlabChannels = 64>
 struct SharedConstants {
-  static constexpr int kSlabBytes = 256 * Constants::kFours;
+  static constexpr int kOwn = kSlabChannels / 4, kSlabBytes = 4 * kSlabChannels * Constants::kFours;
   char* shared;
 
   // Takes `count` channels from `first` on, by as many of a block's first threads as are needed.
@@ -52,7 +52,7 @@ struct SharedConstants {
     for (unsigned channel = 4 * threadIdx.x; channel < count; channel += 4 * blockDim.x) {
       Constants constants;
       constants.Load(params, corrections, min(int(first + channel), padded_channels - 4));
-      char* at = Place(channel / 64, channel / 4 % 4, channel / 16 % 4);
+      char* at = Place(channel / kSlabChannels, channel % kOwn / 4, channel / kOwn % 4);
       constants.VisitFours(
           [&](auto& four) { *reinterpret_cast<decltype(&four)>(at) = four, at += 64; });
     }
@@ -69,7 +69,7 @@ struct SharedConstants {
 
  private:
   char* Place(int slab, int i, int thread) const {
-    return shared + slab * kSlabBytes + i * (kSlabBytes / 4) + 16 * thread;
+    return shared + slab * kSlabBytes + i * 64 * Constants::kFours + 16 * thread;
   }
 };
 

@@ -28,7 +28,8 @@ constexpr int kTeams = knob::teams, kTeamWarps = kTileRows / 16,
               kConsumerWarps = kTeams * kTeamWarps;
 constexpr int kThreads = 32 * kConsumerWarps + (knob::registers ? 128 : 32);
 constexpr int kChannelTiles = CeilDiv(Output::kPaddedChannels, kTileChannels);
-constexpr int kSlabChannels = SlabChannels(kTileChannels), kSlabs = kTileChannels / kSlabChannels;
+constexpr int kSlabChannels = SlabChannels(kTileChannels, sizeof(Output::Element));
+constexpr int kSlabs = kTileChannels / kSlabChannels;
 constexpr int kVector = kSlabChannels / 4, kFours = kVector / 4;
 constexpr bool kPlainRows = kTaps == 1 && !kPadded && WindowY::kStride * WindowX::kStride == 1;
 constexpr int kImageRows = kHalo ? kHaloHeight * kHaloWidth : Output::kPixels;
@@ -220,7 +221,7 @@ inline int Readable(int channel) {
 
 // The constants of a tile's channels: each thread's own in registers, or all in shared memory.
 struct TileConstants {
-  SharedConstants<Constants> shared;
+  SharedConstants<Constants, kSlabChannels> shared;
   Constants own[kSlabs][kFours];
 
   // All consumers call this together.
@@ -262,7 +263,7 @@ inline void FinishSlab(const Sums& sums, int slab, const TileConstants& constant
         const int* corrections = params.corrections + rows[r].corrections + Readable(channel);
         four.corrections = __ldg(reinterpret_cast<const int4*>(corrections) + i);
       }
-      const Sum* at = &sums[32 * slab + 8 * i + 2 * r];
+      const Sum* at = &sums[kSlabChannels / 2 * slab + 8 * i + 2 * r];
       const Sum own[4] = {at[0], at[1], at[4], at[5]};
       results[r].SetFour(i, four.Finish<Output::Element>(own, params, operands[r].Four(i)));
     }

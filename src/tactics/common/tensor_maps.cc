@@ -64,8 +64,7 @@ TensorMap MapWindows(CUdeviceptr data, const Tensor& tensor, int batch, const Wi
 // Row 8j + 2t + e of a slab in shared memory is channel t slab / 4 + 2j + e. The strides then do
 // not grow, as those in CUDA's documentation do. A driver that refused them would only cost this
 // tactic.
-TensorMap MapWeights(CUdeviceptr data, int filters, int64_t depth, Box box) {
-  const int slab = SlabChannels(box.rows);
+TensorMap MapWeights(CUdeviceptr data, int filters, int64_t depth, Box box, int slab) {
   return MapTiles(data, {depth, 2, 4, slab / 8, CeilDiv(filters, slab)},
                   {depth, slab / 4 * depth, 2 * depth, slab * depth},
                   {box.bytes, 2, 4, slab / 8, box.rows / slab}, box);

@@ -21,7 +21,7 @@ TensorMap MapWindows(CUdeviceptr data, const Tensor& tensor, int batch, const Wi
 bool CanMapWindows(const Window& window);
 
 // Reads up to kWeightOverreadRows filters past the last, which must be allocated.
-TensorMap MapWeights(CUdeviceptr data, int filters, int64_t depth, Box box);
+TensorMap MapWeights(CUdeviceptr data, int filters, int64_t depth, Box box, int slab);
 constexpr int kWeightOverreadRows = 48;
 
 }  // namespace ci8
