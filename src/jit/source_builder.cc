@@ -49,8 +49,8 @@ const char* BoundOf(float at) {
   return kNames[static_cast<int>(KindOfBound(at))];
 }
 
-std::string ClampType(const char* low, const char* high, bool round) {
-  return Concat("Clamp<", low, ", ", high, ", ", round, ">");
+std::string ClampType(const char* low, const char* high, const char* rounding) {
+  return Concat("Clamp<", low, ", ", high, ", ", rounding, ">");
 }
 
 // Whether it can make an infinity or a NaN of a modest number.
@@ -68,22 +68,31 @@ bool MayMeetNan(const SourceBuilder::Steps& chain) {
   return IsFloat(chain.from);
 }
 
+// Whether it ends by rounding, and then adding a zero point to make a byte.
+bool EndsShifted(const SourceBuilder::Steps& chain) {
+  const size_t count = chain.steps.size();
+  if (count < 2 || SizeOf(chain.to.dtype) != 1) return false;
+  const Step& last = chain.steps.back();
+  return chain.steps[count - 2].kind == Step::Kind::kRound && last.kind == Step::Kind::kAffine &&
+         last.scale == 1 && std::abs(last.bias) <= 1 << 20 && last.bias == std::rint(last.bias);
+}
+
 // A store to bytes rounds and saturates by itself, so a rounding that only a shift may follow needs
 // no bound that the store has too. The low bound stays where a NaN could arrive, since it decides
 // what a NaN becomes.
 std::string RoundType(const SourceBuilder::Steps& chain, size_t index) {
   const Step &step = chain.steps[index], &last = chain.steps.back();
-  const bool shifted =
-      index + 2 == chain.steps.size() && last.kind == Step::Kind::kAffine && last.scale == 1;
+  const bool shifted = index + 2 == chain.steps.size() && EndsShifted(chain);
   if (SizeOf(chain.to.dtype) != 1 || !(shifted || &step == &last)) {
-    return ClampType(BoundOf(step.low), BoundOf(step.high), true);
+    return ClampType(BoundOf(step.low), BoundOf(step.high), "kRounded");
   }
   const double lowest = (chain.to.dtype == DType::kInt8 ? -128 : 0) - (shifted ? last.bias : 0);
   const bool needs_low = step.low > lowest || MayMeetNan(chain);
   // CUDA 13.0 folds a literal ReLU into a conversion to uint8, and Hopper has no such instruction.
   const char* low = chain.to.dtype == DType::kUInt8 ? "kGiven" : BoundOf(step.low);
   return ClampType(needs_low ? low : "kUnbounded",
-                   step.high < lowest + 255 ? BoundOf(step.high) : "kUnbounded", shifted);
+                   step.high < lowest + 255 ? BoundOf(step.high) : "kUnbounded",
+                   shifted ? "kRaised" : "kUnrounded");
 }
 
 // "leaky_relu" is the type LeakyRelu.
@@ -120,6 +129,10 @@ std::string StepType(const SourceBuilder::Steps& chain, int index) {
     const bool finite = step.function == MathFunction::kGelu && !MayMeetNan(chain);
     return Concat("Function<math::", CamelCase(step.name()), finite ? "OfFinite>" : ">");
   }
+  if (step.kind == Kind::kMultiplySaved) {
+    return Concat("MultiplySaved<", step.saved, ", ", step.zero_point != 0, ">");
+  }
+  if (&step == &chain.steps.back() && EndsShifted(chain)) return "ShiftRaised";
   if (step.saved >= 0) return Concat(CamelCase(step.name()), "<", step.saved, ">");
   if (step.scales) return Concat("ChannelAffine<", value, ">");
   if (step.table) return step.signed_table ? "Lookup<int8>" : "Lookup<uint8>";
@@ -129,7 +142,8 @@ std::string StepType(const SourceBuilder::Steps& chain, int index) {
                   index == chain.staged_step, ">");
   }
   if (step.kind == Kind::kRound) return RoundType(chain, index);
-  if (step.kind == Kind::kClamp) return ClampType(BoundOf(step.low), BoundOf(step.high), false);
+  if (step.kind == Kind::kClamp)
+    return ClampType(BoundOf(step.low), BoundOf(step.high), "kUnrounded");
   return CamelCase(step.name());
 }
 

@@ -56,14 +56,23 @@ struct Affine : Unary<float, Affine> {
 // A literal zero lets the compiler fold a ReLU into the conversion to bytes.
 enum Bound { kUnbounded, kZero, kGiven };
 
-template <Bound kLow, Bound kHigh, bool kRound>
-struct Clamp : Unary<float, Clamp<kLow, kHigh, kRound>> {
+// kRaised leaves kRounder in the result, for the ShiftRaised that follows.
+enum Rounding { kUnrounded, kRounded, kRaised };
+
+template <Bound kLow, Bound kHigh, Rounding kRounding>
+struct Clamp : Unary<float, Clamp<kLow, kHigh, kRounding>> {
   static float Of(float value, float low, float high) {
     if (kLow != kUnbounded) value = fmaxf(value, kLow == kZero ? 0.f : low);
     if (kHigh != kUnbounded) value = fminf(value, kHigh == kZero ? 0.f : high);
     // Two additions round to even at four times the throughput of rintf.
-    return kRound ? __fadd_rn(__fadd_rn(value, kRounder), -kRounder) : value;
+    if (kRounding != kUnrounded) value = __fadd_rn(value, kRounder);
+    return kRounding == kRounded ? __fadd_rn(value, -kRounder) : value;
   }
+};
+
+// second: a whole number to add.
+struct ShiftRaised : Unary<float, ShiftRaised> {
+  static float Of(float value, float, float shift) { return __fadd_rn(value, shift - kRounder); }
 };
 
 struct LeakyRelu : Unary<float, LeakyRelu> {
@@ -102,13 +111,14 @@ struct Save : Step<float> {
 };
 
 // second: the saved value's zero point.
-template <int kRegister>
+template <int kRegister, bool kHasZeroPoint>
 struct MultiplySaved : Step<float> {
   static constexpr bool kReadsRegisters = true;
   template <class Constants, class Operand>
   static float Apply(float value, int i, const StepParams& step, const Constants&, const Operand&,
                      const Registers& registers) {
-    return __fmul_rn(value, registers.Get<float>(kRegister, i) - step.second);
+    const float saved = registers.Get<float>(kRegister, i);
+    return __fmul_rn(value, kHasZeroPoint ? saved - step.second : saved);
   }
 };
 
