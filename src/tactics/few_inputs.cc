@@ -7,6 +7,8 @@ namespace ci8 {
 namespace {
 
 constexpr int kLargestWindow = 16, kMostWeightBytes = 96 * 1024;
+// With more channels than these, wgmma and mma are faster.
+constexpr int kMostInputs = 16, kMostOutputs = 64;
 
 struct Shape {
   int rows, columns, pixels;
@@ -15,11 +17,17 @@ struct Shape {
 constexpr Shape kShapes[] = {{4, 16, 16}, {8, 16, 32}, {4, 32, 32},
                              {8, 32, 32}, {8, 32, 64}, {16, 32, 64}};
 
-// As conv_few_inputs.cu stages them.
+// This and the next are as conv_few_inputs.cu stages them.
+int64_t PixelBytes(const Region& region, const Layer& conv) {
+  const Tensor& input = region.tensors[conv.input];
+  return SizeOf(input.dtype) * (input.channels <= 4 ? 4 : input.padded_channels());
+}
+
 int64_t WeightBytes(const Region& region, const Layer& conv) {
   const auto& [y, x] = conv.window;
-  const int64_t chunks = y.size * CeilDiv(x.size * SizeOf(region.tensors[conv.input].dtype), 4);
-  return 16 * RoundUp(chunks, 2) * RoundUp(region.tensors[conv.output].channels, 32);
+  const int64_t chunks = y.size * CeilDiv(x.size * PixelBytes(region, conv), 16);
+  const int filters = region.tensors[conv.output].padded_channels();
+  return 16 * RoundUp(chunks, 2) * (filters > 16 ? RoundUp(filters, 32) : filters);
 }
 
 class FewInputs final : public StagedTactic {
@@ -52,20 +60,23 @@ class FewInputs final : public StagedTactic {
   }
 
  private:
-  bool Suits(const Region& region, const Layer& conv, bool) const override {
+  bool Suits(const Region& region, const Layer& conv, bool has_prologue) const override {
     const Tensor& input = region.tensors[conv.input];
     const auto& [y, x] = conv.window;
     const int size = std::max(y.size, x.size), stride = std::max(y.stride, x.stride);
     // The stem is made for these, and tuning both would only cost time.
     const bool usual = !IsFloat(input.dtype) && size <= 8 && stride <= 2;
-    return !usual && SuitsMma(region, conv) && conv.groups == 1 && input.channels <= 4 &&
+    const bool narrow = !has_prologue && !IsFloat(input.dtype) && input.aligned() && size > 1 &&
+                        stride <= 2 && input.channels <= kMostInputs &&
+                        region.tensors[conv.output].channels <= kMostOutputs;
+    return (input.channels <= 4 ? !usual : narrow) && SuitsMma(region, conv) && conv.groups == 1 &&
            y.dilation == 1 && x.dilation == 1 && std::max(size, stride) <= kLargestWindow &&
            WeightBytes(region, conv) <= kMostWeightBytes;
   }
 
   static int64_t SharedBytes(const Task& task, int rows, int columns) {
     return WeightBytes(*task.region, task.main()) +
-           4 * ElementBytes(task) * PatchPixels(task, rows, columns) + 16;
+           PixelBytes(*task.region, task.main()) * PatchPixels(task, rows, columns) + 16;
   }
 };
 

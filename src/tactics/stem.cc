@@ -77,9 +77,10 @@ class Stem final : public KernelTactic {
     const Window& window = parts.conv->window;
     std::vector<std::pair<double, Knobs>> estimates;
     for (bool wgmma : {false, true}) {
-      if (wgmma && !gpu.has_wgmma()) continue;
-      const int channels = wgmma || task.output().padded_channels() > 32 ? 64 : 32;
-      const int strips = wgmma || channels == 32 ? 4 : 2;  // four warps
+      const int needed = task.output().padded_channels();
+      if (wgmma && (!gpu.has_wgmma() || needed <= 32)) continue;
+      const int channels = needed > 32 ? 64 : needed;
+      const int strips = wgmma || channels <= 32 ? 4 : 2;  // four warps
       for (int rows : {1, 2, 4, 7}) {
         const int conv_rows = parts.pool ? 2 * rows + 1 : rows;
         const int patch = (conv_rows * window.y.stride + 8) * (16 * strips * window.x.stride + 8);

@@ -212,6 +212,7 @@ def test_scale_for_each_output_channel(backend):
         (1, 96, 5, 1, -128, (0, 0, 0, 0)),
         (4, 40, 7, 2, 11, (1, 0, 1, 1)),
         (3, 16, 8, 4, 0, None),
+        (3, 10, 3, 2, 5, (1, 1, 1, 1)),
     ],
 )
 def test_stems(backend, layout, channels, filters, size, stride, zero_point, pool_padding):

@@ -70,6 +70,9 @@ def test_one_channel_a_group_on_tensor_cores(backend, stored, shape, size, attri
         ((-3, "int8"), (2, 3, 19, 37), 40, (9, 9), {"fused": True, "padding": 4, "skip": True}),
         ((37, "uint8"), (2, 4, 45, 70), 10, (11, 6), {"fused": False, "padding": 2, "stride": 4}),
         ("float16", (3, 3, 20, 35), 70, (3, 3), {"fused": True, "stride": 2, "layout": "NHWC"}),
+        ((-3, "int8"), (2, 16, 21, 37), 32, (3, 3), {"fused": False, "padding": 1, "stride": 2}),
+        ((37, "uint8"), (3, 8, 19, 35), 9, (3, 3), {"fused": False, "padding": 1, "skip": True}),
+        ((0, "int8"), (1, 13, 9, 40), 50, (5, 2), {"fused": False, "padding": (2, 0, 2, 1)}),
     ],
 )
 def test_few_input_channels(backend, stored, shape, filters, size, attributes):

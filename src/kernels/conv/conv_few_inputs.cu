@@ -1,6 +1,7 @@
-// Convolution of up to four channels, which the arena would pad to 16. A tile of the image is
-// staged at four channels a pixel, so the taps of a filter's row lie side by side, and any two
-// chunks of such rows make one matrix instruction. Blocks are persistent, and keep all the weights.
+// Convolution of few channels, for which copying each tap's pixels would take longer than the
+// product. A tile of the image is staged once, with up to four channels packed as four. The taps of
+// a filter's row then lie side by side, and any two chunks of such rows make one matrix
+// instruction. Blocks are persistent, and keep all the weights.
 //
 // The host defines what staging.cuh needs, and the knobs: a tile's rows and columns, and how many
 // of its pixels a warp multiplies at once.
@@ -8,9 +9,12 @@
 
 namespace ci8 {
 
-constexpr int kWarps = 4, kThreads = 32 * kWarps, kVector = 8, kRowBlocks = knob::pixels / 16;
+constexpr int kWarps = 4, kThreads = 32 * kWarps, kRowBlocks = knob::pixels / 16;
+constexpr int kVector = Min(Output::kPaddedChannels / 4, 8), kHalves = kVector / 4;
 constexpr int kTilePixels = knob::rows * knob::columns;
-constexpr int kPixelWords = sizeof(Input::Element), kRowWords = WindowX::kSize * kPixelWords;
+constexpr int kPixelChannels = Input::kChannels <= 4 ? 4 : Input::kPaddedChannels;
+constexpr int kPixelWords = kPixelChannels * sizeof(Input::Element) / 4,
+              kRowWords = WindowX::kSize * kPixelWords;
 constexpr int kRowChunks = CeilDiv(kRowWords, 4), kChunks = WindowY::kSize * kRowChunks;
 constexpr int kSteps = CeilDiv(kChunks, 2);
 constexpr int kChannelGroups = CeilDiv(Output::kPaddedChannels, 4 * kVector);
@@ -18,8 +22,8 @@ constexpr int kPatchHeight = PatchSize<WindowY>(knob::rows);
 constexpr int kPatchWidth = PatchSize<WindowX>(knob::columns);
 using Tile = ImageTile<knob::rows, knob::columns>;
 
-// The weights of 32 channels for one step, as the lanes of a warp need them.
-using Fragments = uint4[2][32];
+// The weights of a group of channels for one step, as the lanes of a warp need them.
+using Fragments = uint4[kHalves][32];
 
 // Whether a chunk's word is part of the window.
 constexpr bool IsTap(int chunk, int word) {
@@ -34,11 +38,11 @@ inline unsigned FilterWord(const KernelParams& params, int channel, int chunk, i
 }
 
 inline void StageWeights(Fragments* weights, const KernelParams& params) {
-  const int lane = threadIdx.x % 32, half = threadIdx.x / 32 % 2;
+  const int lane = threadIdx.x % 32, half = threadIdx.x / 32 % kHalves;
 #pragma unroll 4
-  for (int i = threadIdx.x / 64; i < kChannelGroups * kSteps; i += kThreads / 64) {
+  for (int i = threadIdx.x / 32 / kHalves; i < kChannelGroups * kSteps; i += kWarps / kHalves) {
     auto word = [&](int block, int chunk) {
-      const int column = i / kSteps * 32 + half * 16 + block * 8 + lane / 4;
+      const int column = i / kSteps * 4 * kVector + half * 16 + block * 8 + lane / 4;
       return FilterWord(params, ChannelOfColumn<kVector>(column), i % kSteps * 2 + chunk, lane % 4);
     };
     weights[i][half][lane] = {word(0, 0), word(0, 1), word(1, 0), word(1, 1)};
@@ -46,8 +50,8 @@ inline void StageWeights(Fragments* weights, const KernelParams& params) {
 }
 
 // A thread's rows are every eighth pixel of the tile from `first` on.
-inline void Multiply(Sum (&sums)[kRowBlocks][4][4], const unsigned* patch, const Fragments* weights,
-                     unsigned first) {
+inline void Multiply(Sum (&sums)[kRowBlocks][2 * kHalves][4], const unsigned* patch,
+                     const Fragments* weights, unsigned first) {
   const int lane = threadIdx.x % 32;
   const unsigned* windows[2 * kRowBlocks];
 #pragma unroll
@@ -59,7 +63,7 @@ inline void Multiply(Sum (&sums)[kRowBlocks][4][4], const unsigned* patch, const
   }
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const uint4 b[2] = {weights[step][0][lane], weights[step][1][lane]};
+    const uint4 b[2] = {weights[step][0][lane], weights[step][kHalves - 1][lane]};
 #pragma unroll
     for (int m = 0; m < kRowBlocks; ++m) {
       unsigned a[4];
@@ -71,7 +75,7 @@ inline void Multiply(Sum (&sums)[kRowBlocks][4][4], const unsigned* patch, const
         a[i] = IsTap(chunk, kFloatInput ? lane % 4 : 0) ? windows[2 * m + i % 2][offset] : 0;
       }
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < kHalves; ++half) {
         Mma(sums[m][2 * half], a, b[half].x, b[half].y);
         Mma(sums[m][2 * half + 1], a, b[half].z, b[half].w);
       }
@@ -86,7 +90,7 @@ inline void ConvolveTile(const unsigned* patch, const Fragments* weights,
   for (int start = threadIdx.x / 32 * knob::pixels; start < kTilePixels;
        start += kWarps * knob::pixels) {
     const unsigned first = start + threadIdx.x % 32 / 4;
-    Sum sums[kRowBlocks][4][4] = {};
+    Sum sums[kRowBlocks][2 * kHalves][4] = {};
     Multiply(sums, patch, weights, first);
 #pragma unroll
     for (int i = 0; i < 2 * kRowBlocks; ++i) {
@@ -119,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
 
   for (unsigned index = blockIdx.x; index < params.batch * Tile::kPerImage; index += gridDim.x) {
     const Tile tile(index);
-    StagePatch<kPatchHeight, kPatchWidth, 1, 4, kThreads>(
+    StagePatch<kPatchHeight, kPatchWidth, 1, kPixelChannels, kThreads>(
         params, tile, 0,
         [&](int pixel, int, const auto& values) { values.Store(patch + pixel * kPixelWords); });
     __syncthreads();

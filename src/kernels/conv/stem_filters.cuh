@@ -9,7 +9,7 @@
 
 namespace ci8 {
 
-constexpr int kVector = USE_WGMMA ? 16 : 8;
+constexpr int kVector = USE_WGMMA ? 16 : Min(knob::channels / 4, 8);
 
 // The four channels of one tap, or zeros beyond the filter's width.
 inline unsigned FilterWord(const KernelParams& params, int first_channel, int column, int y,
@@ -53,27 +53,30 @@ struct Filters {
 
 #else
 
-// 32 channels in a warp's registers.
+// 16 or 32 channels in a warp's registers.
 struct Filters {
-  unsigned words[WindowY::kSize][4][2];
+  static constexpr int kBlocks = kVector / 2;
+  unsigned words[WindowY::kSize][kBlocks][2];
 
   Filters(const KernelParams& params, int first_channel) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < 8 * WindowY::kSize; ++i) {
-      words[i / 8][i / 2 % 4][i % 2] =
-          FilterWord(params, first_channel, i / 2 % 4 * 8 + lane / 4, i / 8, i % 2 * 4 + lane % 4);
+    for (int i = 0; i < kVector * WindowY::kSize; ++i) {
+      const int y = i / kVector, block = i / 2 % kBlocks;
+      words[y][block][i % 2] =
+          FilterWord(params, first_channel, block * 8 + lane / 4, y, i % 2 * 4 + lane % 4);
     }
   }
 
-  void Multiply(int (&sums)[16], const unsigned (*lines)[4]) const {
-    int blocks[4][4] = {};
+  void Multiply(int (&sums)[2 * kVector], const unsigned (*lines)[4]) const {
+    int blocks[kBlocks][4] = {};
 #pragma unroll
-    for (int i = 0; i < 4 * WindowY::kSize; ++i) {
-      Mma(blocks[i % 4], lines[i / 4], words[i / 4][i % 4][0], words[i / 4][i % 4][1]);
+    for (int i = 0; i < kBlocks * WindowY::kSize; ++i) {
+      const int y = i / kBlocks, block = i % kBlocks;
+      Mma(blocks[block], lines[y], words[y][block][0], words[y][block][1]);
     }
 #pragma unroll
-    for (int i = 0; i < 16; ++i) sums[i] = blocks[i / 4][i % 4];
+    for (int i = 0; i < 2 * kVector; ++i) sums[i] = blocks[i / 4][i % 4];
   }
 };
 
