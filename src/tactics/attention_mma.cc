@@ -75,7 +75,14 @@ class AttentionMma final : public KernelTactic {
     };
     // Small blocks end soonest, while each has a multiprocessor to itself.
     offer(std::min(tiles, 4), 16, 1, 64, is_narrow && sizes.keys <= 64 ? 8 : 3);
-    if (tiles <= 4 || sizes.groups * CeilDiv(tiles, 4) <= gpu.multiprocessors) return candidates;
+    const bool wgmma = gpu.has_wgmma() && !sizes.integers;
+    if (tiles <= 4) return candidates;
+    if (sizes.groups * CeilDiv(tiles, 4) <= gpu.multiprocessors) {
+      // A warp then has nothing but its own instructions to hide their latency with.
+      if (!is_wide && sizes.HeldKeys(4, 128, gpu) >= sizes.keys) offer(4, 16, 1, 128, 1);
+      if (wgmma) offer(4, 16, 1, 64, 1, true);
+      return candidates;
+    }
 
     // Beyond that, a block's copy of the keys should serve more queries.
     auto passes_of = [&](int tiles_a_pass) {
@@ -84,7 +91,6 @@ class AttentionMma final : public KernelTactic {
           std::clamp<int64_t>(sizes.groups * rounds / (2 * gpu.multiprocessors), 1, 4);
       return CeilDiv(rounds, CeilDiv(rounds, most));
     };
-    const bool wgmma = gpu.has_wgmma() && !sizes.integers;
     const int warps = wgmma ? 8 : CeilDiv(tiles, CeilDiv(tiles, 8));
     offer(warps, 16, passes_of(warps), 64, is_narrow ? 3 : 2, wgmma);
     if (sizes.integers && !is_wide) offer(4, 32, passes_of(8), 32, 3);
