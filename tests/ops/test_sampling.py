@@ -9,12 +9,15 @@ from tvm import relax
 from support.net import Net
 from support.running import (
     assert_meets_contract,
+    backends,
     check,
     check_all_exact,
+    compile_for,
     layers_of,
     ops_of,
     reference_and_mma,
     run,
+    stages_of,
 )
 
 both_layouts = pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
@@ -36,6 +39,26 @@ def test_linear_resize(backend, coordinates):
     y = net.resize(net.features(zero_point=5), (25, 9), "linear", coordinates)
     model = check(backend, net, net.quantize(y, net.fitting_scale(y)))
     assert ops_of(model) == ["pointwise", "conv", "interpolate"]
+
+
+@backends("upsample")
+@pytest.mark.parametrize(
+    ("size", "coordinates", "stored"),
+    [
+        ((88, 56), "half_pixel", "int8"),
+        ((13, 9), "align_corners", "int8"),
+        ((37, 29), "asymmetric", "float32"),
+    ],
+)
+def test_upsampling_keeps_input_rows_while_they_serve(backend, size, coordinates, stored):
+    net = Net()
+    y = net.resize(net.features(zero_point=5), size, "linear", coordinates)
+    y = net.quantize(y, net.fitting_scale(y)) if stored == "int8" else y
+    model = compile_for(backend, net.module(y))
+    assert_meets_contract(model(*net.arrays), y.value, roundings=int(stored == "int8"))
+    assert ops_of(model)[-1] == "interpolate"
+    if backend == "upsample":
+        assert stages_of(model)[-1]["tactic"] == "upsample"
 
 
 def test_resize_settings_mean_what_they_do_in_tvm():

@@ -27,6 +27,7 @@ const Tactic& ReduceTactic();
 const Tactic& SoftmaxTactic();
 const Tactic& SplitKTactic();
 const Tactic& StemTactic();
+const Tactic& UpsampleTactic();
 const Tactic& WgmmaTactic();
 
 const std::vector<const Tactic*>& AllTactics() {
@@ -36,7 +37,8 @@ const std::vector<const Tactic*>& AllTactics() {
       &FewInputsTactic(),  &FewOutputsTactic(), &FmaTactic(),          &DirectTactic(),
       &PoolTactic(),       &SoftmaxTactic(),    &PointwiseTactic(),    &AttentionMmaTactic(),
       &ProductMmaTactic(), &AttentionTactic(),  &NormalizeTactic(),    &ProductTactic(),
-      &RearrangeTactic(),  &ReduceTactic(),     &DualTactic(),         &ChainTactic()};
+      &RearrangeTactic(),  &ReduceTactic(),     &DualTactic(),         &ChainTactic(),
+      &UpsampleTactic()};
   return *tactics;
 }
 
