@@ -28,7 +28,8 @@ def normalized(pixels: np.ndarray) -> np.ndarray:
 def open_models(folder: Path, samples: np.ndarray) -> tuple[ci8.Model, ci8.Model]:
     if not (folder / "pixels.so").exists():
         network = build_resnet50(seeded_parameters())
-        quantized = ci8.quantize(network, normalized(samples), mean=MEAN, std=STD)
+        quick = {"method": "minmax", "bias_correction": False, "equalization": False}
+        quantized = ci8.quantize(network, normalized(samples), mean=MEAN, std=STD, **quick)
         ci8.compile(quantized).save(folder / "floats.so")
         ci8.compile(quantized, pixels="nhwc").save(folder / "pixels.so")
     return ci8.load(folder / "floats.so"), ci8.load(folder / "pixels.so")
@@ -64,7 +65,7 @@ def main() -> None:
     pixels = list(random.integers(0, 256, (ROTATED, BATCH, 224, 224, 3), np.uint8))
     floats = list(map(normalized, pixels[:2]))
     with tempfile.TemporaryDirectory() as scratch:
-        plain, fused = open_models(arguments.keep or Path(scratch), pixels[0][:8])
+        plain, fused = open_models(arguments.keep or Path(scratch), pixels[0][:2])
     for actual, batch in zip(fused.map(pixels[:2]), floats, strict=True):
         if not np.array_equal(actual, plain(batch)):
             sys.exit("the results from pixels differ from those from floats")

@@ -54,10 +54,13 @@ def by_pt2e(module, samples, fold=True):
     )
     config = dataclasses.replace(config, input_activation=spec, output_activation=spec)
     batch = ({0: torch.export.Dim.DYNAMIC},)
-    graph = torch.export.export(module, (samples,), dynamic_shapes=batch).module()
+    # Unless it is strict, PyTorch 2.11 leaves out the labels that the quantizer finds layers by.
+    graph = torch.export.export(module, (samples,), dynamic_shapes=batch, strict=True).module()
     observed = quantize_pt2e.prepare_pt2e(graph, x86.X86InductorQuantizer().set_global(config))
     observed(samples)
-    return quantize_pt2e.convert_pt2e(observed, fold_quantize=fold)
+    quantized = quantize_pt2e.convert_pt2e(observed, fold_quantize=fold)
+    assert "dequantize" in quantized.code
+    return quantized
 
 
 def assert_near(actual, expected, share):
