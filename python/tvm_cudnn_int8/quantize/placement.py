@@ -52,6 +52,20 @@ def decodes_boxes(layer: Layer) -> bool:
     return node is not None and node.op_type == "Softmax" and len(layer.bias) == 1
 
 
+def _computed_from_sizes(graph: ir.Graph) -> set[ir.Node]:
+    """Such as paddings and anchors. The samples' size says nothing of their range at another."""
+    found: set[ir.Node] = set()
+    for node in graph:
+        varying = [
+            x for x in node.inputs if x is not None and ir.convenience.get_const_tensor(x) is None
+        ]
+        if node.op_type in ("Shape", "Size") or (
+            varying and all(x.producer() in found for x in varying)
+        ):
+            found.add(node)
+    return found
+
+
 class Placement:
     def __init__(self, network: Network, float16: Collection[str]) -> None:
         self._network, self._float16 = network, float16
@@ -59,6 +73,7 @@ class Placement:
         self._shared: dict[ir.Value, frozenset[ir.Value]] = {}
         self._before_layers: set[ir.Node] = set()
         self._precise = self._nodes_kept_float()
+        self._of_sizes = _computed_from_sizes(network.model.graph)
         self._wanted = self._nodes_before_int8_layers()
         self._store_tensors()
         self.groups = [
@@ -171,12 +186,14 @@ class Placement:
         is_gate = set(self._network.shapes[waiting][2:]) == {1} and node.op_type == "Mul"
         if self._root(waiting) is self._root(joined) or is_gate:
             return
+        if waiting.producer() in self._of_sizes:
+            return
         if source is None or not self.reads_unrounded(source):
             self._store(waiting)
 
     def _store_tensors(self) -> None:
         for node in self._wanted:
-            if self._is_selecting(node):
+            if self._is_selecting(node) and node not in self._of_sizes:
                 for value in filter(self._network.is_activation, node.outputs):
                     if value.uses():
                         self._store(value)
