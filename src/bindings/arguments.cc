@@ -33,14 +33,14 @@ bool IsDense(const DLTensor& tensor) {
   return true;
 }
 
+}  // namespace
+
 int DeviceOf(const DLTensor& tensor) {
   const DLDeviceType type = tensor.device.device_type;
   if (type == kDLCUDA || type == kDLCUDAManaged) return tensor.device.device_id;
   if (type == kDLCPU || type == kDLCUDAHost) return Call::kHost;
   throw UsageError("tensors must be on a CUDA device or the CPU");
 }
-
-}  // namespace
 
 Call CheckArguments(const Region& region, const std::vector<const DLTensor*>& tensors) {
   const size_t inputs = region.inputs.size();

@@ -11,4 +11,7 @@ namespace ci8 {
 // Checks a region's inputs and outputs, in that order. Throws UsageError. Leaves the stream null.
 Call CheckArguments(const Region& region, const std::vector<const DLTensor*>& tensors);
 
+// A CUDA ordinal, or Call::kHost.
+int DeviceOf(const DLTensor& tensor);
+
 }  // namespace ci8

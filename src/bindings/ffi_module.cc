@@ -1,5 +1,6 @@
 // The runtime as a tvm-ffi module.
 #include <tvm/ffi/cast.h>
+#include <tvm/ffi/container/shape.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/extra/module.h>
@@ -44,6 +45,7 @@ class ProgramModule final : public ffi::ModuleObj {
 
   ffi::Optional<ffi::Function> GetFunction(const ffi::String& name) override {
     const auto self = ffi::GetObjectPtr<ProgramModule>(this);
+    if (auto function = FindFunctionOfSizes(name)) return function;
     if (const auto region = program_.FindRegion(name)) {
       return ffi::Function::FromPacked([self, region](ffi::PackedArgs arguments, ffi::Any*) {
         const auto tensors = CastAll<DLTensor*, const DLTensor*>(arguments);
@@ -59,13 +61,45 @@ class ProgramModule final : public ffi::ModuleObj {
   }
 
  private:
-  void Run(size_t region, const std::vector<const DLTensor*>& tensors) {
+  template <class Work>
+  void FreeingIdleMemory(const Work& work) {
     try {
-      program_.Run(region, tensors, CurrentStream);
+      work();
     } catch (const OutOfMemory&) {
       if (!memory_->FreeIdle()) throw;
-      program_.Run(region, tensors, CurrentStream);
+      work();
     }
+  }
+
+  void Run(size_t region, const std::vector<const DLTensor*>& tensors) {
+    FreeingIdleMemory([&] { program_.Run(region, tensors, CurrentStream); });
+  }
+
+  // These take the open sizes as one shape, which for a region comes among its tensors.
+  ffi::Optional<ffi::Function> FindFunctionOfSizes(const std::string& name) {
+    const auto self = ffi::GetObjectPtr<ProgramModule>(this);
+    if (const OpenSizes* open = program_.FindSizeCheck(name)) {
+      return ffi::Function::FromTyped([self, open](ffi::Shape sizes) {
+        Translated([&] { open->Check({sizes.begin(), sizes.end()}); });
+      });
+    }
+    const auto region = program_.FindRegion(name);
+    if (!region || !program_.TakesSizes(*region)) return std::nullopt;
+    return ffi::Function::FromPacked([self, region](ffi::PackedArgs arguments, ffi::Any*) {
+      Sizes sizes;
+      std::vector<const DLTensor*> tensors;
+      for (int i = 0; i < arguments.size(); ++i) {
+        if (const auto shape = arguments[i].as<ffi::Shape>()) {
+          sizes.assign(shape->begin(), shape->end());
+        } else {
+          tensors.push_back(arguments[i].cast<DLTensor*>());
+        }
+      }
+      Translated([&] {
+        self->FreeingIdleMemory(
+            [&] { self->program_.RunAtSizes(*region, sizes, tensors, CurrentStream); });
+      });
+    });
   }
 
   LoadedProgram program_;

@@ -37,6 +37,14 @@ LoadedProgram::LoadedProgram(std::string bytes, Settings settings) : program_(st
   if (settings.executor.empty()) settings.executor = program_.executor();
   executor_name_ = settings.executor;
   for (const Region& region : program_.regions()) executors_.emplace_back(region, settings);
+  for (size_t index = 0; index < executors_.size(); ++index) {
+    auto make = [settings](const Region& bound) {
+      return std::make_unique<Executor>(bound, settings);
+    };
+    if (const OpenRegion* open = program_.open_region(index)) {
+      sized_.try_emplace(index, *open, settings.executor != "reference", make);
+    }
+  }
 }
 
 std::optional<size_t> LoadedProgram::FindRegion(const std::string& name) const {
@@ -48,9 +56,23 @@ std::optional<size_t> LoadedProgram::FindRegion(const std::string& name) const {
 
 void LoadedProgram::Run(size_t region, const std::vector<const DLTensor*>& tensors,
                         CUstream (*stream_of)(int)) {
+  if (TakesSizes(region)) throw UsageError("a region with open sizes needs their values");
   Call call = CheckArguments(program_.regions()[region], tensors);
   if (call.device != Call::kHost) call.stream = stream_of(call.device);
   executors_[region].Run(call);
+}
+
+void LoadedProgram::RunAtSizes(size_t region, const Sizes& sizes,
+                               const std::vector<const DLTensor*>& tensors,
+                               CUstream (*stream_of)(int)) {
+  const int device = tensors.empty() ? Call::kHost : DeviceOf(*tensors[0]);
+  sized_.at(region).Run(sizes, device, device == Call::kHost ? nullptr : stream_of(device),
+                        [&](const Region& bound) { return CheckArguments(bound, tensors); });
+}
+
+const OpenSizes* LoadedProgram::FindSizeCheck(const std::string& name) const {
+  const OpenSizes* sizes = program_.open_sizes();
+  return sizes && sizes->name() == name ? sizes : nullptr;
 }
 
 std::optional<LoadedProgram::Query> LoadedProgram::FindQuery(const std::string& name) {
@@ -80,7 +102,11 @@ std::string LoadedProgram::Ask(const Query& query, const std::vector<int>& argum
 
 std::string LoadedProgram::Profile() {
   std::string list;
-  for (Executor& executor : executors_) list += (list.empty() ? "" : ",") + executor.Profile();
+  for (size_t index = 0; index < executors_.size(); ++index) {
+    std::vector<std::shared_ptr<Executor>> recent;
+    if (TakesSizes(index)) recent = sized_.at(index).executors();
+    list += (list.empty() ? "" : ",") + (recent.empty() ? executors_[index] : *recent[0]).Profile();
+  }
   return "[" + list + "]";
 }
 

@@ -6,11 +6,12 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "engine/executor.h"
+#include "engine/sized_executors.h"
 
 namespace ci8 {
 
@@ -45,6 +46,13 @@ class LoadedProgram {
   // `stream_of` a device is asked on every call, since the answer changes under capture.
   void Run(size_t region, const std::vector<const DLTensor*>& tensors, CUstream (*stream_of)(int));
 
+  // A region that has open sizes takes their values too.
+  bool TakesSizes(size_t region) const { return sized_.count(region); }
+  void RunAtSizes(size_t region, const Sizes& sizes, const std::vector<const DLTensor*>& tensors,
+                  CUstream (*stream_of)(int));
+  // Null unless this names the function that checks the open sizes.
+  const OpenSizes* FindSizeCheck(const std::string& name) const;
+
   std::optional<Query> FindQuery(const std::string& name);
   static std::string Ask(const Query& query, const std::vector<int>& arguments);
 
@@ -54,6 +62,7 @@ class LoadedProgram {
   Program program_;
   std::string kind_, executor_name_;
   std::deque<Executor> executors_;
+  std::map<size_t, SizedExecutors> sized_;  // by region, in place of its executor
 };
 
 }  // namespace ci8

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,7 @@ inline int SizeOf(DType dtype) {
 // A range of a region's constants.
 struct Constant {
   int64_t offset = 0, size = 0;
+  bool made = false;  // it lies in the tables that were made for the region's sizes
   explicit operator bool() const { return size != 0; }
 };
 
@@ -218,6 +220,9 @@ struct Region {
   std::vector<Port> inputs, outputs;
   const char* constants = nullptr;
   int64_t constants_size = 0;
+  // The tables that depend on open sizes, and where the engine has put them on its device.
+  std::vector<char> made;
+  uint64_t made_on_device = 0;
 
   // The tensor that owns this one's memory.
   int HostOf(int tensor) const {
@@ -226,7 +231,7 @@ struct Region {
 
   template <class T>
   const T* Data(Constant constant) const {
-    return reinterpret_cast<const T*>(constants + constant.offset);
+    return reinterpret_cast<const T*>((constant.made ? made.data() : constants) + constant.offset);
   }
 };
 
@@ -255,6 +260,11 @@ inline std::vector<int> ReadsOf(const Layer& layer) {
   return reads;
 }
 
+// A value for each of a program's open sizes.
+using Sizes = std::vector<int64_t>;
+class OpenSizes;
+class OpenRegion;
+
 // A validated program. Its regions point into the bytes that it owns.
 class Program {
  public:
@@ -263,7 +273,11 @@ class Program {
   Program& operator=(const Program&) = delete;
 
   const std::string& bytes() const { return bytes_; }
+  // One that has open sizes is here as it is for an example of them.
   const std::vector<Region>& regions() const { return regions_; }
+  // Null unless the program, or that region, has open sizes.
+  const OpenSizes* open_sizes() const { return open_sizes_.get(); }
+  const OpenRegion* open_region(size_t index) const { return open_regions_[index].get(); }
   const std::string& executor() const { return executor_; }
   // JSON that the compiler attached, such as the offload report.
   const std::string& metadata() const { return metadata_; }
@@ -271,6 +285,8 @@ class Program {
  private:
   std::string bytes_, executor_, metadata_;
   std::vector<Region> regions_;
+  std::shared_ptr<const OpenSizes> open_sizes_;
+  std::vector<std::shared_ptr<const OpenRegion>> open_regions_;
 };
 
 }  // namespace ci8

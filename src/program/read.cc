@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "program/open_sizes.h"
 #include "support/checksum.h"
 
 namespace ci8 {
@@ -28,7 +29,7 @@ Tensor ReadTensor(const Json& json, const Region& region, int64_t tensors) {
   Require(tensor.pixels() <= INT32_MAX / tensor.padded_channels(), "a tensor is too large");
   tensor.batched = json.value("batched", true) && tensor.storage != Storage::kConstant;
   if (tensor.storage == Storage::kConstant) {
-    tensor.data = ReadRange(json.at("data"), region.constants_size);
+    tensor.data = ReadRange(json.at("data"), region);
   }
   if (const Json within = json.value("within", Json()); !within.is_null()) {
     tensor.host = Integer(within.at("tensor"), 0, tensors - 1);
@@ -49,8 +50,11 @@ std::vector<Port> ReadPorts(const Json& json, const Region& region) {
   return ports;
 }
 
-Region ReadRegion(const Json& json, std::string_view constants) {
+}  // namespace
+
+Region saved::ReadRegion(const Json& json, std::string_view constants, std::vector<char> made) {
   Region region;
+  region.made = std::move(made);
   region.name = json.at("name").get<std::string>();
   region.batch = json.at("batch").is_null() ? 0 : Integer(json.at("batch"), 1, kMaxPixels);
   const Constant range = ReadRange(json.at("constants"), constants.size());
@@ -72,8 +76,6 @@ Region ReadRegion(const Json& json, std::string_view constants) {
   return region;
 }
 
-}  // namespace
-
 Program::Program(std::string bytes) : bytes_(std::move(bytes)) {
   Preamble preamble;
   Require(bytes_.size() >= sizeof preamble, "it is cut short");
@@ -90,11 +92,20 @@ Program::Program(std::string bytes) : bytes_(std::move(bytes)) {
               (sizeof preamble + preamble.header_size) % kConstantAlignment == 0,
           "its header has a wrong size");
   try {
-    const Json header = Json::parse(body.substr(0, preamble.header_size));
+    Json header = Json::parse(body.substr(0, preamble.header_size));
     executor_ = header.at("executor").get<std::string>();
     metadata_ = header.at("metadata").get<std::string>();
-    for (const Json& region : List(header.at("regions"))) {
-      regions_.push_back(ReadRegion(region, body.substr(preamble.header_size)));
+    if (header.contains("open_sizes")) {
+      open_sizes_ = std::make_shared<OpenSizes>(header.at("open_sizes"));
+    }
+    const std::string_view constants = body.substr(preamble.header_size);
+    List(header.at("regions"));
+    for (Json& region : header.at("regions")) {
+      auto& open = open_regions_.emplace_back();
+      if (open_sizes_ && region.contains("formulas")) {
+        open = std::make_shared<OpenRegion>(std::move(region), constants, *open_sizes_);
+      }
+      regions_.push_back(open ? open->BindExample() : ReadRegion(region, constants));
     }
   } catch (const Json::exception& error) {
     throw Damaged(error.what());

@@ -54,6 +54,13 @@ inline Constant ReadRange(const Json& json, int64_t available) {
   return range;
 }
 
+inline Constant ReadRange(const Json& json, const Region& region) {
+  const bool made = json.value("made", false);
+  Constant range = ReadRange(json, made ? region.made.size() : region.constants_size);
+  range.made = made;
+  return range;
+}
+
 template <class Kind>
 Kind KindNamed(const Json& value) {
   const std::string name = value.get<std::string>();
@@ -69,5 +76,7 @@ inline int TensorIndex(const Json& value, const Region& region) {
 
 Step ReadStep(const Json& json, const Region& region);
 Layer ReadLayer(const Json& json, const Region& region);
+// `constants` are the whole program's.
+Region ReadRegion(const Json& json, std::string_view constants, std::vector<char> made = {});
 
 }  // namespace ci8::saved

@@ -16,7 +16,7 @@ Axis ReadAxis(const Json& json) {
 void ReadWeights(const Json& json, const Region& region, Layer& conv) {
   conv.groups = Integer(json.at("groups"), 1, kMaxExtent);
   if (conv.zero_point != 0) {
-    conv.corrections = ReadRange(json.at("corrections"), region.constants_size);
+    conv.corrections = ReadRange(json.at("corrections"), region);
   }
   if (json.contains("given_weights")) {
     const Json& given = json.at("given_weights");
@@ -51,7 +51,7 @@ View ReadView(const Json& json, const Region& region) {
   view.pixel = Int32(json.at("pixel")), view.channel = Int32(json.at("channel"));
   view.zero_point = ZeroPoint(json);
   view.scale = Finite(json.at("scale"));
-  view.tables = ReadRange(json.at("tables"), region.constants_size);
+  view.tables = ReadRange(json.at("tables"), region);
   for (const Json& modes : List(json.at("axes"))) {
     Require(!List(modes).empty() && modes.size() <= kMaxModes, "an axis has wrong modes");
     view.axes.emplace_back();
@@ -73,7 +73,7 @@ void ReadViews(const Json& json, const Region& region, Layer& layer) {
 
 Layer ReadLayer(const Json& json, const Region& region) {
   using Op = Layer::Op;
-  auto range = [&](const char* name) { return ReadRange(json.at(name), region.constants_size); };
+  auto range = [&](const char* name) { return ReadRange(json.at(name), region); };
   auto window = [&] {
     return Window{ReadAxis(json.at("window").at("y")), ReadAxis(json.at("window").at("x"))};
   };

@@ -14,7 +14,7 @@ void ReadCombination(const Json& json, const Region& region, Step& step) {
   if (json.contains("number")) {
     step.scale = step.is_integer() ? Int32(json.at("number")) : double{Finite(json.at("number"))};
   } else if (json.contains("values")) {
-    step.scales = ReadRange(json.at("values"), region.constants_size);
+    step.scales = ReadRange(json.at("values"), region);
     Require(step.scales.size > 0, "an operand has no values");
   } else {
     if (json.contains("tensor")) step.tensor = TensorIndex(json.at("tensor"), region);
@@ -40,8 +40,8 @@ Step ReadStep(const Json& json, const Region& region) {
       break;
     case Kind::kChannelAffine:
     case Kind::kIntegerAffine:
-      step.scales = ReadRange(json.at("scales"), region.constants_size);
-      step.biases = ReadRange(json.at("biases"), region.constants_size);
+      step.scales = ReadRange(json.at("scales"), region);
+      step.biases = ReadRange(json.at("biases"), region);
       break;
     case Kind::kAddTensor:
     case Kind::kIntegerAddTensor:
@@ -69,7 +69,7 @@ Step ReadStep(const Json& json, const Region& region) {
       step.high = json.at("high").is_null() ? INFINITY : Finite(json.at("high"));
       break;
     case Kind::kIntegerLookup:
-      step.table = ReadRange(json.at("table"), region.constants_size);
+      step.table = ReadRange(json.at("table"), region);
       step.signed_table = json.at("signed").get<bool>();
       [[fallthrough]];
     case Kind::kRound:

@@ -7,9 +7,13 @@
 
 namespace ci8 {
 
-inline UsageError Damaged(const std::string& why) {
-  return UsageError("the saved int8 program is damaged (" + why + "): compile the model again");
-}
+struct Damaged : UsageError {
+  explicit Damaged(const std::string& why)
+      : UsageError("the saved int8 program is damaged (" + why + "): compile the model again"),
+        why(why) {}
+
+  std::string why;
+};
 
 inline void Require(bool holds, const char* why) {
   if (!holds) throw Damaged(why);

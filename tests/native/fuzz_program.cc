@@ -5,6 +5,7 @@
 #include <random>
 
 #include "program/arena.h"
+#include "program/open_sizes.h"
 #include "reference/reference.h"
 #include "support/checksum.h"
 #include "support/error.h"
@@ -32,21 +33,32 @@ bool IsQuickToRun(const ci8::Region& region) {
   return work < 4e6;
 }
 
+void Run(const ci8::Region& region) {
+  ci8::PlanArena(region, 3);
+  if (!IsQuickToRun(region)) return;
+  std::vector<std::vector<char>> buffers;
+  std::vector<void*> arguments;
+  for (const auto* ports : {&region.inputs, &region.outputs}) {
+    for (const ci8::Port& port : *ports) {
+      arguments.push_back(
+          buffers.emplace_back(region.tensors[port.tensor].image_bytes(), 61).data());
+    }
+  }
+  ci8::RunReference(region, 1, arguments);
+}
+
 void LoadAndRun(std::string bytes) {
+  // Open sizes follow from the bytes, so that each input tries others.
+  std::minstd_rand random(ci8::Crc32(bytes));
   try {
     const ci8::Program program(std::move(bytes));
-    for (const ci8::Region& region : program.regions()) {
-      ci8::PlanArena(region, 3);
-      if (!IsQuickToRun(region)) continue;
-      std::vector<std::vector<char>> buffers;
-      std::vector<void*> arguments;
-      for (const auto* ports : {&region.inputs, &region.outputs}) {
-        for (const ci8::Port& port : *ports) {
-          arguments.push_back(
-              buffers.emplace_back(region.tensors[port.tensor].image_bytes(), 61).data());
-        }
+    for (size_t index = 0; index < program.regions().size(); ++index) {
+      Run(program.regions()[index]);
+      if (const ci8::OpenRegion* open = program.open_region(index)) {
+        ci8::Sizes sizes = program.open_sizes()->example();
+        for (int64_t& size : sizes) size = random() % 24;
+        Run(open->Bind(sizes));
       }
-      ci8::RunReference(region, 1, arguments);
     }
   } catch (const ci8::UsageError&) {
   }

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 
 import tvm_cudnn_int8 as ci8
 from support.running import assert_meets_contract
@@ -52,6 +53,40 @@ def test_later_formats_still_run(version, device):
         call((FIXTURES / f"program_v{version}.bin").read_bytes(), *inputs, *outputs)
     for output, array in zip(outputs, expected, strict=True):
         assert_meets_contract(output.numpy(), array, roundings=0)
+
+
+OPEN = (FIXTURES / "program_v3_open.bin").read_bytes()
+
+
+def test_format_3_with_open_sizes_still_runs(device):
+    case, place = np.load(FIXTURES / "program_v3_open.npz"), tvm.device(device)
+    image = tvm.runtime.tensor(case["input"], place)
+    output = tvm.runtime.empty(case["expected"].shape, "float32", place)
+    with ci8.options(executor="cuda" if device == "cuda" else "reference"):
+        call(OPEN, image, tvm_ffi.Shape(image.shape[2:]), output)
+        with pytest.raises(ValueError, match=r"input 0 .* must be float32\[2, 3, 6, 6\]"):
+            call(OPEN, image, tvm_ffi.Shape((6, 6)), output)
+        with pytest.raises(ValueError, match="expected 2 open sizes, and got 0"):
+            call(OPEN, image, output)
+    np.testing.assert_allclose(output.numpy(), case["expected"], 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("operation", "message"),
+    [
+        (["add", 1, 0], "out of range"),
+        (["size", 2], "out of range"),
+        (["lookup_float32", 0, 0, 0], "out of range"),
+        (["cube", 0], "'cube' is unknown"),
+        (["number", 1e300], "out of range"),
+        (["index", 9], "damaged"),
+    ],
+)
+def test_inconsistent_formula_is_refused(operation, message):
+    header, constants = header_of(OPEN)
+    header["regions"][0]["formulas"][1] = operation
+    with pytest.raises(ValueError, match=message):
+        ffi.program_module(reseal(header, constants, version=3))
 
 
 def test_newer_format_is_refused_by_name():

@@ -130,9 +130,9 @@ int SetSteps(KernelParams& params, int index, const std::vector<Step>& steps,
                                : static_cast<float>(number);
     };
     const auto [first, second] = NumbersOf(step);
-    const CUdeviceptr array =
-        step.tensor >= 0 ? memory.tensors[step.tensor]
-                         : memory.constants + (step.table ? step.table : step.scales).offset;
+    const CUdeviceptr array = step.tensor >= 0
+                                  ? memory.tensors[step.tensor]
+                                  : memory.AddressOf(step.table ? step.table : step.scales);
     params.steps[index++] = {cuda::Pointer(array), memory.Data<void>(step.biases), slot(first),
                              slot(second)};
   }

@@ -16,17 +16,22 @@ namespace ci8 {
 // Where a task finds its data on the device.
 struct Memory {
   std::vector<CUdeviceptr> tensors;  // by the region's index
-  CUdeviceptr constants, workspace = 0;
+  CUdeviceptr constants, made, workspace = 0;
   bool backwards = false;  // see KernelParams
 
   // Knows where the region's constants are, and none of the other tensors.
-  Memory(const Region& region, CUdeviceptr constants) : constants(constants) {
-    for (const Tensor& tensor : region.tensors) tensors.push_back(constants + tensor.data.offset);
+  Memory(const Region& region, CUdeviceptr constants)
+      : constants(constants), made(region.made_on_device) {
+    for (const Tensor& tensor : region.tensors) tensors.push_back(AddressOf(tensor.data));
+  }
+
+  CUdeviceptr AddressOf(Constant constant) const {
+    return (constant.made ? made : constants) + constant.offset;
   }
 
   template <class T>
   const T* Data(Constant constant) const {
-    return reinterpret_cast<const T*>(constants + constant.offset);
+    return reinterpret_cast<const T*>(AddressOf(constant));
   }
 };
 

@@ -1,0 +1,173 @@
+#include "program/open_sizes.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "program/read.h"
+
+namespace ci8 {
+namespace {
+
+using namespace saved;
+
+constexpr int64_t kLargestExample = 4096;
+constexpr int64_t kFarthestAdvice = 1024;
+constexpr int kDeepest = 16;
+// For all the tables of one region at one size.
+constexpr double kMostTableBytes = 1 << 29, kMostTableWork = 1 << 30;
+
+int ResultIndex(const Json& json, const Formulas& formulas) {
+  return Integer(json, 0, static_cast<int64_t>(formulas.count()) - 1);
+}
+
+// Replaces each reference to a formula with its value, or with the range of its table.
+class Filling {
+ public:
+  Filling(const Formulas& formulas, const Sizes& sizes)
+      : formulas_(formulas), scalars_(formulas.Evaluate(sizes)) {}
+
+  Json Filled(const Json& json, int depth = 0) {
+    if (!json.is_structured()) return json;
+    Require(depth < kDeepest, "its header is nested too deeply");
+    if (json.contains("formula")) return Number(json.at("formula"));
+    Json filled = json.is_array() ? Json::array() : Json::object();
+    for (auto item = json.begin(); item != json.end(); ++item) {
+      if (json.is_array()) {
+        filled.push_back(Filled(*item, depth + 1));
+      } else if (item.key() != "formulas") {
+        filled[item.key()] = Filled(*item, depth + 1);
+      }
+    }
+    return filled.contains("elements") ? Table(filled) : filled;
+  }
+
+  std::vector<char> TakeTables() { return std::move(tables_); }
+
+ private:
+  int64_t Number(const Json& json) const {
+    const double value = scalars_[ResultIndex(json, formulas_)];
+    Require(std::abs(value) < 0x1p53 && value == std::floor(value), "a number is out of range");
+    return value;
+  }
+
+  Json Table(const Json& json) {
+    const int result = ResultIndex(json.at("elements"), formulas_);
+    const DType dtype = OneOf<DType>(json.at("dtype"), kDTypeNames);
+    std::vector<int64_t> shape;
+    double count = 1;
+    for (const Json& size : List(json.at("shape"))) {
+      count *= shape.emplace_back(Integer(size, 1, INT32_MAX));
+    }
+    work_ += count * (1 + formulas_.VaryingIn(result).size());
+    const int64_t offset = tables_.size();
+    Require(offset + count * SizeOf(dtype) <= kMostTableBytes && work_ <= kMostTableWork,
+            "a table is too large");
+    const int64_t bytes = count * SizeOf(dtype);
+    tables_.resize(offset + RoundUp(bytes, kConstantAlignment));
+    formulas_.Tabulate(result, scalars_, shape, dtype, tables_.data() + offset);
+    return {{"offset", offset}, {"size", bytes}, {"made", true}};
+  }
+
+  const Formulas& formulas_;
+  const std::vector<double> scalars_;
+  std::vector<char> tables_;
+  double work_ = 0;
+};
+
+std::string_view OwnConstants(const Json& region, std::string_view constants) {
+  const Constant range = ReadRange(region.at("constants"), constants.size());
+  return constants.substr(range.offset, range.size);
+}
+
+}  // namespace
+
+OpenSizes::OpenSizes(const Json& json)
+    : name_(json.at("name").get<std::string>()),
+      formulas_(json.at("formulas"), List(json.at("sizes")).size(), {}) {
+  for (const Json& size : json.at("sizes")) {
+    names_.push_back(size.at("name").get<std::string>());
+    inputs_.push_back(size.at("input").get<std::string>());
+    example_.push_back(Integer(size.at("example"), 1, kLargestExample));
+  }
+  for (const Json& rule : List(json.at("rules"))) {
+    const int holds = ResultIndex(rule.at("holds"), formulas_);
+    rules_.push_back({holds, rule.at("text").get<std::string>(), formulas_.SizesIn(holds)});
+  }
+}
+
+std::string OpenSizes::Refusal(const Sizes& sizes, const std::vector<int>& which) const {
+  std::string text;
+  for (size_t i = 0; i < which.size(); ++i) {
+    const std::string& input = inputs_[which[i]];
+    if (i == 0) text = Concat("input '", input, "' cannot have ");
+    if (i > 0) text += input == inputs_[which[i - 1]] ? " and " : " while '" + input + "' has ";
+    text += Concat(names_[which[i]], " ", sizes[which[i]]);
+  }
+  return text.empty() ? "the model cannot take these sizes" : text;
+}
+
+// Below and above, by the rules that concern this size alone.
+std::string OpenSizes::Nearest(Sizes sizes, int which) const {
+  const int64_t given = sizes[which];
+  auto fits = [&](int64_t size) {
+    sizes[which] = size;
+    const std::vector<double> results = formulas_.Evaluate(sizes);
+    return std::all_of(rules_.begin(), rules_.end(), [&](const Rule& rule) {
+      return results[rule.holds] == 1 || rule.sizes != std::vector<int>{which};
+    });
+  };
+  std::string found;
+  for (const int step : {-1, 1}) {
+    for (int64_t size = given + step; size > 0 && std::abs(size - given) <= kFarthestAdvice;
+         size += step) {
+      if (!fits(size)) continue;
+      found += Concat(found.empty() ? "" : " or ", size);
+      break;
+    }
+  }
+  return found.empty() ? "" : ". The nearest that it can have is " + found;
+}
+
+void OpenSizes::Check(const Sizes& sizes) const {
+  if (sizes.size() != names_.size()) {
+    throw UsageError(Concat("expected ", names_.size(), " open sizes, and got ", sizes.size()));
+  }
+  for (int i = 0; i < static_cast<int>(sizes.size()); ++i) {
+    if (sizes[i] < 1 || sizes[i] > kMaxExtent) {
+      throw UsageError(Concat(Refusal(sizes, {i}), ": it must be from 1 to ", kMaxExtent));
+    }
+  }
+  const std::vector<double> results = formulas_.Evaluate(sizes);
+  for (const Rule& rule : rules_) {
+    if (results[rule.holds] == 1) continue;
+    throw UsageError(Concat(Refusal(sizes, rule.sizes), ": ", rule.text,
+                            rule.sizes.size() == 1 ? Nearest(sizes, rule.sizes[0]) : ""));
+  }
+}
+
+OpenRegion::OpenRegion(Json json, std::string_view constants, const OpenSizes& sizes)
+    : json_(std::make_unique<Json>(std::move(json))),
+      constants_(constants),
+      sizes_(sizes),
+      formulas_(json_->at("formulas"), sizes.example().size(), OwnConstants(*json_, constants)) {}
+
+OpenRegion::~OpenRegion() = default;
+
+Region OpenRegion::Fill(const Sizes& sizes) const {
+  Filling filling(formulas_, sizes);
+  const Json filled = filling.Filled(*json_);
+  return ReadRegion(filled, constants_, filling.TakeTables());
+}
+
+Region OpenRegion::Bind(const Sizes& sizes) const {
+  sizes_.Check(sizes);
+  try {
+    return Fill(sizes);
+  } catch (const Damaged& error) {
+    std::vector<int> all(sizes.size());
+    std::iota(all.begin(), all.end(), 0);
+    throw UsageError(Concat(sizes_.Refusal(sizes, all), ": for the engine, ", error.why));
+  }
+}
+
+}  // namespace ci8
