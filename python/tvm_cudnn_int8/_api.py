@@ -35,7 +35,7 @@ def compile(
     target: tvm.target.Target | dict[str, Any] | str = "cuda -libs=cudnn",
     *,
     device: str | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     example_inputs: Any = None,
     pixels: str | None = None,
     mean: float | Sequence[float] | None = None,

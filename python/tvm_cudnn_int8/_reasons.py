@@ -28,7 +28,7 @@ class Cause(str, enum.Enum):
         "It could be offloaded, but only along with a layer. Mend the declined nodes between it "
         "and the nearest convolution, if there are any.",
     )
-    SHAPE = "shape", "Give the input's sizes with --input-shape. Only the batch may be left open."
+    SHAPE = "shape", "Give the input's sizes with --input-shape: this op cannot leave them open."
     BATCH_AXIS = (
         "batch_axis",
         "Keep the batch as the first axis, with each image's values apart from the others'.",

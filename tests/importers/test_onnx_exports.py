@@ -176,7 +176,7 @@ def test_detector_that_finds_nothing(device):
 def test_sizes_that_must_agree_are_checked_by_each_call():
     compiled = ci8.compile(MASKED_ATTENTION, device="cpu")
     for sizes in {"t": 5, "u": 4}, {"t": 9, "u": 9}:  # a short mask; too few positions
-        with pytest.raises((RuntimeError, ValueError), match="match_cast"):
+        with pytest.raises(ValueError, match=f"input 'x' cannot have t {sizes['t']}"):
             compiled(**random_inputs(MASKED_ATTENTION, **sizes))
 
 

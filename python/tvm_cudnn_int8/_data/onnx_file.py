@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import onnx
 
 from .signature import Input
+
+# By input name. A size of -1 is open, and so is a name, which stands for one size wherever it is.
+Shapes = Mapping[str, Sequence[int | str]]
 
 
 def graph_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
@@ -30,23 +35,41 @@ def standard_opset(model: onnx.ModelProto) -> int:
     return max(versions, default=1)
 
 
-def set_input_shapes(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> None:
+def _is_size(size: object) -> bool:
+    if isinstance(size, str):
+        return size.isidentifier()
+    return isinstance(size, Integral) and (int(size) > 0 or size == -1)
+
+
+def _set_shape(name: str, shape: onnx.TensorShapeProto, sizes: Sequence[int | str]) -> None:
+    if (shape.dim and len(shape.dim) != len(sizes)) or not all(map(_is_size, sizes)):
+        raise ValueError(
+            f"input {name!r} needs {len(shape.dim)} positive sizes, not {list(sizes)}; "
+            "-1 or a name leaves one open"
+        )
+    stated = [dim.dim_param for dim in shape.dim] or [""] * len(sizes)
+    del shape.dim[:]
+    for size, own_name in zip(sizes, stated, strict=True):
+        if isinstance(size, str) or size == -1:
+            shape.dim.add(dim_param=size if isinstance(size, str) else own_name)
+        else:
+            shape.dim.add(dim_value=size)
+
+
+def set_input_shapes(model: onnx.ModelProto, shapes: Shapes) -> None:
+    """Also names each open size that has no name."""
     inputs = {value.name: value.type.tensor_type.shape for value in graph_inputs(model)}
     for name, sizes in shapes.items():
         shape = inputs.get(name, inputs.get(f"{name}:0"))  # as TensorFlow names a node's result
         if shape is None:
             raise ValueError(f"the model has no input {name!r}; its inputs are {list(inputs)}")
-        dims = shape.dim
-        if (dims and len(dims) != len(sizes)) or min(sizes, default=1) < 1:
-            raise ValueError(f"input {name!r} needs {len(dims)} positive sizes, not {list(sizes)}")
-        # What the model says of its other tensors may no longer hold.
-        del dims[:], model.graph.value_info[:]
-        for size in sizes:
-            dims.add(dim_value=size)
-    for shape in inputs.values():
-        # Unnamed batch axes are taken to be one and the same.
-        if shape.dim and shape.dim[0].dim_value <= 0 and not shape.dim[0].dim_param:
-            shape.dim[0].dim_param = "batch"
+        _set_shape(name, shape, sizes)
+        del model.graph.value_info[:]  # what the model says of its other tensors may no longer hold
+    for name, shape in inputs.items():
+        for axis, dim in enumerate(shape.dim):
+            if dim.dim_value <= 0 and dim.dim_param in ("", "?"):
+                # Unnamed batch axes are taken to be one and the same.
+                dim.dim_param = re.sub(r"\W", "_", f"{name}_axis{axis}") if axis else "batch"
 
 
 def describe_inputs(model: onnx.ModelProto) -> list[Input]:

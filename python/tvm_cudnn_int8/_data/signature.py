@@ -39,7 +39,7 @@ class Input:
         shape = tuple(ours if isinstance(ours, int) else theirs for ours, theirs in sizes)
         return dataclasses.replace(self, shape=shape)
 
-    def _accepts(self, shape: Sequence[int]) -> bool:
+    def accepts(self, shape: Sequence[int | str]) -> bool:
         if self.shape is None:
             return True
         return len(shape) == len(self.shape) and all(
@@ -48,7 +48,7 @@ class Input:
         )
 
     def check(self, dtype: str, shape: Sequence[int]) -> None:
-        if dtype != self.dtype or not self._accepts(shape):
+        if dtype != self.dtype or not self.accepts(shape):
             raise ValueError(f"input {self.name!r} must be {self}, and is {dtype}{list(shape)}")
 
     def from_host(self, data: Any) -> np.ndarray:
@@ -67,7 +67,7 @@ class Input:
         return (
             hasattr(data, "__getitem__")
             and getattr(data, "ndim", 0) > 0
-            and self._accepts((1, *data.shape))
+            and self.accepts((1, *data.shape))
         )
 
 

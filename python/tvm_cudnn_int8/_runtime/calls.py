@@ -33,7 +33,8 @@ class HostCaller:
         self._idle: list[Callable[..., Any]] = []
 
     def _new_main(self) -> Callable[..., Any]:
-        return VirtualMachine(self._module, tvm.cpu())["main"]
+        # A pool would keep a buffer for every size that it has seen.
+        return VirtualMachine(self._module, tvm.cpu(), "naive")["main"]
 
     @contextlib.contextmanager
     def _main(self) -> Iterator[Callable[..., Any]]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,13 +23,11 @@ if TYPE_CHECKING:
     from .._model import Model
 
 
-def _input_shape(text: str) -> tuple[str, list[int]]:
+def _input_shape(text: str) -> tuple[str, list[int | str]]:
     name, _, sizes = text.rpartition(":")  # TensorFlow's names hold a colon too
-    try:
-        if name:
-            return name, [int(size) for size in sizes.replace("x", ",").split(",")]
-    except ValueError:
-        pass
+    words = [word.strip() for word in re.split(r",|(?<=\d)x(?=[-\d])", sizes)]
+    if name and all(re.fullmatch(r"-?[0-9]+", word) or word.isidentifier() for word in words):
+        return name, [word if word.isidentifier() else int(word) for word in words]
     raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME:1,3,224,224")
 
 
@@ -39,7 +39,8 @@ def add_model(parser: argparse.ArgumentParser, metavar: str, description: str) -
         action="append",
         default=[],
         metavar="NAME:1,3,224,224",
-        help="an input's shape, in place of the model's; once for each input",
+        help="an input's shape, in place of the model's; once for each input. "
+        "-1 or a name leaves a size open",
     )
 
 
@@ -136,7 +137,7 @@ def is_library(path: Path) -> bool:
     return not path.is_dir() and (is_elf(path) or path.suffix == ".so")
 
 
-def read_network(path: Path, input_shapes: dict[str, list[int]]) -> onnx.ModelProto:
+def read_network(path: Path, input_shapes: dict[str, list[int | str]]) -> onnx.ModelProto:
     from ..importers import read_model
 
     if is_library(path):
@@ -146,12 +147,23 @@ def read_network(path: Path, input_shapes: dict[str, list[int]]) -> onnx.ModelPr
     return read_model(path, input_shapes)
 
 
-def open_model(path: Path, input_shapes: dict[str, list[int]], device: str | None) -> Model:
+def open_model(path: Path, input_shapes: dict[str, list[int | str]], device: str | None) -> Model:
     if not is_library(path):
         return ci8.compile(path, device=device, input_shapes=input_shapes)
-    if input_shapes:
-        raise ValueError("--input-shape cannot change a compiled library")
-    return ci8.load(path, device=device)
+    model = ci8.load(path, device=device)
+    names = [spec.name for spec in model._inputs]
+    for name, sizes in input_shapes.items():
+        spec = model._inputs[names.index(name)] if name in names else None
+        if not spec or not spec.accepts(sizes):
+            raise ValueError(
+                "--input-shape cannot change a compiled library, but for its open sizes"
+            )
+        chosen = tuple(
+            own if size == -1 else size
+            for own, size in zip(spec.shape or sizes, sizes, strict=True)
+        )
+        model._inputs[names.index(name)] = dataclasses.replace(spec, shape=chosen)
+    return model
 
 
 def format_classes(

@@ -95,4 +95,6 @@ def run(arguments: argparse.Namespace) -> None:
     say()
     for spec in map(Input.from_dict, metadata["inputs"]):
         say(f"Input {spec.name}: {spec}")
+    if example := metadata.get("example_sizes"):
+        say("The figures below are for " + ", ".join(f"{k} {n}" for k, n in example.items()) + ".")
     _print_regions(regions, arguments.layers)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from .._reasons import Reason
 from .ir.factoring import as_view
 from .ir.layers import BYTE_RANGES, FLOATS, Layer, LayerGraph, LayerOp, Move, Part, Pointwise
-from .ir.op_graph import NHWC, Node, Value, as_hwc
+from .ir.op_graph import NHWC, Decline, Node, Value, as_hwc
 from .ir.places import Places, compact
 from .ir.steps import Affine, RoundFloat16, Step, fingerprint
 from .ir.tensors import Tensor
@@ -55,6 +56,7 @@ class Builder:
         self.graph = LayerGraph(batch if isinstance(batch, int) else None)
         self.given_weights: dict[Value, Tensor] = {}
         self.in_float: dict[Node, str] = {}  # why a convolution does not multiply integers
+        self.failures: dict[Node, Reason] = {}  # the nodes that needed an open size's value
         self._computed = {node.output for node in nodes}
         self._stored: dict[Value, Stored] = {}
         self._written_by: dict[Tensor, int] = {}
@@ -95,6 +97,9 @@ class Builder:
                 return move
             if not move.has_fill():
                 return Move(move.parts, fill)
+        return self._stored_move(data, fill)
+
+    def _stored_move(self, data: Stored, fill: float | None) -> Move:
         own = Part(data.tensor, Places.of(data.tensor))
         return Move((own,), data.zero_point if fill is None else fill)
 
@@ -105,7 +110,21 @@ class Builder:
         data = data or self.read(value)
         order = value.order(data.layout)
         nested, back = [value.one_image[axis] for axis in order], np.argsort(order).tolist()
-        return data, self.as_move(data, fill).map(lambda at: at.reshape(nested).transpose(back))
+        try:
+            move = self.as_move(data, fill).map(lambda at: at.reshape(nested))
+        except Decline:  # open sizes do not split that way, so the move before must be made
+            move = self._stored_move(data, fill).map(lambda at: at.reshape(nested))
+        return data, move.map(lambda at: at.transpose(back))
+
+    def moved(
+        self, node: Node, data: Stored, move: Move, change: Callable[[Places], Places]
+    ) -> Stored:
+        """The node's output, from a change to the places of its first input's `elements`."""
+        try:
+            return self.arrange(node, data, move.map(change))
+        except Decline:  # with open sizes, not every chain of changes is one index map
+            copy = self.copied(node.name, move, node.inputs[0].order(data.layout))
+            return self.arrange(node, data, copy.map(change))
 
     def _in_order(self, name: str, move: Move, order: Sequence[int]) -> Tensor:
         """A tensor that nests the move's axes in that order."""

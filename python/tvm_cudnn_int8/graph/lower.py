@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 from .builder import Builder, Stored
 from .ir.layers import Pointwise, Port
-from .ir.op_graph import NCHW, Value
+from .ir.op_graph import NCHW, Decline, Node, Value
 from .ir.steps import NARROWING
 from .ir.tensors import Tensor
 from .partition.regions import Region
@@ -25,6 +26,19 @@ def _weights_port(value: Value) -> Port:
     return Port(tensor, shape)
 
 
+def _lower_node(node: Node, builder: Builder) -> Stored:
+    """Only open sizes make it fail. A stand-in then lets the region's other failures show too."""
+    for pattern in PATTERNS:
+        with contextlib.suppress(Decline):
+            if recognized := pattern(node, builder):
+                return recognized
+    try:
+        return node.op.lower(node, builder)
+    except Decline as why:
+        builder.failures[node] = why.reason
+        return Stored(Tensor(node.output.dtype, *node.output.hwc()), node.output.layout)
+
+
 def lower_region(region: Region) -> Builder:
     builder = Builder(region.inputs[0].batch, region.nodes)
     first_weights = len(region.inputs) - region.given_weights
@@ -38,8 +52,7 @@ def lower_region(region: Region) -> Builder:
         builder.graph.inputs.append(_weights_port(value))
         builder.given_weights[value] = builder.graph.inputs[-1].tensor
     for node in region.nodes:
-        recognized = next(filter(None, (pattern(node, builder) for pattern in PATTERNS)), None)
-        builder.store(node.output, recognized or node.op.lower(node, builder))
+        builder.store(node.output, _lower_node(node, builder))
     for value in region.outputs:
         assert value.producer
         stored, port = builder.read(value, value.layout), _port(value)

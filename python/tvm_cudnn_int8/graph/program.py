@@ -8,6 +8,7 @@ import warnings
 
 from .._reasons import Reason
 from .._report import Declined, DeclinedWarning, Report, with_products
+from .builder import Builder
 from .ir.layers import BYTE_RANGES, Attention, Conv, Layer, Product
 from .ir.op_graph import Node, OpGraph, Value
 from .lower import lower_region
@@ -15,7 +16,9 @@ from .ops import Dequantize
 from .ops.base import origin
 from .partition.regions import Partition, Region, partition_graph
 from .passes import optimize
+from .rules import OpenSizes, rules_of
 from .serialize import Json, serialize_program, serialize_region
+from .serialize_formulas import serialize_sizes
 
 
 def _is_quantized(value: Value) -> bool:
@@ -31,9 +34,15 @@ def _operand_type(layer: Layer) -> str | None:
     return min(dtypes, key=BYTE_RANGES.__contains__)
 
 
+def _digest(header: Json, constants: bytes | bytearray = b"") -> str:
+    """Functions are named by content, so that modules that were partitioned apart can be linked."""
+    return hashlib.sha256(json.dumps(header).encode() + constants).hexdigest()[:12]
+
+
 class ProgramBuilder:
-    def __init__(self, fusion: bool) -> None:
-        self._fusion = fusion
+    def __init__(self, fusion: bool, sizes: OpenSizes | None = None) -> None:
+        self._fusion, self._sizes = fusion, sizes or OpenSizes({})
+        self._lowered: dict[Region, Builder] = {}
         self._regions: dict[str, tuple[Json, bytearray]] = {}
         self._declined: dict[Node, Reason] = {}
         self._in_float: dict[Node, str] = {}
@@ -41,23 +50,45 @@ class ProgramBuilder:
         self._operand_types: list[str] = []
 
     def partition(self, graph: OpGraph) -> Partition:
-        partition = partition_graph(graph)
+        refused: dict[Node, Reason] = {}
+        partition = partition_graph(graph, refused)
+        # Only lowering tells whether an op can do without the values of open sizes.
+        while self._sizes.inputs:
+            self._lowered = {region: lower_region(region) for region in partition.regions}
+            failures = [
+                one for builder in self._lowered.values() for one in builder.failures.items()
+            ]
+            if not failures:
+                claimed = {node for region in partition.regions for node in region.nodes}
+                self._sizes.require(rules_of(graph, claimed))
+                break
+            refused.update(failures)
+            partition = partition_graph(graph, refused)
         self._declined.update(partition.declined)
         return partition
 
     def add_region(self, region: Region) -> str:
         """Compiles a region, and returns the name of the function that runs it."""
-        builder = lower_region(region)
+        builder = self._lowered.pop(region, None) or lower_region(region)
+        assert not builder.failures, builder.failures
         self._in_float.update(builder.in_float)
         optimize(builder.graph, self._fusion)
-        header, constants = serialize_region(builder.graph)
-        # Named by content, so that modules that were partitioned apart can be linked together.
-        digest = hashlib.sha256(json.dumps(header).encode() + constants).hexdigest()[:12]
-        name = f"cudnn_int8_region{len(self._regions)}_{digest}"
+        header, constants = serialize_region(builder.graph, list(self._sizes.inputs))
+        name = f"cudnn_int8_region{len(self._regions)}_{_digest(header, constants)}"
         self._regions[name] = header, constants
         self._convs_offloaded += sum(node.op.is_convolution for node in region.nodes)
         self._operand_types += filter(None, map(_operand_type, builder.graph.layers))
         return name
+
+    def takes_sizes(self, name: str) -> bool:
+        """Whether a region's function is passed the open sizes, after its inputs."""
+        return "formulas" in self._regions[name][0]
+
+    def size_check(self) -> Json | None:
+        """The function that refuses wrong open sizes. None if no right ones are known."""
+        example = self._sizes.example() if self._sizes.inputs else None
+        saved = example and serialize_sizes(self._sizes, example)
+        return {"name": f"cudnn_int8_sizes_{_digest(saved)}", **saved} if saved else None
 
     def report(self) -> Report:
         report = Report(
@@ -93,6 +124,7 @@ class ProgramBuilder:
             warnings.warn(message + "".join(slow[:5]) + more, DeclinedWarning, stacklevel=2)
 
     def serialize(self, executor: str, metadata: Json) -> bytes:
-        return serialize_program(
-            self._regions, executor, {**metadata, "report": self.report().to_dict()}
-        )
+        metadata = {**metadata, "report": self.report().to_dict()}
+        if check := self.size_check():
+            metadata["example_sizes"] = {size["name"]: size["example"] for size in check["sizes"]}
+        return serialize_program(self._regions, executor, metadata, check)

@@ -11,8 +11,7 @@ import math
 import re
 import struct
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -39,15 +38,16 @@ from .ir.steps import (
     IntegerLookup,
     Step,
 )
+from .ir.symbolic.arrays import OpenArray, arange, scalar
+from .ir.symbolic.expr import is_fixed
 from .ir.tensors import Tensor
 from .ir.views import View
+from .serialize_formulas import FormulaWriter, Json
 
 FORMAT_VERSION = 3
 _PREAMBLE = struct.Struct("<4sIII")
 _ALIGNMENT = 256
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-Json = dict[str, Any]
 
 
 class _Blob:
@@ -75,9 +75,17 @@ def _name(item: Step | LayerOp) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", type(item).__name__).lower()
 
 
+def _for_each_channel(values: np.ndarray | float, channels: int) -> np.ndarray:
+    if is_fixed(channels):
+        return _pad_channels(np.broadcast_to(values, channels), 0)
+    padded = channels + -channels % CHANNEL_ALIGNMENT
+    return np.where(arange(padded) < scalar(channels), np.asarray(values), 0)
+
+
 class _RegionWriter:
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sequence[str]) -> None:
         self.constants = _Blob()
+        self.formulas = FormulaWriter(sizes, self.constants.add)
         self.indices: dict[Tensor, int] = {}
 
     def index(self, tensor: Tensor) -> int:
@@ -87,12 +95,15 @@ class _RegionWriter:
         return {"tensor": self.index(port.tensor), "shape": port.shape}
 
     def array(self, values: np.ndarray, dtype: str) -> Json:
+        if isinstance(values, OpenArray):
+            element = self.formulas.place(values.astype(dtype).element)
+            return {"elements": element, "shape": values.shape, "dtype": dtype}
         return self.constants.add(values.astype(dtype, copy=False).tobytes())
 
     def by_channel(self, step: Affine | IntegerAffine, channels: int, dtype: str) -> Json:
         def vector(values: np.ndarray | float) -> Json:
             values = _float32(values) if dtype == "float32" else values
-            return self.array(_pad_channels(np.broadcast_to(values, channels), 0), dtype)
+            return self.array(_for_each_channel(values, channels), dtype)
 
         return {"scales": vector(step.scale), "biases": vector(step.bias)}
 
@@ -111,7 +122,7 @@ class _RegionWriter:
         values = np.asarray(step.constant).astype(dtype)
         if values.ndim == 0 and np.isfinite(values):  # JSON has no infinities
             return {"number": values.item()}
-        return {"values": self.array(_pad_channels(np.broadcast_to(values, channels), 0), dtype)}
+        return {"values": self.array(_for_each_channel(values, channels), dtype)}
 
     def step(self, step: Step, channels: int) -> Json:
         if isinstance(step, CombineStep):
@@ -155,13 +166,14 @@ class _RegionWriter:
         return fields
 
     def view(self, view: View, tensor: Tensor | None = None) -> Json:
-        entries = [np.empty((0, 2))]
+        entries = [np.empty((0, 2), np.int32)]
         axes: list[list[Json]] = [[] for _ in view.axes]
         for saved, modes in zip(axes, view.axes, strict=True):
             for mode in modes:
                 if np.ndim(mode.pixel):
-                    saved.append({"size": mode.size, "table": sum(map(len, entries))})
-                    entries.append(np.stack([mode.pixel, mode.channel], 1))
+                    saved.append({"size": mode.size, "table": sum(e.shape[0] for e in entries)})
+                    columns = [np.reshape(term, (-1, 1)) for term in (mode.pixel, mode.channel)]
+                    entries.append(np.concatenate(columns, 1))
                 else:
                     saved.append(vars(mode))
         fields = {**vars(view)}
@@ -196,8 +208,8 @@ class _RegionWriter:
             }
         return {
             **places,
-            "row_fractions": self.array(op.rows % 1, "float32"),
-            "column_fractions": self.array(op.columns % 1, "float32"),
+            "row_fractions": self.array(op.rows - np.floor(op.rows), "float32"),
+            "column_fractions": self.array(op.columns - np.floor(op.columns), "float32"),
             "zero_point": op.zero_point,
         }
 
@@ -225,9 +237,9 @@ class _RegionWriter:
         return fields
 
 
-def serialize_region(graph: LayerGraph) -> tuple[Json, bytearray]:
+def serialize_region(graph: LayerGraph, sizes: Sequence[str] = ()) -> tuple[Json, bytearray]:
     """A region's header, which lacks only its name and its place, and its constants."""
-    writer = _RegionWriter()
+    writer = _RegionWriter(sizes)
     header = {
         "batch": graph.batch,
         "inputs": [writer.port(port) for port in graph.inputs],
@@ -237,18 +249,26 @@ def serialize_region(graph: LayerGraph) -> tuple[Json, bytearray]:
     for host, _ in [tensor.within for tensor in writer.indices if tensor.within]:
         writer.index(host)
     tensors = [writer.tensor(tensor) for tensor in writer.indices]
-    return {**header, "tensors": tensors}, writer.constants.data
+    header = writer.formulas.filled_in({**header, "tensors": tensors})
+    if writer.formulas.operations:
+        header["formulas"] = writer.formulas.operations
+    return header, writer.constants.data
 
 
 def serialize_program(
-    regions: Mapping[str, tuple[Json, bytearray]], executor: str, metadata: Json
+    regions: Mapping[str, tuple[Json, bytearray]],
+    executor: str,
+    metadata: Json,
+    open_sizes: Json | None = None,
 ) -> bytes:
     constants = _Blob()
     headers = [
         {"name": name, "constants": constants.add(data), **header}
         for name, (header, data) in regions.items()
     ]
-    fields = {"executor": executor, "metadata": json.dumps(metadata), "regions": headers}
+    fields: Json = {"executor": executor, "metadata": json.dumps(metadata), "regions": headers}
+    if open_sizes:
+        fields["open_sizes"] = open_sizes
     header = json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()
     header += b" " * (-(_PREAMBLE.size + len(header)) % _ALIGNMENT)
     body = header + constants.data

@@ -26,7 +26,7 @@ def _quieten_scatters() -> None:
 
 def import_model(
     model: Any,
-    input_shapes: Mapping[str, Sequence[int]] | None,
+    input_shapes: Mapping[str, Sequence[int | str]] | None,
     uncompilable: Collection[str] = (),
     photos: Mapping[str, Any] | None = None,
 ) -> tvm.IRModule:

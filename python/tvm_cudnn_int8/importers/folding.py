@@ -23,6 +23,7 @@ _FOLDED = {
     *("Expand", "Flatten", "Floor", "Gather", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
     *("Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow", "Range", "Reciprocal", "ReduceMax"),
     *("ReduceMin", "ReduceProd", "Reshape", "ScatterND", "Sin", "Slice", "Split", "Sqrt"),
+    "Clip",
     *("Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze", "Where", "GatherElements", "GatherND"),
 }
 

@@ -9,19 +9,16 @@ import re
 import subprocess
 import sys
 import zipfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from .._data.onnx_file import set_input_shapes
+from .._data.onnx_file import Shapes, set_input_shapes
 from .._support.replacing import scratch_folder
 from .limits import check_sizes
 from .tidy import tidy
-
-Shapes = Mapping[str, Sequence[int]]
 
 
 class _Extra(NamedTuple):
@@ -113,11 +110,14 @@ def _convert(path: Path, form: str, shapes: Shapes) -> onnx.ModelProto:
             f"in the source folder, run pip install '.[{extra.name}]'"
         )
     script = Path(__file__).parent / "scripts" / f"from_{extra.name}.py"
-    sizes = json.dumps({name: list(map(int, shape)) for name, shape in shapes.items()})
+    fixed = {
+        name: [None if isinstance(size, str) or size < 0 else int(size) for size in shape]
+        for name, shape in shapes.items()
+    }
     with scratch_folder() as folder:
         result = folder / "model.onnx"
         done = subprocess.run(
-            [sys.executable, script, path.absolute(), result, form, sizes],
+            [sys.executable, script, path.absolute(), result, form, json.dumps(fixed)],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             stdin=subprocess.DEVNULL,
             capture_output=True,

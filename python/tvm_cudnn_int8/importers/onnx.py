@@ -207,7 +207,8 @@ def _node_names(main: relax.Function, node_of_result: dict[str, str]) -> dict[st
     for binding in (binding for block in main.body.blocks for binding in block.bindings):
         variable = binding.var.name
         unnamed.append(variable)
-        if isinstance(binding.value, relax.Var) and binding.value.name in names:
+        is_alias = isinstance(binding, relax.VarBinding) and isinstance(binding.value, relax.Var)
+        if is_alias and binding.value.name in names:
             names[unnamed.pop()] = names[binding.value.name]
         elif variable in node_of_result:
             names.update(dict.fromkeys(unnamed, node_of_result[variable]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -10,6 +11,10 @@ from typing import Any
 
 import tvm
 from tvm import tirx
+
+from ..graph.ir.decline import Decline
+from ..graph.ir.symbolic.expr import atom, most
+from ..relax.formulas import as_formula
 
 Size = Any
 _LARGEST_SIZE = 2**31
@@ -40,6 +45,18 @@ def simplified(size: Size) -> Size:
         analyzer.update(var, tvm.sym.ConstIntBound(0, _LARGEST_SIZE))
     size = analyzer.simplify(size)
     return size.value if isinstance(size, tirx.IntImm | tirx.FloatImm) else size
+
+
+def upper_bound(size: Size) -> int:
+    """Where TVM finds none, it may still be a remainder, such as n - n // 2 * 2."""
+    if not is_open(size):
+        return size
+    found = tvm.sym.Analyzer().const_int_bound(size).max_value
+    with contextlib.suppress(Decline):
+        found = min(
+            found, most(as_formula(size, lambda var: atom("size", f"{var.name}{hash(var)}")))
+        )
+    return int(found)
 
 
 def are_same(a: Size, b: Size) -> bool:
@@ -78,8 +95,19 @@ def _divide(a: Size, b: Size, of_floats: bool) -> Size:
     return a.astype("float32") / b.astype("float32")
 
 
-def _rounded(rounding: Callable[[Size], Size]) -> Callable[[Size], Size]:
-    return lambda size: rounding(size).astype("int64") if _is_float(size) else size
+def _as_ratio(size: Size) -> tuple[Size, int] | None:
+    """If it is an integer over a whole number, in floats, which is how Python divides sizes."""
+    if not isinstance(size, tirx.Div | tirx.Mul) or not isinstance(size.b, tirx.FloatImm):
+        return None
+    below = size.b.value ** (1 if isinstance(size, tirx.Div) else -1) if size.b.value > 0 else 0.5
+    is_whole = isinstance(size.a, tirx.Cast) and not _is_float(size.a.value) and below % 1 == 0
+    return (size.a.value, int(below)) if is_whole else None
+
+
+def _rounded(size: Size, up: bool) -> Size:
+    if ratio := _as_ratio(size):
+        return (ratio[0] + (ratio[1] - 1) * up) // ratio[1]
+    return (tirx.ceil if up else tirx.floor)(size).astype("int64") if _is_float(size) else size
 
 
 def _truth(compare: Callable[..., Size]) -> Callable[..., Size]:
@@ -91,6 +119,8 @@ def cast(size: Size, dtype: str) -> Size:
     size = as_expr(size)
     if dtype == "bool":
         return simplified(tirx.Select(size == 0, as_expr(0), as_expr(1)))
+    if "float" not in dtype and (ratio := _as_ratio(size)):
+        return simplified(_divide(ratio[0], as_expr(ratio[1]), of_floats=False))
     return simplified(size if "float" in dtype else size.astype("int64"))
 
 
@@ -100,10 +130,10 @@ def elementwise(op: str, dtype: str, attributes: dict[str, Any]) -> Callable[...
         "Abs": tirx.abs,
         "Add": operator.add,
         "And": operator.mul,
-        "Ceil": _rounded(tirx.ceil),
+        "Ceil": functools.partial(_rounded, up=True),
         "Div": lambda a, b: _divide(a, b, "float" in dtype),
         "Equal": _truth(lambda a, b: tirx.all(a >= b, a <= b)),
-        "Floor": _rounded(tirx.floor),
+        "Floor": functools.partial(_rounded, up=False),
         "Greater": _truth(operator.gt),
         "GreaterOrEqual": _truth(operator.ge),
         "Less": _truth(operator.lt),

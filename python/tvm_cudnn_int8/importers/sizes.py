@@ -22,7 +22,7 @@ from .._data.onnx_file import node_attributes
 from . import size_algebra
 from .folding import evaluate, fold
 from .onnx_ops import open_shapes
-from .onnx_ops.operands import Inputs, compute, constant, dtype_of, sizes_of
+from .onnx_ops.operands import Inputs, compute, constant, dtype_of, size_tensor, sizes_of
 from .size_algebra import Size, as_expr, is_open, simplified
 
 _MOST_SIZES = 64
@@ -105,7 +105,12 @@ class OpenSizes:
                 value = tirx.Select(position == at, item.astype(dtype), value)
             return value
 
-        tensor = compute("sizes", sizes.shape, element, list(map(as_expr, sizes.items)))
+        if dtype != "bool" and all("int" in str(as_expr(item).ty) for item in sizes.items):
+            parts = [relax.op.reshape(size_tensor(item, dtype), [1]) for item in sizes.items]
+            joined = relax.op.concat(parts) if len(parts) > 1 else parts[0]
+            tensor = relax.BlockBuilder.current().emit(relax.op.reshape(joined, sizes.shape))
+        else:
+            tensor = compute("sizes", sizes.shape, element, list(map(as_expr, sizes.items)))
         self._of_tensor[tensor] = sizes
         return tensor
 
@@ -130,6 +135,8 @@ class OpenSizes:
         ):
             shape = (1,) * attributes.get("keepdims", 1)
             return [self._tensor(_Sizes([simplified(math.prod(first.items))], shape), dtype)]
+        if op == "Clip" and len(operands) == 2:
+            op = "Min" if inputs[1] is None else "Max"
         if operation := size_algebra.elementwise(op, dtype, attributes):
             positions = np.broadcast(*(operand.positions() for operand in operands))
             items = [

@@ -33,7 +33,7 @@ def quantize(
     equalization: bool = True,
     target: float | None = None,
     metric: Callable[[Any, Any], float] | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     example_inputs: Any = None,
     resize: int | str | None = None,
     mean: float | Sequence[float] | None = None,

@@ -10,19 +10,19 @@ import tvm
 from tvm import relax
 
 from ..graph.ir.op_graph import Constant, Multiple, Node, OpGraph, Value
+from .open_sizes import SizeReader
 from .translate import translate
 
 _NUMPY_TYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 
 
-def describe(expr: relax.Expr) -> Value:
+def describe(expr: relax.Expr, reader: SizeReader | None = None) -> Value:
     ty = expr.ty
     if not isinstance(ty, relax.TensorType):
         return Value(None, "something other than a tensor", expr)
     shape = None
     if isinstance(ty.shape, relax.ShapeExpr):
-        sizes = ty.shape.values
-        shape = tuple(int(s) if isinstance(s, tvm.tirx.IntImm) else _symbol(s) for s in sizes)
+        shape = tuple(_size(size, reader) for size in ty.shape.values)
     return Value(shape, str(ty.dtype), expr)
 
 
@@ -39,8 +39,12 @@ def describe_outputs(mod: tvm.IRModule) -> list[dict[str, Any]]:
     return [{"shape": value.shape, "dtype": value.dtype} for value in values]
 
 
-def _symbol(size: tvm.ir.Expr) -> int | str:
+def _size(size: tvm.ir.Expr, reader: SizeReader | None) -> int | str:
     """A size such as N * 2048 // 2048, which a reshape to -1 leaves, is the batch N."""
+    if isinstance(size, tvm.tirx.IntImm):
+        return int(size)
+    if reader and (formula := reader.size(size)) is not None:
+        return formula
     simplest = tvm.sym.Analyzer().simplify(size)
     if isinstance(simplest, tvm.tirx.IntImm):
         return int(simplest)
@@ -57,21 +61,23 @@ def _is_tuple(binding: relax.Binding) -> bool:
     return isinstance(binding, relax.VarBinding) and isinstance(binding.var.ty, relax.TupleType)
 
 
-def read_block(block: relax.DataflowBlock, node_names: Mapping[str, str]) -> OpGraph:
+def read_block(
+    block: relax.DataflowBlock, node_names: Mapping[str, str], reader: SizeReader
+) -> OpGraph:
     """A node's source is a list of bindings: those of the tuples that it reads, then its own."""
     graph = OpGraph()
     values: dict[relax.Expr, Value] = {}
 
     def value_of(expr: relax.Expr) -> Value:
         if expr not in values:
-            values[expr] = describe(expr)
+            values[expr] = describe(expr, reader)
             if isinstance(expr, tvm.ir.GenericConst) and _NUMPY_TYPE.fullmatch(values[expr].dtype):
                 values[expr].constant = Constant(expr.value.numpy())
         return values[expr]
 
     tuples = {b.var: b for b in block.bindings if _is_tuple(b)}
     definitions = {var: binding.value for var, binding in tuples.items()}
-    translations = [translate(binding, definitions) for binding in block.bindings]
+    translations = [reader.translate(b) or translate(b, definitions) for b in block.bindings]
     read = {expr for _, _, arguments in translations for expr in arguments}
     for binding, (kind, op, arguments) in zip(block.bindings, translations, strict=True):
         is_inner = isinstance(binding.var, relax.DataflowVar)
@@ -82,5 +88,7 @@ def read_block(block: relax.DataflowBlock, node_names: Mapping[str, str]) -> OpG
         name = node_names.get(binding.var.name, binding.var.name)
         unpacked = relax.analysis.free_vars(binding.value) if tuples else ()
         source = [*(tuples[var] for var in unpacked if var in tuples), binding]
-        graph.add(Node(name, kind, op, [value_of(expr) for expr in arguments], output, source))
+        node = Node(name, kind, op, [value_of(expr) for expr in arguments], output, source)
+        reader.sizes.drop_guard(node)
+        graph.add(node)
     return graph

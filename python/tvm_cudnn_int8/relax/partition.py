@@ -15,6 +15,7 @@ from .._runtime.native import PROGRAM_KIND
 from ..graph.partition.regions import Region
 from ..graph.program import ProgramBuilder
 from .block_graph import describe, describe_outputs, read_block
+from .open_sizes import SizeReader
 
 # A module attribute from importers: JSON with "nodes", the model's name for each variable,
 # "inputs", the same for each parameter, and "outputs", the names of the outputs.
@@ -23,11 +24,11 @@ NAMES_ATTRIBUTE = "cudnn_int8.names"
 NOTES_ATTRIBUTE = "cudnn_int8.notes"
 
 
-def _call_region(name: str, region: Region) -> Iterator[relax.Binding]:
+def _call_region(name: str, region: Region, sizes: list[relax.Expr]) -> Iterator[relax.Binding]:
     """Binds the region's outputs to the variables that they had, so no later use changes."""
     normalize = relax.BlockBuilder().normalize
     results = [value.source for value in region.outputs]
-    arguments = relax.Tuple([value.source for value in region.inputs])
+    arguments = relax.Tuple([*(value.source for value in region.inputs), *sizes])
     call = normalize(relax.call_dps_packed(name, arguments, [var.ty for var in results]))
     if len(results) == 1:
         yield relax.VarBinding(results[0], call)
@@ -39,42 +40,85 @@ def _call_region(name: str, region: Region) -> Iterator[relax.Binding]:
 
 
 def _offload_block(
-    block: relax.BindingBlock, program: ProgramBuilder, node_names: Mapping[str, str]
+    block: relax.BindingBlock,
+    program: ProgramBuilder,
+    node_names: Mapping[str, str],
+    reader: SizeReader,
 ) -> relax.BindingBlock:
     if not isinstance(block, relax.DataflowBlock):
         return block  # only calls with side effects are still outside dataflow blocks
     bindings: dict[relax.Var, relax.Binding] = {}
-    for item in program.partition(read_block(block, node_names)).schedule:
-        made = (
-            _call_region(program.add_region(item), item)
-            if isinstance(item, Region)
-            else item.source
-        )
+    for item in program.partition(read_block(block, node_names, reader)).schedule:
+        if isinstance(item, Region):
+            name = program.add_region(item)
+            sizes = [relax.ShapeExpr(list(reader.variables))] * program.takes_sizes(name)
+            made = _call_region(name, item, sizes)
+        else:
+            made = item.source
         bindings.update((binding.var, binding) for binding in made)
     return relax.DataflowBlock(list(bindings.values()))
 
 
+def _with_blocks(function: relax.Function, blocks: list[relax.BindingBlock]) -> relax.Function:
+    body = relax.SeqExpr(blocks, function.body.body)
+    return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+
+
+def _checking_sizes(main: relax.Function, name: str, reader: SizeReader) -> relax.Function:
+    """First of all, since TVM's own kernels and allocations would trust them."""
+    nothing = relax.TupleType([])
+    sizes = relax.ShapeExpr(list(reader.variables))
+    call = relax.BlockBuilder().normalize(
+        relax.Call(relax.ExternFunc(name), [sizes], None, [nothing])
+    )
+    check = relax.BindingBlock([relax.VarBinding(relax.Var("sizes_fit", nothing), call)])
+    main = _with_blocks(main, [check, *main.body.blocks])
+    return main.with_attr("relax.force_pure", True) if main.is_pure else main
+
+
+def _main_of(mod: tvm.IRModule) -> relax.Function | None:
+    main = {var.name_hint: function for var, function in mod.functions_items()}.get("main")
+    return main if isinstance(main, relax.Function) else None
+
+
+def _read_sizes(main: relax.Function | None, names: Mapping[str, Any]) -> SizeReader:
+    reader = SizeReader(main.params if main else (), names.get("inputs"))
+    for block in main.body.blocks if main and reader.variables else ():
+        for binding in block.bindings:
+            reader.learn(binding, names.get("nodes", {}).get(binding.var.name, binding.var.name))
+    return reader
+
+
 def _offload(
-    mod: tvm.IRModule, program: ProgramBuilder, node_names: Mapping[str, str]
-) -> tvm.IRModule:
+    mod: tvm.IRModule, names: Mapping[str, Any], has_open_sizes: bool = True
+) -> tuple[tvm.IRModule, ProgramBuilder]:
+    """Only the main function's inputs can leave sizes open."""
+    given = mod
     mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
     mod = relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(mod)).clone()
+    reader = _read_sizes(_main_of(mod) if has_open_sizes else None, names)
+    program = ProgramBuilder(fusion_in_force(), reader.sizes)
     for global_var, function in mod.functions_items():
         # Functions that another backend has claimed, or that are fused already, are not ours.
         if isinstance(function, relax.Function) and not {"Codegen", "Primitive"} & {
             *function.attrs.keys()
         }:
-            blocks = [_offload_block(block, program, node_names) for block in function.body.blocks]
-            body = relax.SeqExpr(blocks, function.body.body)
-            mod[global_var] = relax.Function(
-                function.params, body, function.ret_ty, function.is_pure, function.attrs
+            settings = (
+                names.get("nodes", {}),
+                reader if global_var.name_hint == "main" else SizeReader(),
             )
-    return relax.transform.DeadCodeElimination()(relax.transform.Normalize()(mod))
+            blocks = [_offload_block(block, program, *settings) for block in function.body.blocks]
+            mod[global_var] = _with_blocks(function, blocks)
+    if check := program.size_check():
+        mod["main"] = _checking_sizes(mod["main"], check["name"], reader)
+    elif reader.variables:  # no sizes are known to fit, so no region could be validated
+        return _offload(given, names, has_open_sizes=False)
+    return relax.transform.DeadCodeElimination()(relax.transform.Normalize()(mod)), program
 
 
 def _describe_inputs(mod: tvm.IRModule, names: Mapping[str, str]) -> list[dict[str, Any]]:
-    main = {var.name_hint: function for var, function in mod.functions_items()}.get("main")
-    values = map(describe, main.params if isinstance(main, relax.Function) else ())
+    main = _main_of(mod)
+    values = map(describe, main.params if main else ())
     return [
         {"name": names.get(v.source.name, v.source.name), "shape": v.shape, "dtype": v.dtype}
         for v in values
@@ -97,8 +141,7 @@ def partition(mod: tvm.IRModule, target_kind: str | None) -> tvm.IRModule:
     if any(module.kind == PROGRAM_KIND for module in external_modules):
         return mod
     names = json.loads(attributes.get(NAMES_ATTRIBUTE, "{}"))
-    program = ProgramBuilder(fusion_in_force())
-    offloaded = _offload(mod, program, names.get("nodes", {}))
+    offloaded, program = _offload(mod, names)
     program.warn_of_slow_convolutions()
     metadata = {
         "inputs": _describe_inputs(mod, names.get("inputs", {})),

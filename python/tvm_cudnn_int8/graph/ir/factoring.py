@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from .open_views import digits_of_view, view_of_digits
 from .places import Places, compact
 from .tensors import Tensor
 from .views import MAX_MODES, Mode, View, view_of
@@ -45,9 +46,16 @@ def _fewest(modes: Iterable[Mode]) -> tuple[Mode, ...]:
     return tuple(result)
 
 
+def _is_open(tensor: Tensor, places: Places) -> bool:
+    return tensor.is_open or not isinstance(places, Places)
+
+
 def as_view(tensor: Tensor, places: Places, zero_point: int = 0, scale: float = 1.0) -> View | None:
     """As `view_of`, without spelling out every element's place."""
-    view = _as_sum(tensor, places) or _with_pixel_table(tensor, places)
+    if _is_open(tensor, places):
+        view: View | None = view_of_digits(tensor, places)
+    else:
+        view = _as_sum(tensor, places) or _with_pixel_table(tensor, places)
     return view and dataclasses.replace(view, zero_point=zero_point, scale=scale)
 
 
@@ -87,6 +95,8 @@ def _as_sum(tensor: Tensor, places: Places) -> View | None:
 
 def as_flat_view(tensor: Tensor, places: Places, result: Tensor) -> View:
     """With one axis, for an array that is laid out as `result`."""
+    if _is_open(tensor, places):
+        return view_of_digits(tensor, places.reshape([places.size]))
     view = as_view(tensor, places.reshape((result.pixels, result.channels)))
     if view:
         modes = tuple(mode for modes in view.axes for mode in modes if mode.size > 1)
@@ -99,6 +109,8 @@ def as_flat_view(tensor: Tensor, places: Places, result: Tensor) -> View:
 
 def places_of(view: View) -> Places:
     """Of a view that is nowhere outside."""
+    if view.is_open:
+        return digits_of_view(view)
 
     def line(modes: tuple[Mode, ...], name: str) -> np.ndarray:
         offsets = np.zeros(1, np.int32)

@@ -153,7 +153,7 @@ class Move:
         return Move(tuple(Part(tensor, change(places)) for tensor, places in self.parts), self.fill)
 
     def has_fill(self) -> bool:
-        return sum(part.places.count_inside() for part in self.parts) < self.parts[0].places.size
+        return sum(part.places.count_inside() for part in self.parts) != self.parts[0].places.size
 
     def trimmed(self) -> Move:
         """Without the parts that give nothing."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._reasons import Cause, Reason
+from ..._reasons import Cause
+from .decline import Decline
+from .symbolic.arrays import broadcast_to
+from .symbolic.expr import Expr
 
 # At any rank: the channels come first after the batch axis, or last.
 NCHW, NHWC = "NCHW", "NHWC"
@@ -18,30 +22,31 @@ _TRIAL_BATCH = 2
 
 
 class Multiple(str):
-    """A symbolic size that is a whole number of times one variable. As text, it is its formula."""
+    """A size that is a whole number of times an open batch. As text, it is its formula."""
 
     variable: str
     factor: int
 
     def __new__(cls, variable: str, factor: int = 1) -> Multiple:
-        size = super().__new__(cls, variable if factor == 1 else f"{variable} * {factor}")
+        times = f"({factor})" if isinstance(factor, Expr) else factor
+        size = super().__new__(cls, variable if factor == 1 else f"{variable} * {times}")
         size.variable, size.factor = variable, factor
         return size
 
 
 def for_each_image(size: int | str, batch: int | str) -> int:
-    """The size over the batch, or 0 if that is no fixed whole number."""
+    """The size over the batch, or 0 if that is no whole number that is the same for any batch."""
     if isinstance(size, Multiple) and isinstance(batch, Multiple):
         return for_each_image(size.factor, batch.factor) if size.variable == batch.variable else 0
-    if isinstance(size, int) and isinstance(batch, int) and batch:
+    if not isinstance(size, str) and not isinstance(batch, str) and batch:
         return 0 if size % batch else size // batch
     return int(size == batch)
 
 
 def trial_shape(shape: Sequence[int | str] | None) -> tuple[int, ...] | None:
-    """That of a constant's array. Only one axis may be open."""
+    """That of a constant's array. Only one axis may depend on an open batch."""
     sizes = [n.factor * _TRIAL_BATCH if isinstance(n, Multiple) else n for n in shape or ()]
-    known = tuple(size for size in sizes if isinstance(size, int))
+    known = tuple(size for size in sizes if not isinstance(size, str))
     if shape is None or len(known) < len(shape) or sum(isinstance(n, str) for n in shape) > 1:
         return None
     return known
@@ -69,14 +74,6 @@ def as_hwc(sizes: Sequence[int]) -> tuple[int, int, int]:
     return math.prod(sizes[:-2]), math.prod(sizes[-2:-1]), sizes[-1]
 
 
-class Decline(Exception):
-    """Says why a node is left to TVM. By default, the engine has the op, but not in this form."""
-
-    def __init__(self, text: str, cause: Cause = Cause.FORM) -> None:
-        super().__init__(text)
-        self.reason = Reason(text, cause)
-
-
 @dataclass(frozen=True, eq=False)
 class Constant:
     """With a scale, `values` are integers that stand for values * scale."""
@@ -99,13 +96,14 @@ class Constant:
         if scale is not None and scale.size == 1:
             return Constant(values, scale.reshape((1,) * values.ndim))
         if scale is not None:
-            scale = change(np.broadcast_to(scale, self.values.shape))
+            scale = change(broadcast_to(scale, self.values.shape))
         return Constant(values, scale)
 
 
 @dataclass(eq=False)
 class Value:
-    shape: tuple[int | str, ...] | None  # a name is a symbolic size; None is not a ranked tensor
+    # Text stands for an open batch or an unknown size, and an `Expr` for a formula of open sizes.
+    shape: tuple[int | str, ...] | None  # None is not a ranked tensor
     dtype: str
     source: Any = None  # the front end's object
     constant: Constant | None = None
@@ -148,7 +146,8 @@ class Value:
         if self.constant:
             return self.constant.values.shape
         _, axis, size, _ = self._images
-        return tuple(size if at == axis else int(n) for at, n in enumerate(self.shape or ()))
+        sizes = (size if at == axis else n for at, n in enumerate(self.shape or ()))
+        return tuple(n if isinstance(n, Expr) else int(n) for n in sizes)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -297,7 +296,8 @@ class OpGraph:
     def add(self, node: Node) -> None:
         """Folds the node if all its inputs are constants."""
         if not node.activations():
-            node.output.constant = _folded(node)
+            with contextlib.suppress(Decline):
+                node.output.constant = _folded(node)
         node.output.producer = node
         for value in node.inputs:
             value.consumers.append(node)

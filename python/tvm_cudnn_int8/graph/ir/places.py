@@ -8,17 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .open_places import OpenPlaces
+from .symbolic.arrays import OpenArray, compact
+from .symbolic.expr import is_fixed
 from .tensors import Tensor
-
-
-def compact(array: np.ndarray) -> np.ndarray:
-    """With a size of 1 along each axis that it does not vary along."""
-    for axis, size in enumerate(array.shape if array.size else ()):
-        line = array[(0,) * axis + (slice(None),) + (0,) * (array.ndim - axis - 1)]
-        first = array[(slice(None),) * axis + (slice(1),)]
-        if size > 1 and (line == line[0]).all() and (array == first).all():
-            array = first.copy()
-    return array
 
 
 def _matching_runs(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, slice]]:
@@ -41,7 +34,8 @@ def _along(line: np.ndarray, axis: int, rank: int) -> np.ndarray:
 class Places:
     """`pixel` and `channel` broadcast to `shape`. A pixel of -1 is outside the tensor.
 
-    Most maps move pixels and channels apart, so both are far smaller than the array.
+    Most maps move pixels and channels apart, so both are far smaller than the array. Where a size
+    is open, an `OpenPlaces` stands in.
     """
 
     shape: tuple[int, ...]
@@ -51,6 +45,8 @@ class Places:
     @staticmethod
     def of(tensor: Tensor) -> Places:
         """Its own elements, as [pixels, channels]."""
+        if tensor.is_open:
+            return OpenPlaces.of(tensor)
         pixel, channel = (np.arange(n, dtype=np.int32) for n in (tensor.pixels, tensor.channels))
         return Places((tensor.pixels, tensor.channels), pixel[:, None], channel[None])
 
@@ -61,11 +57,16 @@ class Places:
 
     @staticmethod
     def outside(shape: Sequence[int]) -> Places:
+        if not is_fixed(*shape):
+            return OpenPlaces.outside(shape)
         zero = np.zeros((1,) * len(shape), np.int32)
         return Places(tuple(shape), zero - 1, zero)
 
     @staticmethod
     def concatenate(parts: Sequence[Places], axis: int) -> Places:
+        if not all(isinstance(part, Places) for part in parts):
+            return OpenPlaces.concatenate(parts, axis)
+
         def sized(shape: Sequence[int], size: int) -> tuple[int, ...]:
             return *shape[:axis], size, *shape[axis + 1 :]
 
@@ -85,8 +86,12 @@ class Places:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def inside(self) -> np.ndarray:
+        return self.pixel >= 0
+
     def count_inside(self) -> int:
-        return int((self.pixel >= 0).sum()) * (self.size // self.pixel.size)
+        return int(self.inside.sum()) * (self.size // self.pixel.size)
 
     def broadcast(self) -> tuple[np.ndarray, np.ndarray]:
         return np.broadcast_to(self.pixel, self.shape), np.broadcast_to(self.channel, self.shape)
@@ -103,6 +108,8 @@ class Places:
         return self._each([self.shape[axis] for axis in axes], lambda term: term.transpose(axes))
 
     def broadcast_to(self, shape: Sequence[int]) -> Places:
+        if not is_fixed(*shape):
+            return OpenPlaces.like(self).broadcast_to(shape)
         new = (1,) * (len(shape) - len(self.shape))
         return self._each(shape, lambda term: term.reshape(new + term.shape))
 
@@ -123,6 +130,8 @@ class Places:
 
     def take(self, indices: np.ndarray, axis: int) -> Places:
         """An index of -1 is outside."""
+        if isinstance(indices, OpenArray):
+            return OpenPlaces.like(self).take(indices, axis)
         if np.array_equal(indices, np.arange(self.shape[axis])):
             return self
         shape = *self.shape[:axis], len(indices), *self.shape[axis + 1 :]
@@ -136,6 +145,8 @@ class Places:
 
     def through(self, inner: Places, tensor: Tensor) -> Places:
         """These are places in `tensor`, whose own elements lie at `inner` in another."""
+        if not isinstance(inner, Places):
+            return OpenPlaces.like(self).through(inner, tensor)
         inner = inner.reshape((tensor.pixels, tensor.channels))
         zero = np.zeros((1,) * len(self.shape), np.int32)
 

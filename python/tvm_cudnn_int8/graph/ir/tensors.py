@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .symbolic.expr import is_fixed
+
 _HELD_IN = {"bool": "uint8", "int64": "int32"}
 
 
@@ -35,6 +37,10 @@ class Tensor:
     @property
     def pixels(self) -> int:
         return self.height * self.width
+
+    @property
+    def is_open(self) -> bool:
+        return not is_fixed(*self.hwc)
 
     def like(self, dtype: str | None = None, channels: int | None = None) -> Tensor:
         """A new arena tensor that differs only as stated."""

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .symbolic.arrays import OpenArray
+from .symbolic.expr import Expr
 from .tensors import Tensor
 
 MAX_VIEWS = 8
@@ -40,6 +42,13 @@ class View:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(math.prod(mode.size for mode in modes) for modes in self.axes)
+
+    @property
+    def is_open(self) -> bool:
+        numbers = (n for modes in self.axes for mode in modes for n in vars(mode).values())
+        return self.tensor.is_open or any(
+            isinstance(n, Expr | OpenArray) for n in (self.pixel, self.channel, *numbers)
+        )
 
 
 class _Places(NamedTuple):

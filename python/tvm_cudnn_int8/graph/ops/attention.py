@@ -46,13 +46,20 @@ def _beside_queries(query: View, width: int, dtype: str) -> View | None:
     return _placed(dtype, ranks.reshape(pixel.shape), head.reshape(pixel.shape), width, height)
 
 
+def _by_token(query: View, width: int, heads: int, dtype: str) -> View:
+    groups, queries, _ = query.shape
+    tensor = Tensor(dtype, 1, groups // heads * queries, heads * width)
+    places = Places.of(tensor).reshape((groups // heads, queries, heads, width))
+    view = as_view(tensor, places.transpose((0, 2, 1, 3)).reshape((groups, queries, width)))
+    assert view
+    return view
+
+
 def _result_view(query: View, width: int, heads: int, dtype: str) -> View:
     """`heads` is the fastest part of the groups, which the next layer wants in the channels."""
-    view = _beside_queries(query, width, dtype)
+    view = None if query.is_open else _beside_queries(query, width, dtype)
     if not view or (view.tensor.channels == width and heads > 1):
-        group, row = np.indices(query.shape[:2])
-        view = _placed(dtype, group // heads * query.shape[1] + row, group % heads, width, 1)
-    assert view
+        return _by_token(query, width, heads, dtype)
     return view
 
 

@@ -9,6 +9,8 @@ import numpy as np
 from ..._reasons import Cause, Reason
 from ..ir.layers import CHANNEL_ALIGNMENT, FLOATS, Window
 from ..ir.op_graph import NCHW, NHWC, Decline, Node, Op, Value
+from ..ir.symbolic.arrays import OpenArray, compact
+from ..ir.symbolic.expr import is_fixed, smallest, typical
 
 MAX_WINDOW = 2**15
 _MAX_EXTENT = 2**24
@@ -51,6 +53,7 @@ def require_float(value: Value) -> None:
 
 
 def require_size(height: int, width: int, channels: int) -> None:
+    height, width, channels = map(smallest, (height, width, channels))
     require(
         max(height, width, channels) <= _MAX_EXTENT
         and height * width * (channels + -channels % CHANNEL_ALIGNMENT) <= _MAX_PADDED_ELEMENTS,
@@ -59,10 +62,16 @@ def require_size(height: int, width: int, channels: int) -> None:
     )
 
 
+def fits_one_window(height: int, width: int) -> bool:
+    """An open size is taken to fit if it is a side of an image, and not if it is a length."""
+    is_image = is_fixed(height, width) or 1 not in (height, width)
+    return is_image and max(typical(height, 4096), typical(width, 4096)) <= MAX_WINDOW
+
+
 def require_rearrangeable(value: Value) -> None:
     """An index map may take a number for each element."""
     require(
-        math.prod(value.one_image) <= _MAX_REARRANGED,
+        smallest(math.prod(value.one_image)) <= _MAX_REARRANGED,
         "it rearranges over 2^28 elements",
         Cause.LIMIT,
     )
@@ -102,6 +111,8 @@ def with_rank_of(array: np.ndarray, value: Value) -> np.ndarray:
 def by_channel(array: np.ndarray, value: Value) -> np.ndarray | float | None:
     """A constant that broadcasts against `value`, as one number or one for each channel."""
     array = with_rank_of(array, value)
+    if isinstance(array, OpenArray) and isinstance(array := compact(array), OpenArray):
+        return None
     flat = array.reshape(-1).astype(np.float64)
     if (flat == flat[0]).all():
         return float(flat[0])

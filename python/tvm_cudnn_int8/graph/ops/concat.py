@@ -11,6 +11,7 @@ from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Join, Move, Part, P
 from ..ir.op_graph import Constant, Node, Op, Value, trial_shape
 from ..ir.places import Places
 from ..ir.steps import Affine
+from ..ir.symbolic.expr import is_fixed
 from ..ir.views import MAX_VIEWS
 from .base import channel_axis, require
 
@@ -79,7 +80,7 @@ class Concat(Op):
         return Constant(joined) if joined.shape == trial_shape(node.output.shape) else None
 
     def is_linear(self, node: Node) -> bool:
-        return isinstance((node.output.shape or ())[self.axis], int)
+        return not isinstance((node.output.shape or ())[self.axis], str)
 
     def batch_run(self, node: Node) -> int:
         if self.axis % node.output.rank != self.batch_axis(node):
@@ -117,7 +118,8 @@ class Concat(Op):
         output, axis = node.output, self.axis % node.output.rank
         if len(node.inputs) == 1:
             return builder.read(node.inputs[0])
-        if axis == channel_axis(output) and len(node.activations()) == len(node.inputs):
+        joins = axis == channel_axis(output) and is_fixed(output.one_image[axis])
+        if joins and len(node.activations()) == len(node.inputs):
             parts = [builder.read(value, output.layout) for value in node.inputs]
             forms = {(part.scale, part.zero_point) for part in parts}
             # Slices of one tensor cost less as one move, and other parts are written in place.

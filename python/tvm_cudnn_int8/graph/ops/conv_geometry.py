@@ -16,6 +16,8 @@ import numpy as np
 
 from ..builder import Builder, Stored
 from ..ir.layers import Axis, Conv, Gather, GivenWeights, Window
+from ..ir.symbolic.arrays import arange, scalar
+from ..ir.symbolic.expr import is_fixed
 from .sampling import flat_rows, gather
 
 Weights = np.ndarray | GivenWeights  # OHWI floats or integers, or the caller's
@@ -25,9 +27,9 @@ def _spread(axis: Axis, size: int, count: int, transposed: bool) -> tuple[np.nda
     """The input's indices with -1 for each zero, and the window that needs no padding on them."""
     spacing, stride = (axis.stride, 1) if transposed else (1, axis.stride)
     before = axis.extent - 1 - axis.pad_before if transposed else axis.pad_before
-    indices, between = np.divmod(np.arange((count - 1) * stride + axis.extent) - before, spacing)
-    indices[(between != 0) | (indices < 0) | (indices >= size)] = -1
-    return indices, Axis(axis.size, stride, axis.dilation)
+    indices, between = np.divmod(arange((count - 1) * stride + axis.extent) - before, spacing)
+    is_inside = (between == 0) & (indices > -1) & (indices < scalar(size))
+    return np.where(is_inside, indices, -1), Axis(axis.size, stride, axis.dilation)
 
 
 def _seen_rows(
@@ -41,6 +43,13 @@ def _seen_rows(
         for (indices, axis), output, tap in zip(spread, outputs, taps, strict=True)
     ]
     return flat_rows(seen, sizes)
+
+
+def _fits(axis: Axis, size: int, count: int) -> bool:
+    """Whether the window's own padding gives that many outputs."""
+    plain = (size + axis.pad_before + axis.pad_after - axis.extent) // axis.stride + 1
+    # A rule may have given an open count another formula. The runtime checks it for each size.
+    return axis.pad_before >= 0 and (plain == count or not is_fixed(plain - count))
 
 
 @dataclass(frozen=True)
@@ -57,18 +66,13 @@ class Geometry:
         return (
             len(self.axes) == 2
             and not self.transposed
-            and all(
-                axis.pad_before >= 0
-                and (size + axis.pad_before + axis.pad_after - axis.extent) // axis.stride + 1
-                == count
-                for axis, size, count in zip(self.axes, self.sizes, self.counts, strict=True)
-            )
+            and all(map(_fits, self.axes, self.sizes, self.counts))
         )
 
     def plan(self, shares: int) -> tuple[np.ndarray, np.ndarray, Window]:
         """The rows and columns to gather, and the window over them."""
         if shares == 1 and self._is_plain():
-            return np.arange(self.sizes[0]), np.arange(self.sizes[1]), Window(*self.axes)
+            return arange(self.sizes[0]), arange(self.sizes[1]), Window(*self.axes)
         along = zip(self.axes, self.sizes, self.counts, strict=True)
         *spread, (columns, x) = (_spread(*each, self.transposed) for each in along)
         rows, y = spread[0]
@@ -76,7 +80,7 @@ class Geometry:
             taps = math.prod(axis.size for _, axis in spread)
             rows, y = _seen_rows(spread, self.sizes[:-1], self.counts[:-1]), Axis(taps, taps)
         y = dataclasses.replace(y, size=y.size * shares, stride=y.stride * shares)
-        return np.repeat(rows, shares), columns, Window(y, x)
+        return rows.take(arange(rows.size * shares) // shares, 0), columns, Window(y, x)
 
     def prepare(
         self, builder: Builder, name: str, data: Stored, weights: Weights

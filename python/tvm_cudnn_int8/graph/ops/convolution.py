@@ -143,7 +143,7 @@ class Conv2d(Op):
         is_integral = weights.constant and weights.constant.values.dtype.kind in "iu"
         shares = min(count_shares(self._integers(node)), _MAX_SHARES) if is_integral else 1
         rows, columns, window = self._geometry(node).plan(shares)
-        require_size(len(rows), len(columns), data.hwc(self.layouts(node)[0])[2])
+        require_size(rows.size, columns.size, data.hwc(self.layouts(node)[0])[2])
         require_window(window, self.layout)
 
     def lower(self, node: Node, builder: Builder) -> Stored:

@@ -13,6 +13,7 @@ from ..ir import steps
 from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES, Move, Part, Pointwise
 from ..ir.op_graph import NHWC, Constant, Node, Op
 from ..ir.steps import BEYOND_INT32, Operator
+from ..ir.symbolic.arrays import as_array
 from .base import require, require_float
 
 # Divides an int64 by whether it fitted, so that one that did not cannot pass for 2.1e9.
@@ -50,7 +51,7 @@ class Elementwise(Op):
             result = self.evaluate(*operands)
             if result is None or node.output.dtype not in np.sctypeDict:
                 return None
-            return Constant(np.asarray(result).astype(node.output.dtype))
+            return Constant(as_array(result).astype(node.output.dtype))
 
 
 class Identity(Elementwise):

@@ -11,6 +11,7 @@ from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir.layers import Move, Normalize
 from ..ir.op_graph import NHWC, Node, Op, Value
+from ..ir.open_places import OpenPlaces
 from ..ir.places import compact
 from .arithmetic import Add, Multiply
 from .base import require, require_float, require_rearrangeable
@@ -30,6 +31,8 @@ def _grouping(move: Move, order: list[int], count: int) -> tuple[int, bool] | No
     if places.size != tensor.pixels * tensor.channels:
         return None
     sets = places.transpose(order).reshape((places.size // count, count))
+    if isinstance(sets, OpenPlaces):
+        return sets.grouping(tensor)
     over_pixels = compact(sets.pixel).shape[1] > 1
     width, rest = divmod(count, tensor.pixels if over_pixels else 1)
     if rest or tensor.channels % width or compact(sets.channel // width).shape[1] > 1:

@@ -9,6 +9,7 @@ from ..builder import Builder, Stored
 from ..ir.layers import FLOATS, Pointwise
 from ..ir.op_graph import Node, Value, as_hwc
 from ..ir.steps import BEYOND_INT32, CombineConstant, CombineTensor, Operator, Step
+from ..ir.symbolic.arrays import broadcast_to
 from ..ir.tensors import Tensor
 from .base import by_channel, require, with_rank_of
 
@@ -17,8 +18,8 @@ def constant_tensor(array: np.ndarray, value: Value, dtype: str | None = None) -
     """For a constant that varies across the image. It has the value's type unless one is given."""
     array = with_rank_of(array, value)
     array = array.transpose(value.order())
-    if max(array.shape[:-2], default=1) > 1:  # the axes of the height broadcast only together
-        array = np.broadcast_to(array, (value.one_image[0], *value.sizes())[:-2] + array.shape[-2:])
+    if any(size > 1 for size in array.shape[:-2]):  # the axes of the height broadcast only together
+        array = broadcast_to(array, (value.one_image[0], *value.sizes())[:-2] + array.shape[-2:])
     dtype = dtype or value.dtype
     stored = "float32" if dtype in FLOATS else "uint8" if dtype == "bool" else "int32"
     return Tensor(stored, *as_hwc(array.shape), "constant", data=array)

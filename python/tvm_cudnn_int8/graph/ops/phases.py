@@ -14,6 +14,7 @@ import numpy as np
 
 from ..ir.layers import CHANNEL_ALIGNMENT, Axis
 from ..ir.steps import Step, map_channels
+from ..ir.symbolic.arrays import arange
 
 
 def _pad_filters(array: np.ndarray) -> np.ndarray:
@@ -24,8 +25,8 @@ def phase_axis(axis: Axis, count: int) -> tuple[Axis, int, np.ndarray]:
     """The plain convolution's window and output size, and where the `count` outputs lie in that."""
     taps = math.ceil(axis.size / axis.stride)
     skipped, first = divmod(axis.pad_before, axis.stride)
-    size = math.ceil((first + count) / axis.stride)
-    return Axis(taps, pad_before=taps - 1 - skipped), size, np.arange(first, first + count)
+    size = (first + count - 1) // axis.stride + 1
+    return Axis(taps, pad_before=taps - 1 - skipped), size, arange(count) + first
 
 
 def phase_weights(flipped: np.ndarray, phases: tuple[int, int]) -> np.ndarray:

@@ -11,6 +11,7 @@ from ..ir.layers import AveragePool, Axis, MaxPool, Window
 from ..ir.op_graph import Node, Op, axis_order
 from ..ir.places import Places
 from ..ir.steps import Affine
+from ..ir.symbolic.expr import is_fixed, least
 from .arithmetic import Multiply
 from .base import (
     MAX_WINDOW,
@@ -44,9 +45,9 @@ class _Pool2d(Op):
         for axis, size, count in zip((self.window.y, self.window.x), sizes, counts, strict=False):
             require(axis.dilation == 1, "it is dilated")
             last_start = (count - 1) * axis.stride - axis.pad_before
-            require(
-                axis.pad_before < axis.size and last_start < size, "a window holds only padding"
-            )
+            # For an open size, the runtime checks it.
+            is_beyond = least(last_start - size) >= 0
+            require(axis.pad_before < axis.size and not is_beyond, "a window holds only padding")
 
 
 class MaxPool2d(_Pool2d):
@@ -92,6 +93,8 @@ class AdaptiveAveragePool(Op):
     def lower(self, node: Node, builder: Builder) -> Stored:
         value, layout = node.inputs[0], plain_layout(self.layout)
         spatial = axis_order(value.rank, layout)[:-1]
+        if not is_fixed(*value.one_image) and {node.output.one_image[a] for a in spatial} == {1}:
+            return Mean(spatial).lower(node, builder)
         windows = {
             axis: _adaptive_windows(value.one_image[axis], node.output.one_image[axis])
             for axis in spatial

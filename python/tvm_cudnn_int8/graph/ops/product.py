@@ -18,6 +18,7 @@ from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES
 from ..ir.op_graph import NHWC, Constant, Node, Op, Value
 from ..ir.places import Places, compact
 from ..ir.steps import Affine
+from ..ir.symbolic.expr import most
 from ..ir.tensors import Tensor
 from ..ir.views import View
 from .arithmetic import widened_bytes
@@ -171,7 +172,7 @@ class Einsum(Op):
             for place, lines in zip(order, (rows, columns), strict=True)
         ]
         is_float = node.output.dtype in FLOATS
-        is_exact = math.prod(sizes[letter] for letter in depth) <= _DEEPEST_EXACT
+        is_exact = most(math.prod(sizes[letter] for letter in depth)) <= _DEEPEST_EXACT
         left, right = sides[0].as_bytes(False), sides[1].as_bytes(True)
         if not (left and right and (is_exact or not is_float)):
             narrow = any(side.dtype == "float16" for side in sides)

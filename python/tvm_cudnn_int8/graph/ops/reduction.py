@@ -11,12 +11,14 @@ from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir.layers import BYTE_RANGES, FLOATS, AveragePool, Axis, MaxPool, Reduce, ReduceKind, Window
 from ..ir.op_graph import NCHW, NHWC, Node, Op, Value, axis_order
-from ..ir.steps import Affine, Step
+from ..ir.steps import Affine, MultiplyTensor, Step
+from ..ir.symbolic.arrays import scalar
+from ..ir.symbolic.expr import is_fixed
 from ..ir.tensors import Tensor
 from .arithmetic import Subtract
 from .base import (
-    MAX_WINDOW,
     channel_axis,
+    fits_one_window,
     layout_with_channels,
     require,
     require_float,
@@ -24,10 +26,17 @@ from .base import (
 )
 from .formula import Formula
 from .functions import Function
+from .operands import constant_tensor
 
 
 def collapsed(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def divided_by(count: int, node: Node) -> Step:
+    if is_fixed(count):
+        return Affine(1 / count)
+    return MultiplyTensor(constant_tensor(1 / scalar(count, "f4"), node.output, "float32"), 0)
 
 
 def batch_axis_beside(axes: Sequence[int], value: Value) -> int:
@@ -107,13 +116,13 @@ class _Poolable(Reduction):
         if not data.has_batch_first or builder.read(data).layout != self._pooled_layout(node):
             return None
         height, width, _ = data.hwc(self._pooled_layout(node))
-        return Window(Axis(height), Axis(width)) if max(height, width) <= MAX_WINDOW else None
+        return Window(Axis(height), Axis(width)) if fits_one_window(height, width) else None
 
 
 class Mean(_Poolable):
     def lower(self, node: Node, builder: Builder) -> Stored:
         if not (window := self.pool_window(node, builder)):
-            return self.reduce(node, builder, "sum", [Affine(1 / self.count(node))])
+            return self.reduce(node, builder, "sum", [divided_by(self.count(node), node)])
         data = builder.read(node.inputs[0])
         pool = AveragePool(window, data.zero_point, False)
         return builder.layer(node, pool, data, [Affine(data.scale)])
@@ -166,10 +175,10 @@ class ArgMin(ArgMax):
 
 @dataclass
 class SumOfSquares(Reduction):
-    scale: float = 1.0
+    divisor: int = 1
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        return self.reduce(node, builder, "sum_squares", [Affine(self.scale)])
+        return self.reduce(node, builder, "sum_squares", [divided_by(self.divisor, node)])
 
 
 @dataclass
@@ -183,7 +192,7 @@ class Variance(Reduction):
         x = formula.given(node.inputs[0])
         shape = collapsed(x.one_image, self.axes)
         deviations = formula.apply(Subtract(), x, formula.apply(Mean(self.axes), x, shape=shape))
-        average = SumOfSquares(self.axes, 1 / self.count(node))
+        average = SumOfSquares(self.axes, self.count(node))
         result = formula.apply(average, deviations, shape=shape)
         return formula.result(formula.apply(Function("sqrt"), result) if self.is_root else result)
 

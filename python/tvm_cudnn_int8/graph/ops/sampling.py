@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir.layers import BYTE_RANGES, FLOATS, Gather, Interpolate
 from ..ir.op_graph import Constant, Decline, Node, Op, for_each_image, trial_shape
-from ..ir.places import Places
 from ..ir.steps import Affine
+from ..ir.symbolic.algebra import less, maximum, minimum, select
+from ..ir.symbolic.arrays import arange, from_indices, padded_indices, scalar, take
+from ..ir.symbolic.expr import is_fixed
 from .base import channel_axis, plain_layout, require, require_float, require_layout
 
 
@@ -27,9 +30,15 @@ def flat_rows(indices: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray
 
 def gather(builder: Builder, name: str, data: Stored, op: Gather) -> Stored:
     height, width, channels = data.tensor.hwc
-    if np.array_equal(op.rows, np.arange(height)) and np.array_equal(op.columns, np.arange(width)):
+    if np.array_equal(op.rows, arange(height)) and np.array_equal(op.columns, arange(width)):
         return data
-    return builder.move(name, op, data, (len(op.rows), len(op.columns), channels))
+    return builder.move(name, op, data, (op.rows.size, op.columns.size, channels))
+
+
+def _along_each_axis(pick: Callable[..., Any], sources: Sequence[np.ndarray], array: Any) -> Any:
+    for axis, along in enumerate(sources):
+        array = pick(array, along, axis)
+    return array
 
 
 class _Sampling(Op):
@@ -43,6 +52,10 @@ class _Sampling(Op):
     def filled(self, node: Node, builder: Builder, data: Stored) -> tuple[Stored, float]:
         """The data in a form that can hold the fill, and the fill in that form."""
         return data, data.zero_point
+
+    def pads(self) -> bool:
+        """Whether any source is -1."""
+        return False
 
     def keeps(self, axis: int) -> bool:
         """Whether the order along an axis stays, given that its size does."""
@@ -63,22 +76,27 @@ class _Sampling(Op):
             sources = self._sources(node)
         except Decline:
             return None
-        if tuple(map(len, sources)) != shape or any((along < 0).any() for along in sources):
+        if tuple(along.size for along in sources) != shape:
             return None
-        return constant.rearranged(lambda array: array[np.ix_(*sources)])
+        return constant.rearranged(lambda array: _along_each_axis(take, sources, array))
 
     def check(self, node: Node) -> None:
-        counts = tuple(map(len, self._sources(node)))
+        counts = tuple(along.size for along in self._sources(node))
         require(counts == node.output.one_image, "its output has an unexpected shape", Cause.SHAPE)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
         value, sources = node.inputs[0], self._sources(node)
         data, fill = self.filled(node, builder, builder.read(value))
-        pads = any(along.min() < 0 for along in sources)
-        data, move = builder.elements(value, data, fill if pads else None)
-        for axis, along in enumerate(sources):
-            move = move.map(functools.partial(Places.take, indices=along, axis=axis))
-        return builder.arrange(node, data, move)
+        data, move = builder.elements(value, data, fill if self.pads() else None)
+        pick = functools.partial(_along_each_axis, lambda at, *how: at.take(*how), sources)
+        return builder.moved(node, data, move, pick)
+
+
+def _output_shape(node: Node) -> tuple[int, ...]:
+    shape = node.output.one_image if node.activations() else trial_shape(node.output.shape)
+    require(shape and len(shape) == node.inputs[0].rank, "it changes the rank")
+    assert shape
+    return shape
 
 
 @dataclass
@@ -86,7 +104,15 @@ class Slice(_Sampling):
     ranges: Mapping[int, slice]  # by axis, which is not negative
 
     def sources(self, node: Node, axis: int, size: int) -> np.ndarray:
-        return np.arange(size)[self.ranges.get(axis, slice(None))]
+        part = self.ranges.get(axis, slice(None))
+        if is_fixed(size, part.start, part.stop):
+            return np.arange(size)[part]
+        step, shape = part.step or 1, _output_shape(node)
+        first = -(step < 0) if part.start is None else part.start
+        first = select(less(first, 0), first + size, first)
+        # It cannot start past the other end, since a region has no empty tensor.
+        first = maximum(first, 0) if step > 0 else minimum(first, size - 1)
+        return from_indices([shape[axis]], np.int64, lambda at: first + at * step)
 
     def keeps(self, axis: int) -> bool:
         part = self.ranges.get(axis, slice(None))
@@ -100,10 +126,10 @@ class Repeat(_Sampling):
     each_element: bool
 
     def sources(self, node: Node, axis: int, size: int) -> np.ndarray:
-        shape = node.output.one_image if node.activations() else trial_shape(node.output.shape)
-        require(shape and len(shape) == node.inputs[0].rank, "it changes the rank")
-        assert shape
-        return (np.repeat if self.each_element else np.tile)(np.arange(size), shape[axis] // size)
+        count = _output_shape(node)[axis]
+        return from_indices(
+            [count], np.int64, lambda at: at // (count // size) if self.each_element else at % size
+        )
 
     def batch_run(self, node: Node) -> int:
         data = node.inputs[0]
@@ -122,10 +148,10 @@ class Pad(_Sampling):
         self.keeps_quantization = self.mode != "constant" or self.value == 0
 
     def sources(self, node: Node, axis: int, size: int) -> np.ndarray:
-        indices, widths = np.arange(size), self.widths[axis]
-        if self.mode == "constant":
-            return np.pad(indices, widths, constant_values=-1)
-        return np.pad(indices, widths, self.mode)  # type: ignore[call-overload]
+        return padded_indices(size, *self.widths[axis], self.mode)
+
+    def pads(self) -> bool:
+        return self.mode == "constant" and bool(np.any(self.widths))
 
     def fold(self, node: Node) -> Constant | None:
         return None
@@ -148,7 +174,7 @@ class Pad(_Sampling):
         super().check(node)
 
 
-_HALF, _SLACK = np.float32(0.5), np.float32(1e-5)
+_ONE, _HALF, _SLACK = np.float32(1), np.float32(0.5), np.float32(1e-5)
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round": lambda x: np.floor(x + _HALF),
     "round_to_even": np.rint,
@@ -180,21 +206,22 @@ class Resize(_Sampling):
 
     def _positions(self, size: int, count: int) -> np.ndarray:
         """Where each output index lies on the input."""
-        indices, ratio = np.arange(count, dtype=np.float32), np.float32(size) / np.float32(count)
+        indices, old, new = arange(count, np.float32), scalar(size, "f4"), scalar(count, "f4")
+        ratio, last = old / new, old - _ONE
         centres = (indices + _HALF) * ratio
         positions = {
             "asymmetric": indices * ratio,
             "half_pixel": centres - _HALF,
-            "pytorch_half_pixel": (centres - _HALF) * (count > 1),
+            "pytorch_half_pixel": (centres - _HALF) * (new > _ONE),
             "tf_half_pixel_for_nn": centres,
-            "align_corners": indices * (np.float32(size - 1) / np.float32(max(count - 1, 1))),
+            "align_corners": indices * (last / np.maximum(new - _ONE, _ONE)),
         }
         require(self.coordinates in positions, f"its coordinates are {self.coordinates}")
-        return np.clip(positions[self.coordinates], 0, size - 1)
+        return np.clip(positions[self.coordinates], 0, last)
 
     def sources(self, node: Node, axis: int, size: int) -> np.ndarray:
         if axis in (0, channel_axis(node.output)):
-            return np.arange(size)
+            return arange(size)
         positions = self._positions(size, node.output.image_shape[axis - 1])
         rounding = self.rounding or ("round" if self.coordinates == "align_corners" else "floor")
         require(rounding in _ROUNDINGS, f"it rounds by {rounding}")

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir.op_graph import (
@@ -21,6 +19,7 @@ from ..ir.op_graph import (
     trial_shape,
 )
 from ..ir.places import Places
+from ..ir.symbolic.arrays import broadcast_to
 from .base import channel_axis, layout_with_channels, require_rearrangeable
 
 
@@ -38,7 +37,7 @@ class Rearranging(Op):
 
     def lower(self, node: Node, builder: Builder) -> Stored:
         data, move = builder.elements(node.inputs[0])
-        return builder.arrange(node, data, move.map(lambda places: self.rearranged(node, places)))
+        return builder.moved(node, data, move, lambda places: self.rearranged(node, places))
 
 
 class Reshape(Rearranging):
@@ -53,7 +52,7 @@ class Reshape(Rearranging):
     def natural_layout(self, node: Node) -> str | None:
         data, sizes = node.inputs[0], (node.inputs[0].shape, node.output.shape)
         old, new = (shape[-1] if shape else "" for shape in sizes)
-        if isinstance(old, str) or isinstance(new, str) or min(old, new) <= 1:
+        if not isinstance(old, int) or not isinstance(new, int) or min(old, new) <= 1:
             return None
         is_last = data.layout == NHWC or (data.rank == 2 and old == new)
         return NHWC if is_last and max(old, new) % min(old, new) == 0 else None
@@ -129,7 +128,7 @@ class Broadcast(Rearranging):
         constant, shape = node.inputs[0].constant, trial_shape(node.output.shape)
         if constant is None or shape is None:
             return None
-        return constant.rearranged(lambda array: np.broadcast_to(array, shape))
+        return constant.rearranged(lambda array: broadcast_to(array, shape))
 
     def rearranged(self, node: Node, places: Places) -> Places:
         return places.broadcast_to(node.output.one_image)

@@ -15,6 +15,7 @@ from ..ir.layers import BYTE_RANGES, FLOATS, Embedding, Pointwise
 from ..ir.op_graph import NHWC, Constant, Decline, Node, Value, as_hwc, for_each_image, trial_shape
 from ..ir.places import Places, compact
 from ..ir.steps import Affine, IntegerClamp, MultiplyTensor
+from ..ir.symbolic.arrays import broadcast_to, scalar, take
 from ..ir.tensors import Tensor
 from .base import layout_with_channels, require, require_size
 from .shape import Rearranging
@@ -32,11 +33,12 @@ class Take(Rearranging):
     def _inside(self, indices: Value, size: int) -> np.ndarray:
         assert indices.constant
         known = indices.constant.values.astype(np.int64)
-        is_inside = ((known >= 0) & (known < size)).all()
+        end = scalar(size)
+        is_inside = ((known >= 0) & (known < end)).all()
         # Along an open batch, the size that an index wraps at is not known.
         may_wrap = self.mode in ("clip", "wrap") and indices.constant.uncounted is None
         require(size and (is_inside or may_wrap), "an index is outside its axis")
-        return known.clip(0, size - 1) if self.mode == "clip" else known % size
+        return np.clip(known, 0, end - 1) if self.mode == "clip" else known % end
 
     def _within_images(self, node: Node) -> tuple[int, np.ndarray]:
         """For indices along the batch axis: the axis of theirs that is the batch, and one image's.
@@ -52,7 +54,10 @@ class Take(Rearranging):
         for axis, size in enumerate(indices.shape):
             if is_counted and for_each_image(size, data.batch):
                 images = np.split(known, counts[0], axis)
-                if all((own - at * run == images[0] % run).all() for at, own in enumerate(images)):
+                step = scalar(run)
+                if all(
+                    (own - at * step == images[0] % step).all() for at, own in enumerate(images)
+                ):
                     return axis, images[0]
         raise Decline(_ALONG_BATCH, Cause.BATCH_AXIS)
 
@@ -80,7 +85,7 @@ class Take(Rearranging):
         except Decline:
             return None
         return data.constant.rearranged(
-            lambda array: np.broadcast_to(np.take(array, few, self.axis), shape)
+            lambda array: broadcast_to(take(array, few, self.axis), shape)
         )
 
     def layouts(self, node: Node) -> tuple[str, str] | None:

@@ -21,7 +21,7 @@ def _check_type(value: Value) -> None:
 def _check_sizes(value: Value) -> None:
     assert value.shape
     require(
-        all(isinstance(n, int) or axis == value.batch_axis for axis, n in enumerate(value.shape)),
+        all(axis == value.batch_axis for axis, n in enumerate(value.shape) if isinstance(n, str)),
         "a size other than the batch is not known at compile time",
         Cause.SHAPE,
     )

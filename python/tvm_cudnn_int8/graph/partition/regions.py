@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..._reasons import Cause, Reason
@@ -33,9 +34,13 @@ class Partition:
     schedule: list[Node | Region]
     declined: dict[Node, Reason]
 
+    @property
+    def regions(self) -> list[Region]:
+        return [item for item in self.schedule if isinstance(item, Region)]
+
 
 class _Partitioner:
-    def __init__(self, graph: OpGraph, refused: set[Node]) -> None:
+    def __init__(self, graph: OpGraph, refused: Mapping[Node, Reason]) -> None:
         self.nodes = graph.nodes
         self.claimed: set[Node] = set()
         self.reasons: dict[Node, Reason] = {}
@@ -46,7 +51,7 @@ class _Partitioner:
             try:
                 check_node(node)
                 if node in refused:
-                    raise Decline(*_MOVES_BATCH)
+                    raise Decline(*refused[node])
                 self.claimed.add(node)
             except Decline as why:
                 node.output.images = None
@@ -157,14 +162,12 @@ class _Partitioner:
         return Partition(schedule, declined)
 
 
-def partition_graph(graph: OpGraph) -> Partition:
+def partition_graph(graph: OpGraph, refused: Mapping[Node, Reason]) -> Partition:
     infer_layouts(graph)
-    refused: set[Node] = set()
     while True:
         partition = _Partitioner(graph, refused).run()
-        regions = [item for item in partition.schedule if isinstance(item, Region)]
-        ports = (value for region in regions for value in (*region.inputs, *region.outputs))
+        ports = (value for one in partition.regions for value in (*one.inputs, *one.outputs))
         # What follows a refused node takes its own first axis for the batch.
         if not (culprits := first_to_move_the_batch(ports)):
             return partition
-        refused |= culprits
+        refused = {**refused, **dict.fromkeys(culprits, _MOVES_BATCH)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..ir.layers import LayerGraph
+from .attempt import attempt
 from .distribute import distribute_over_joins
 from .drop_copies import drop_copies
 from .drop_unused import drop_unused
@@ -37,6 +38,7 @@ _FUSIONS = [
 
 def optimize(graph: LayerGraph, fusion: bool) -> None:
     fusions = _FUSIONS if fusion else [resolve_moves]
-    last = [place_slices, finish_epilogues, merge_normalization, tabulate]
-    for rewrite in (drop_unused, simplify_epilogues, *fusions, *last):
+    for rewrite in (drop_unused, simplify_epilogues, *fusions):
+        attempt(rewrite, graph)
+    for rewrite in (place_slices, finish_epilogues, merge_normalization, tabulate):
         rewrite(graph)

@@ -24,6 +24,8 @@ from ..ir.layers import (
     Window,
 )
 from ..ir.steps import Affine, Clamp, Round
+from ..ir.symbolic.arrays import padding_of
+from ..ir.symbolic.expr import most
 from ..ops.base import MAX_WINDOW
 from .fuse import count_uses
 from .ranges import within
@@ -42,19 +44,16 @@ def _stored_fill(gather: Layer, fill: float) -> float | None:
 
 
 def _padded(axis: Axis, indices: np.ndarray, size: int) -> Axis | None:
-    before = int(np.argmax(indices >= 0))
-    after = len(indices) - before - size
-    if after < 0 or max(axis.pad_before + before, axis.pad_after + after) > MAX_WINDOW:
+    if not (widths := padding_of(indices, size)):
         return None
-    if not np.array_equal(indices, np.pad(np.arange(size), (before, after), constant_values=-1)):
-        return None
-    return dataclasses.replace(
-        axis, pad_before=axis.pad_before + before, pad_after=axis.pad_after + after
-    )
+    before, after = axis.pad_before + widths[0], axis.pad_after + widths[1]
+    fits = max(most(before), most(after)) <= MAX_WINDOW
+    return dataclasses.replace(axis, pad_before=before, pad_after=after) if fits else None
 
 
 def _sees_the_input(axis: Axis, size: int, count: int) -> bool:
-    return axis.pad_before < axis.size and (count - 1) * axis.stride - axis.pad_before < size
+    last_start = (count - 1) * axis.stride - axis.pad_before
+    return most(axis.pad_before) < axis.size and most(last_start - size) < 0
 
 
 def _window_with_padding(layer: Layer, gather: Layer) -> Window | None:

@@ -12,8 +12,11 @@ import dataclasses
 
 import numpy as np
 
+from ..ir.factoring import as_flat_view
 from ..ir.layers import Axis, Conv, Layer, LayerGraph, Pointwise, Rearrange, Window
+from ..ir.places import Places
 from ..ir.steps import map_channels
+from ..ir.symbolic.arrays import arange
 from ..ir.tensors import Tensor
 from ..ir.views import view_of
 from .fuse import count_uses
@@ -41,11 +44,16 @@ def _packed(copy: Layer, layer: Layer) -> list[Layer]:
     conv, image, (rows, columns, _) = layer.op, copy.input, layer.output.hwc
     assert isinstance(conv, Conv) and isinstance(conv.weights, np.ndarray)
     filters, height, width, channels = conv.weights.shape
-    places = np.arange(np.prod(image.hwc)).reshape(image.hwc)[: rows * height, : columns * width]
-    places = places.reshape(rows, height, columns, width, channels).transpose(0, 2, 4, 1, 3)
-    view = view_of(image, places.ravel())
-    assert view
+    places = Places.of(image).reshape(image.hwc)
+    places = places.take(arange(rows * height), 0).take(arange(columns * width), 1)
+    places = places.reshape((rows, height, columns, width, channels)).transpose((0, 2, 4, 1, 3))
     patches = Tensor(layer.input.dtype, rows, columns, channels * height * width)
+    view = (
+        as_flat_view(image, places, patches)
+        if image.is_open
+        else view_of(image, places.flat(image).ravel())
+    )
+    assert view
     steps = [map_channels(step, lambda v: np.repeat(v, height * width)) for step in copy.epilogue]
     weights = conv.weights.transpose(0, 3, 1, 2).reshape(filters, 1, 1, -1)
     return [

@@ -9,6 +9,7 @@ import numpy as np
 from .. import ops
 from ..ir.layers import FLOATS
 from ..ir.op_graph import Node, Op, Value
+from ..ir.symbolic.arrays import compact
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5}
 
@@ -35,7 +36,8 @@ def made_by(value: Value, *kinds: type[Op]) -> Node | None:
 
 
 def number_in(value: Value) -> float | None:
-    values = np.unique(value.constant.real()).tolist() if value.constant else []
+    array = compact(value.constant.real()) if value.constant else None
+    values = np.unique(array).tolist() if isinstance(array, np.ndarray) else []
     return float(values[0]) if len(values) == 1 else None
 
 

@@ -71,7 +71,7 @@ def _reshaped(axes: Sequence[int], new: Sequence[int], old: Sequence[int]) -> tu
         axis
         for high, low in spans
         for axis, size in enumerate(old)
-        if size > 1 and low <= math.prod(old[axis + 1 :]) <= high // size
+        if size > 1 and math.prod(old[axis + 1 :]) % low == 0 and high % math.prod(old[axis:]) == 0
     )
 
 

@@ -11,6 +11,7 @@ import onnx
 from tvm import relax, te, tirx
 
 from ..size_algebra import are_same
+from .open_shapes import checked_shape
 from .operands import (
     Attributes,
     Converter,
@@ -23,10 +24,12 @@ from .operands import (
     dtype_of,
     is_float,
     literal,
+    open_slice,
     opset_of,
     output_count,
     run_time_sizes,
     setting,
+    size_tensor,
     sizes_of,
     typed,
 )
@@ -67,9 +70,19 @@ def _reshape(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     return op.reshape(data, run_time_sizes(sizes))
 
 
+def _is_cut_to(size: Any, wanted: Any) -> bool:
+    is_cut = isinstance(size, tirx.Min) and isinstance(size.b, tirx.IntImm) and size.b.value > 1
+    return is_cut and are_same(size.a, wanted)
+
+
 def _expand(inputs: Inputs, _: Attributes) -> relax.Expr:
     data = as_tensor(inputs[0])
     before, target = sizes_of(data), run_time_sizes(inputs[1])
+    # Such as min(length, 512) and length, from a buffer that was cut to the length.
+    pairs = zip(before[::-1], itertools.chain(target[::-1], itertools.repeat(1)), strict=False)
+    agreed = [wanted if _is_cut_to(size, wanted) else size for size, wanted in pairs][::-1]
+    if not all(map(are_same, before, agreed)):
+        data, before = checked_shape(data, agreed), agreed
     shape: list[Any] = []
     is_plain = True
     for size, wanted in itertools.zip_longest(before[::-1], target[::-1], fillvalue=1):
@@ -135,12 +148,11 @@ def _one_hot(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 def _part(data: relax.Expr, axis: int, start: Any, size: Any) -> relax.Expr:
     """A range along an axis, which may be empty or known only at run time."""
 
-    def element(x: te.Tensor, start: Any, *index: Any) -> Any:
-        return x[(*index[:axis], index[axis] + start, *index[axis + 1 :])]
-
+    if not are_same(size, 0):
+        return open_slice(data, [(axis, start, size, 1)])
     shape = sizes_of(data)
     shape[axis] = size
-    return compute("part", shape, element, typed(data), start)
+    return op.zeros(shape, dtype_of(data))
 
 
 def _parts(data: relax.Expr, axis: int, sizes: list[Any]) -> list[relax.Expr]:
@@ -224,10 +236,8 @@ def _gather_nd(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     inputs[1], shape, depth = indices, sizes_of(data), sizes_of(indices)[-1]
     if attrs.get("batch_dims") or not isinstance(depth, int) or not depth:
         return None
-    if not all(isinstance(size, int) for size in shape[1:depth]):
-        return None
     flat, *inner = (op.take(indices, literal(at, "int64"), -1, "wrap") for at in range(depth))
-    for index, size in zip(inner, (literal(n, "int64") for n in shape[1:depth]), strict=True):
+    for index, size in zip(inner, map(size_tensor, shape[1:depth]), strict=True):
         index = op.where(op.less(index, literal(0, "int64")), op.add(index, size), index)
         flat = op.add(op.multiply(flat, size), index)
     return op.take(op.reshape(data, [math.prod(shape[:depth]), *shape[depth:]]), flat, 0, "wrap")

@@ -10,7 +10,7 @@ import onnx
 from tvm import relax, te, tirx
 
 from ..._data.onnx_file import node_attributes
-from ..size_algebra import Size, are_same, as_expr, cancelled, is_open, simplified
+from ..size_algebra import Size, are_same, as_expr, cancelled, is_open, simplified, upper_bound
 from .operands import (
     Attributes,
     Inputs,
@@ -18,7 +18,9 @@ from .operands import (
     cast,
     compute,
     dtype_of,
+    is_float,
     like,
+    open_slice,
     run_time_sizes,
     setting,
     sizes_of,
@@ -28,6 +30,7 @@ from .operands import (
 # The elements of a small tensor, unless they depend on the values of the model's inputs.
 Reader = Callable[[relax.Expr], list[Size] | None]
 
+_WIDEST_OPEN_PADDING = 256
 _BROADCASTING = {
     *("Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max"),
     *("Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor"),
@@ -72,16 +75,20 @@ def _bound(index: Size, size: Size, low: int, high: Size) -> Size:
 def _known_slice(
     data: relax.Expr, firsts: list[Size], strides: list[int], counts: list[Size]
 ) -> relax.Expr | None:
-    """If all that is open about it is that it takes open axes whole, as x[:batch] does."""
-    cuts = []
+    """As Relax's own op, which the engine can take. It leaves out axes that are taken whole."""
+    cuts, is_fixed = [], True
     along = zip(sizes_of(data), map(simplified, firsts), strides, counts, strict=True)
     for axis, (size, first, step, count) in enumerate(along):
         if step == 1 and are_same(first, 0) and are_same(count, size):
             continue
-        if any(map(is_open, (size, first, count))) or step < 0 or not count:
+        if step < 0 or are_same(count, 0):
             return None
-        cuts.append((axis, first, first + (count - 1) * step + 1, step))
-    return relax.op.strided_slice(data, *map(list, zip(*cuts, strict=True))) if cuts else data
+        is_fixed = is_fixed and not any(map(is_open, (size, first, count)))
+        cuts.append((axis, first, count, step))
+    if not cuts or not is_fixed:
+        return open_slice(data, cuts) if cuts else data
+    bounds = [(axis, first, first + (n - 1) * step + 1, step) for axis, first, n, step in cuts]
+    return relax.op.strided_slice(data, *map(list, zip(*bounds, strict=True)))
 
 
 def _slice(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
@@ -119,8 +126,10 @@ def _range(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
     if not isinstance(step, tirx.IntImm) or "float" in f"{start.ty}{end.ty}" or not step.value:
         return None
     count = _count(start, end, step.value)
-    if are_same(start, 0) and step.value == 1 and is_open(count):
-        return relax.op.arange(0, count, 1, dtype)
+    if is_open(count) or is_open(simplified(start)):
+        end = simplified(start + count * step)
+        counted = relax.op.arange(start, end, step, "int64" if "float" in dtype else dtype)
+        return cast(counted, dtype)
     return compute("range", [count], lambda a, i: (a + i * step).astype(dtype), start)
 
 
@@ -136,6 +145,16 @@ def _tile(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
     return relax.op.reshape(repeated, [simplified(times * own) for times, own in pairs])
 
 
+def _gather_elements(inputs: Inputs, attrs: Attributes, _: Reader) -> relax.Expr | None:
+    """From one line, as of token types by position, it is a plain lookup."""
+    data, indices = inputs[:2]
+    sizes = sizes_of(data)
+    count = sizes.pop(attrs.get("axis", 0))
+    if not any(map(is_open, sizes_of(indices))) or not all(are_same(size, 1) for size in sizes):
+        return None
+    return relax.op.take(relax.op.reshape(data, [count]), indices, 0, "wrap")
+
+
 def _source_of_padding(index: Any, size: Any, mode: bytes) -> Any:
     if mode == b"wrap":
         return index % size
@@ -145,6 +164,26 @@ def _source_of_padding(index: Any, size: Any, mode: bytes) -> Any:
     return tirx.max(tirx.min(index, size - 1), 0)
 
 
+def pad_by_formulas(
+    data: relax.Expr, widths: dict[int, tuple[Size, Size]], fill: float, mode: str = "constant"
+) -> relax.Expr | None:
+    """In Relax's own ops: it pads by the most that the widths can be, and slices that.
+
+    None if they have no modest bound. The engine makes one index map of the two.
+    """
+    shape, most, cuts = sizes_of(data), [0] * 2 * data.ty.ndim, []
+    for axis, (before, after) in widths.items():
+        axis %= len(shape)
+        most[2 * axis : 2 * axis + 2] = (max(upper_bound(width), 0) for width in (before, after))
+        if is_open(before) or is_open(after) or min(before, after) < 0:
+            count = simplified(as_expr(shape[axis]) + before + after)
+            cuts.append((axis, simplified(most[2 * axis] - as_expr(before)), count, 1))
+    if max(most) > _WIDEST_OPEN_PADDING or (not is_float(data) and abs(fill) > 2**24):
+        return None
+    data = typed(relax.op.nn.pad(data, most, mode, fill)) if any(most) else data
+    return open_slice(data, cuts) if cuts else data
+
+
 def _pad(inputs: Inputs, attrs: Attributes, read: Reader) -> relax.Expr | None:
     data, amounts, fill, given_axes = inputs[:4]
     if are_known(amounts, fill):
@@ -152,6 +191,12 @@ def _pad(inputs: Inputs, attrs: Attributes, read: Reader) -> relax.Expr | None:
     shape, mode = sizes_of(data), attrs.get("mode", b"constant")
     axes = range(len(shape)) if given_axes is None else setting(given_axes, "axes").tolist()
     widths, half = read(amounts), len(axes)
+
+    if widths and mode == b"constant" and are_known(fill):
+        pairs = dict(zip(axes, zip(widths[:half], widths[half:], strict=True), strict=True))
+        value = 0.0 if fill is None else float(setting(fill, "fill").item())
+        if (result := pad_by_formulas(data, pairs, value)) is not None:
+            return result
 
     def padded(amounts: te.Tensor, sizes: list[Any], index: Any) -> Any:
         size = functools.reduce(
@@ -242,6 +287,7 @@ def _forget_empty_operands(op: str, inputs: Inputs) -> None:
 
 _CONVERTERS = {
     "Flatten": _flatten,
+    "GatherElements": _gather_elements,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

@@ -135,6 +135,19 @@ def run_time_sizes(sizes: relax.Expr) -> list[Any]:
     return names
 
 
+def size_tensor(size: Any, dtype: str = "int64") -> relax.Expr:
+    """A tensor with no axes that holds a size, in ops that the compiler folds into a formula."""
+    if not isinstance(size, tvm.ir.Expr):
+        return literal(size, dtype)
+    return typed(relax.op.reshape(cast(relax.op.arange(size, size + 1, 1, "int64"), dtype), []))
+
+
+def open_slice(data: relax.Expr, cuts: Sequence[tuple[int, Any, Any, int]]) -> relax.Expr:
+    """Each cut is an axis, a start that lies in it, a count, and a positive step."""
+    bounds = [(axis, first, first + count * step, step) for axis, first, count, step in cuts]
+    return typed(relax.op.strided_slice(data, *map(list, zip(*bounds, strict=True)), True))
+
+
 def compute(
     name: str, shape: Sequence[Any], element: Callable[..., Any], *arguments: Any
 ) -> relax.Expr:

@@ -8,20 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 
 from .operands import (
     Attributes,
     Converter,
     Inputs,
     cast,
-    compute,
     dtype_of,
     in_float32,
     is_float,
     like,
+    literal,
     opset_of,
     setting,
+    size_tensor,
     sizes_of,
     typed,
 )
@@ -36,14 +37,10 @@ def _unless_empty(result: relax.Expr, sizes: Sequence[Any], empty: float) -> rel
     if all(isinstance(size, int) and size > 0 for size in sizes):
         return result
     result = typed(result)
-    value = tirx.const(empty, dtype_of(result))
-
-    def element(result: Any, count: Any, *index: Any) -> Any:
-        return tirx.if_then_else(count > 0, result[index], value)
-
     if any(isinstance(size, int) and size == 0 for size in sizes):
         return op.full(sizes_of(result), like(result, empty))
-    return compute("unless_empty", sizes_of(result), element, result, math.prod(sizes))
+    has_elements = op.greater(size_tensor(math.prod(sizes)), literal(0, "int64"))
+    return op.where(has_elements, result, like(result, empty))
 
 
 def _guarded(reduce: Reduction, empty: Callable[[str], float]) -> Reduction:

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from ..size_algebra import as_expr, simplified
 from .arithmetic import power
+from .open_shapes import pad_by_formulas
 from .operands import (
     Attributes,
     Converter,
@@ -60,6 +62,18 @@ def _pad_open_image(data: relax.Expr, attrs: Attributes, fill: float) -> relax.E
     axes = list(zip(window.strides, _spans(window.sizes, attrs).tolist(), strict=True))
     is_lower = int(attrs["auto_pad"] == b"SAME_LOWER")
 
+    padded = [(n - 1) // step * step + span for n, (step, span) in zip(sizes, axes, strict=True)]
+    totals = [as_expr(after - n) for after, n in zip(padded, sizes, strict=True)]
+    befores = [(tirx.max(total, 0) + is_lower) // 2 for total in totals]
+    widths = {
+        2 + axis: (simplified(b), simplified(total - b))
+        for axis, (b, total) in enumerate(zip(befores, totals, strict=True))
+    }
+    # For a maximum, the edge does as well as minus infinity, and bytes can hold it.
+    how = (0, "replicate") if math.isinf(fill) and max(window.dilations) == 1 else (fill,)
+    if (result := pad_by_formulas(data, widths, *how)) is not None:
+        return result
+
     def element(x: te.Tensor, image: Any, channel: Any, *pixel: Any) -> Any:
         at = [
             i - (tirx.max(span - 1 - (size - 1) % stride, 0) + is_lower) // 2
@@ -69,7 +83,6 @@ def _pad_open_image(data: relax.Expr, attrs: Attributes, fill: float) -> relax.E
             is_inside(at, x), x[(image, channel, *at)], tirx.const(fill, x.dtype)
         )
 
-    padded = [(n - 1) // step * step + span for n, (step, span) in zip(sizes, axes, strict=True)]
     return compute("same_padding", [batch, channels, *padded], element, typed(data))
 
 

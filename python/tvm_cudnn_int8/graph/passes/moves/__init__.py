@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...ir.layers import LayerGraph, Move, ViewOp
+from ..attempt import attempt
 from ..drop_copies import drop_copies
 from ..drop_unused import drop_unused
 from ..fuse import fuse_pointwise
@@ -42,5 +43,5 @@ def remove_moves(graph: LayerGraph) -> None:
     for rewrite in (*_REWRITES, *_REWRITES, *_LAST_REWRITES):
         for tidy in (drop_unused, fuse_pointwise, drop_copies):
             tidy(graph)
-        rewrite(graph)
+        attempt(rewrite, graph)
     drop_unused(graph)

@@ -11,6 +11,7 @@ from typing import cast
 
 import numpy as np
 
+from ...ir.decline import Decline
 from ...ir.factoring import as_view, places_of
 from ...ir.layers import Attention, Layer, LayerGraph, LayerOp, Part, Pointwise, ViewOp
 from ...ir.places import Places
@@ -20,7 +21,10 @@ from .flow import Flow, is_same_everywhere, sole_part
 
 def view_through(view: View, part: Part) -> View | None:
     """The same elements, if those of the view's tensor lie at the part's places."""
-    places = places_of(view).through(part.places, view.tensor)
+    try:
+        places = places_of(view).through(part.places, view.tensor)
+    except Decline:
+        return None
     return as_view(part.tensor, places, view.zero_point, view.scale)
 
 
@@ -41,6 +45,8 @@ def _write_in_place(layer: Layer, op: Attention, flow: Flow) -> None:
     old, moves = layer.output, flow.moves_from(layer.output)
     part = sole_part(moves[0]) if len(moves) == 1 else None
     if not part or part.places.size != old.pixels * old.channels or not is_same_everywhere(layer):
+        return
+    if old.is_open:
         return
     goes_to = np.full(part.places.size, -1, np.int32)
     goes_to[part.places.flat(old).ravel()] = np.arange(len(goes_to))

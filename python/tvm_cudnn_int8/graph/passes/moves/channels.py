@@ -23,6 +23,7 @@ from ...ir.layers import (
 )
 from ...ir.places import Places
 from ...ir.steps import map_channels
+from ...ir.symbolic.expr import typical
 from ...ir.tensors import Tensor
 from .flow import (
     Flow,
@@ -151,7 +152,7 @@ def _folding_pays(layer: Layer, span: int, readers: list[Layer]) -> bool:
     extra = (_padded(span) - _padded(result.channels)) * (
         products / _PRODUCTS_PER_BYTE + len(readers)
     )
-    return extra <= 2 * result.channels + _LAUNCH_BYTES / result.pixels
+    return extra <= 2 * result.channels + _LAUNCH_BYTES / typical(result.pixels)
 
 
 def _fold(layer: Layer, channels: np.ndarray, readers: list[Layer]) -> None:

@@ -10,6 +10,7 @@ import dataclasses
 
 import numpy as np
 
+from ...ir.decline import Decline
 from ...ir.layers import Join, Layer, LayerGraph, Move, Part
 from ...ir.places import Places
 from ...ir.views import MAX_VIEWS
@@ -27,7 +28,10 @@ def _through(move: Move, part: Part, inner: Move) -> Move | None:
     parts = [other for other in move.parts if other is not part]
     if len(parts) + len(inner.parts) > MAX_VIEWS:
         return None
-    parts += [Part(source, part.places.through(at, part.tensor)) for source, at in inner.parts]
+    try:
+        parts += [Part(source, part.places.through(at, part.tensor)) for source, at in inner.parts]
+    except Decline:
+        return None
     return Move(tuple(parts), fill).trimmed()
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...ir.layers import Conv, Layer, LayerGraph, Move, Part, Pointwise
 from ...ir.steps import TensorStep
+from ...ir.symbolic.arrays import arange
 from ...ir.tensors import Tensor
 
 
@@ -64,7 +65,8 @@ def picked_channels(layer: Layer | None) -> np.ndarray | None:
     if source.hwc[:2] != layer.output.hwc[:2] or source.storage != "arena":
         return None
     apart = places.by_pixel(layer.output)
-    return apart[1] if apart and np.array_equal(apart[0], np.arange(source.pixels)) else None
+    stays = apart and np.array_equal(apart[0], arange(source.pixels))
+    return apart[1] if apart and stays and isinstance(apart[1], np.ndarray) else None
 
 
 def is_run(channels: np.ndarray) -> bool:

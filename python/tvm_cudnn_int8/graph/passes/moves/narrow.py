@@ -13,6 +13,7 @@ import numpy as np
 from ...ir.layers import Join, Layer, LayerGraph, Move, Part, Pointwise, ViewOp
 from ...ir.places import Places
 from ...ir.steps import Step, map_channels
+from ...ir.symbolic.expr import is_fixed, typical
 from ...ir.tensors import Tensor
 from ..fuse import extended
 from .flow import Flow, is_same_everywhere, is_slice, move_of, operands, set_move, sole_part, width
@@ -22,7 +23,7 @@ from .merging import merged_by_channel
 def _channel_pairs(places: Places, result: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Channels of the source, and those of the result that they go to."""
     matrix = places.reshape((result.pixels, result.channels))
-    inside = matrix.pixel >= 0
+    inside = matrix.inside
     if matrix.channel.shape[0] == 1:
         inside = np.atleast_2d(inside.any(0))
     source, target, inside = np.broadcast_arrays(matrix.channel, np.arange(result.channels), inside)
@@ -32,6 +33,9 @@ def _channel_pairs(places: Places, result: Tensor) -> tuple[np.ndarray, np.ndarr
 def _steps_before(layer: Layer, source: Tensor) -> tuple[list[Step], np.ndarray] | None:
     """The move's epilogue for the channels of a source, and which of them it reads."""
     parts = [places for tensor, places in move_of(layer).parts if tensor is source]
+    if not is_fixed(source.channels, layer.output.channels):  # so all count as one
+        used = np.ones(source.channels if is_fixed(source.channels) else 1, bool)
+        return (layer.epilogue, used) if is_same_everywhere(layer) else None
     used = np.zeros(source.channels, bool)
     if is_same_everywhere(layer):
         for places in parts:
@@ -89,7 +93,7 @@ def _before_broadcast(layer: Layer, flow: Flow) -> list[Layer]:
     if not part or not layer.epilogue or operands(layer) or part.tensor.storage == "constant":
         return [layer]
     source, readers = part.tensor, flow.readers[result]
-    grows = source.pixels * source.channels < part.places.size
+    grows = typical(source.pixels * source.channels) < typical(part.places.size)
     if not (grows and readers and all(isinstance(reader.op, ViewOp) for reader in readers)):
         return [layer]
     if not (before := _steps_before(layer, source)):

@@ -32,8 +32,10 @@ from ...ir.layers import (
     Window,
 )
 from ...ir.places import Places
+from ...ir.symbolic.arrays import OpenArray, arange, broadcast_to, take
+from ...ir.symbolic.expr import typical
 from ...ir.tensors import Tensor
-from ...ops.base import MAX_WINDOW
+from ...ops.base import fits_one_window
 from .absorb import view_through
 from .flow import Flow, is_slice, operands, set_move, sole_part, width
 
@@ -72,15 +74,20 @@ def _copies(layers: list[Layer]) -> tuple[int, int]:
     sizes = (
         m.output.pixels * m.output.channels * (width(m.input) + width(m.output)) for m in moves
     )
-    return len(moves), sum(sizes)
+    return len(moves), typical(sum(sizes))
+
+
+def _inverse(order: np.ndarray) -> np.ndarray:
+    """An open number of pixels only ever keeps its order."""
+    return order if isinstance(order, OpenArray) else np.argsort(order).astype(np.int32)
 
 
 class _Reordering:
     """Gives each tensor a twin of `model`'s height and width, whose pixel i is its `old_at[i]`."""
 
     def __init__(self, tensors: set[Tensor], old_at: np.ndarray, model: Tensor) -> None:
-        self.old_at, self.new_at = old_at, np.argsort(old_at).astype(np.int32)
-        self.keeps_order = np.array_equal(old_at, np.arange(len(old_at)))
+        self.old_at, self.new_at = old_at, _inverse(old_at)
+        self.keeps_order = np.array_equal(old_at, arange(old_at.size))
         self.twins = {
             tensor: Tensor(
                 tensor.dtype,
@@ -104,8 +111,8 @@ class _Reordering:
 
     def _constant(self, tensor: Tensor, like: Tensor) -> Tensor:
         assert tensor.data is not None
-        data = np.broadcast_to(tensor.data.reshape(tensor.hwc), (*like.hwc[:2], tensor.channels))
-        data = data.reshape(-1, tensor.channels)[self.old_at]
+        data = broadcast_to(tensor.data.reshape(tensor.hwc), (*like.hwc[:2], tensor.channels))
+        data = take(data.reshape(-1, tensor.channels), self.old_at, 0)
         twin = self.twins[like]
         return dataclasses.replace(tensor, height=twin.height, width=twin.width, data=data)
 
@@ -152,7 +159,7 @@ class _Reordering:
             layer.op, layer.input = dataclasses.replace(op, views=views), views[0].tensor
         elif isinstance(op, AveragePool | MaxPool):
             twin = self.twins.get(layer.input)
-            if twin and op.window == _whole(layer.input) and max(twin.hwc[:2]) <= MAX_WINDOW:
+            if twin and op.window == _whole(layer.input) and fits_one_window(*twin.hwc[:2]):
                 layer.op, layer.input = dataclasses.replace(op, window=_whole(twin)), twin
         elif _is_per_pixel(layer):
             sources = Layer("", op, layer.input, layer.output)
@@ -223,6 +230,8 @@ def _permutation(layer: Layer) -> np.ndarray | None:
         return None
     count = layer.output.pixels
     apart = part.places.by_pixel(layer.output) if part.tensor.pixels == count > 1 else None
+    if apart and isinstance(apart[0], OpenArray):
+        return apart[0] if np.array_equal(apart[0], arange(count)) else None
     return apart[0] if apart and np.bincount(apart[0]).max() == 1 else None
 
 
@@ -232,7 +241,7 @@ def reorder_pixels(graph: LayerGraph) -> None:
         layer = graph.layers[index]
         index += 1
         if (pixels := _permutation(layer)) is not None and (
-            _reorder(graph, flow, layer.output, np.argsort(pixels), layer.input)
+            _reorder(graph, flow, layer.output, _inverse(pixels), layer.input)
             or _reorder(graph, flow, layer.input, pixels, layer.output)
         ):
             flow = Flow(graph)
