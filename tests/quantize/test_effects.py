@@ -121,3 +121,26 @@ def test_a_rough_result_is_mended_though_it_is_not_poor():
     assert rough["outputs"][0]["error"] > 0.1 and not rough["poor"]
     mended = ci8.accuracy_of(ci8.quantize(original, SAMPLES))
     assert mended["float16_layers"] == ["fragile"] and mended["outputs"][0]["error"] < 0.05
+
+
+def gated():
+    net = FloatNet(8)
+    x = net.op("Relu", "x", net.conv("stem", "image", 3, 16, 3))
+    gate = net.op("Sigmoid", "gate", net.conv("se", net.op("GlobalAveragePool", "mean", x), 16, 16))
+    return net.model(net.conv("y", net.op("Mul", "gated", x, gate), 16, 4))
+
+
+def test_nothing_is_rounded_to_int8_on_the_way_to_a_float16_layer():
+    quantized = ci8.quantize(original := gated(), SAMPLES, float16="y")
+    nodes = (node for node in quantized.graph.node if node.op_type == "QuantizeLinear")
+    assert {node.input[0].removesuffix("_scaled") for node in nodes} == {"image", "mean"}
+    model = ci8.compile(quantized, device="cpu")
+    assert (model.report.regions, model.report.declined) == (1, ())
+    assert relative_error(model(SAMPLES), run_onnxruntime(original, SAMPLES)) < 0.02
+
+
+def test_a_tensor_that_a_target_takes_out_of_int8_is_stored_as_float16():
+    with pytest.warns(ci8.AccuracyWarning, match="not reached"):
+        quantized = ci8.quantize(gated(), SAMPLES, target=1)
+    # Each layer's input, and the tensor that waits for its gate.
+    assert float16_tensors(quantized) == 4

@@ -17,7 +17,7 @@ from .errors import RelativeError
 from .names import label_layers
 from .placement import SELECTING
 from .prepare import fold, is_quantized, normalize, tidy
-from .records import recorded_factors
+from .records import CORRECTED_KEY, recorded_factors
 from .samples import Feeds, Samples
 from .session import Probe, output_names
 from .stated import UNRELATED, Pair, distance, match, read_layers, require_related
@@ -143,7 +143,7 @@ def compare(original: onnx.ModelProto, quantized: onnx.ModelProto, samples: Samp
         done += samples.batch_size
 
     del twins, whole
-    effects = measure_effects(float_model, pairs, samples)
+    effects = measure_effects(float_model, pairs, samples, CORRECTED_KEY in model.metadata_props)
     layers: list[dict[str, Any]] = [
         {
             "name": exact.name,

@@ -19,6 +19,8 @@ from .twins import Twins
 # Each layer costs a run of the model for each sample, so large models get fewer.
 _MOST_SAMPLES = 8
 _MOST_WEIGHTS_RUN = 2e10
+# A mean error is taken over this many samples. Over too few, it would swallow the error itself.
+MEAN_SAMPLES, LEAST_FOR_A_MEAN = 20, 16
 
 
 class Nudger:
@@ -61,17 +63,43 @@ class Effect:
         return math.sqrt(sum(squares) / max(len(squares), 1))
 
 
-def measure_effects(float_model: ir.Model, pairs: Sequence[Pair], samples: Samples) -> list[float]:
-    """For each pair: the outputs' error if that layer alone is quantized."""
+def _mean_errors(twins: Twins, pairs: Sequence[Pair], samples: Samples) -> list[np.ndarray]:
+    """For each pair, by channel."""
+    means: list[list[np.ndarray]] = [[] for _ in pairs]
+    for feeds in samples.batches("Finding each layer's mean error"):
+        results = twins.results(twins.probe(feeds))
+        for (layer, _), seen, (exact, twin) in zip(pairs, means, results, strict=True):
+            axis = 1 if layer.weights.ndim > 2 else exact.ndim - 1
+            if exact.size:
+                error = np.moveaxis(twin - exact, axis, 0).reshape(exact.shape[axis], -1)
+                seen.append(layer.by_channel(error.mean(1)))
+    return [np.mean(seen or [np.float32(0)], 0) for seen in means]
+
+
+def measure_effects(
+    float_model: ir.Model,
+    pairs: Sequence[Pair],
+    samples: Samples,
+    is_corrected: bool,
+    least_samples: int = 2,
+) -> list[float]:
+    """For each pair: the outputs' error if that layer alone is quantized.
+
+    A corrected bias also makes up for roundings before the layer, such as a pool's. Alone, that
+    would look like an error, so then the mean error is left out.
+    """
     run = len(pairs) * sum(exact.weights.size for exact, _ in pairs)
-    few = spread(samples, int(np.clip(_MOST_WEIGHTS_RUN // run, 2, _MOST_SAMPLES)))
+    few = spread(samples, max(least_samples, int(min(_MOST_WEIGHTS_RUN // run, _MOST_SAMPLES))))
     twins = Twins(float_model, pairs, output_names(float_model))
     nudged = Nudger(float_model, [exact.result for exact, _ in pairs], output_names(float_model))
+    means = [np.zeros((), np.float32)] * len(pairs)
+    if is_corrected and samples.count >= LEAST_FOR_A_MEAN:
+        means = _mean_errors(twins, pairs, spread(samples, MEAN_SAMPLES))
     effects = [Effect() for _ in pairs]
     for feeds in few.batches("Finding each layer's effect"):
         probed = twins.probe(feeds)
-        for (layer, _), effect, (exact, twin) in zip(
-            pairs, effects, twins.results(probed), strict=True
+        for (layer, _), mean, effect, (exact, twin) in zip(
+            pairs, means, effects, twins.results(probed), strict=True
         ):
-            effect.add(probed, nudged(feeds, {layer.result: twin - exact}))
+            effect.add(probed, nudged(feeds, {layer.result: twin - exact - mean}))
     return [effect.share for effect in effects]

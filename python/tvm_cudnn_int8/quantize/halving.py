@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import onnx_ir as ir
 
 from .network import Network
 from .placement import ELEMENTWISE, SELECTING, Placement
+from .scales import Grid
 
 # A tensor's peak on the samples must lie between these. That leaves other data room up to
 # float16's 65504, and keeps the values that matter clear of its subnormals.
@@ -92,3 +93,16 @@ def find_halved(network: Network, placement: Placement) -> list[ir.Value]:
     found += [*_along_skips(network, placement), *_before_norms(network, placement)]
     is_inner = (value for value in found if value.producer() and not value.is_graph_output())
     return list(dict.fromkeys(filter(network.is_activation, is_inner)))
+
+
+def no_longer_int8(
+    placement: Placement, grids: Mapping[ir.Value, Grid], float16: Collection[str]
+) -> Iterator[ir.Value]:
+    """Tensors that pools or skips keep in memory, and that now lead only to float16 layers."""
+    for value, grid in grids.items():
+        node = value.producer()
+        is_computed = node is not None and node.op_type not in SELECTING
+        if is_computed and not placement.is_stored(value) and not value.is_graph_output():
+            is_cast = all(reader.name in float16 for reader in _readers(value))
+            if not is_cast and fits_float16(grid.scale * (127 - grid.zero_point)):
+                yield value

@@ -20,13 +20,12 @@ from .calibration import measure_extremes
 from .channels import ChannelFinder
 from .equalization import choose_factors
 from .halving import find_halved, fits_float16
-from .moments import measure_moments
 from .names import label_layers, select_layers
 from .network import Network
 from .placement import Placement, decodes_boxes
 from .prepare import fold, is_quantized, normalize
 from .ranging import adjust_grids
-from .records import record_factors
+from .records import CORRECTED_KEY, record_factors
 from .rescaling import rescale
 from .rewrite import Calibration
 from .sample_checks import check_scale, check_values
@@ -37,7 +36,7 @@ from .settings import Settings
 from .skips import find_skips
 from .subsets import first_batch, hold_back
 from .verdict import ACCURACY_KEY, AccuracyWarning, most_harmful, shortfall
-from .weights import round_layer
+from .weights import round_layers
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,7 @@ def calibrate(
     network: Network, float16: Collection[str], samples: Samples, settings: Settings
 ) -> Calibration:
     """Rescales the network's channels."""
-    layers = [layer for layer in network.layers.values() if layer.name not in float16]
-    if not layers:
+    if all(name in float16 for name in network.layers):
         return Calibration()
     placement = Placement(network, float16)
     finder = ChannelFinder(network, placement)
@@ -80,14 +78,7 @@ def calibrate(
     grids = choose_grids(network.model, groups, peaks, headrooms, samples, settings)
     if settings.method == "mse":
         grids = adjust_grids(network, placement, grids, samples, settings.bias_correction)
-
-    moments = measure_moments(network, grids, placement, samples)
-    rounded = {
-        layer: round_layer(
-            layer, grids[layer.input], moments.pop(layer, None), settings.bias_correction
-        )
-        for layer in layers
-    }
+    rounded = round_layers(network, grids, placement, samples, settings.bias_correction)
     skips = list(find_skips(network, placement))
     return Calibration(grids, rounded, halved, rescaled.factors, skips)
 
@@ -131,6 +122,8 @@ def run_pipeline(model: onnx.ModelProto, all_samples: Samples, settings: Setting
 
     result = search.write(mix.float16)
     record_factors(result, calibration.factors)
+    if settings.bias_correction:
+        result.metadata_props[CORRECTED_KEY] = "true"
     if all_samples.photos is not None:
         result.metadata_props[PHOTOS_KEY] = json.dumps(spelled_out(all_samples.photos))
     result.metadata_props[ACCURACY_KEY] = json.dumps(accuracy)

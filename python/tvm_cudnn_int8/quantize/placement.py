@@ -72,9 +72,11 @@ class Placement:
         self._order = {node: index for index, node in enumerate(network.model.graph)}
         self._shared: dict[ir.Value, frozenset[ir.Value]] = {}
         self._before_layers: set[ir.Node] = set()
+        self._before_float16: set[ir.Node] = set()
         self._precise = self._nodes_kept_float()
         self._of_sizes = _computed_from_sizes(network.model.graph)
         self._wanted = self._nodes_before_int8_layers()
+        self._before_float16 = self._nodes_before_float16_layers()
         self._store_tensors()
         self.groups = [
             Group(tensors, [value for value in tensors if not self._selected_from(value)])
@@ -87,7 +89,8 @@ class Placement:
         return value in self._shared
 
     def reads_unrounded(self, node: ir.Node) -> bool:
-        return node in self._precise or node.name in self._float16 or node not in self._order
+        is_float16 = node.name in self._float16 or node in self._before_float16
+        return node in self._precise or is_float16 or node not in self._order
 
     def leads_to_int8(self, node: ir.Node) -> bool:
         return node in self._wanted
@@ -96,7 +99,8 @@ class Placement:
         return node in self._before_layers
 
     def moves_integers(self, node: ir.Node) -> bool:
-        return node in self._wanted and (self._is_selecting(node) or self._is_averaging(node))
+        moves = self._is_selecting(node) or self._is_averaging(node)
+        return moves and node in self._wanted and node not in self._before_float16
 
     def operands(self, node: ir.Node) -> list[ir.Value]:
         values = node.inputs if node.op_type in (*_BINARY, "Concat") else node.inputs[:1]
@@ -139,6 +143,16 @@ class Placement:
             if leads_there and node.op_type != "Shape" and not self.reads_unrounded(node):
                 wanted[node] = None
         return dict.fromkeys(reversed(wanted))
+
+    def _nodes_before_float16_layers(self) -> set[ir.Node]:
+        """Those that lead to no other layer, and the averages of what these keep in float."""
+        others = self._before_layers - self._wanted.keys() - self._precise
+        found = {node for node in others if not self._is_layer(node) and self.operands(node)}
+        found = {node for node in found if node.op_type != "Shape"}
+        averages = filter(self._is_averaging, self._wanted)
+        return found | {
+            x for x in averages if not found.isdisjoint(self.operands(x)[0].consumers())
+        }
 
     def _is_selecting(self, node: ir.Node) -> bool:
         if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest":
@@ -197,7 +211,7 @@ class Placement:
                 for value in filter(self._network.is_activation, node.outputs):
                     if value.uses():
                         self._store(value)
-            elif self._is_layer(node) or self._is_averaging(node):
+            elif self._is_layer(node) or self.moves_integers(node):
                 self._store(self.operands(node)[0])
         for node in self._wanted:
             if node.op_type in _BINARY and len(self.operands(node)) == 2:

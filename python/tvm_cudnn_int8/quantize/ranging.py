@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from .calibration import MASKED
 from .editing import name_of
-from .effects import Effect, Nudger
+from .effects import MEAN_SAMPLES, Effect, Nudger
 from .network import Network
 from .placement import Group, Placement
 from .samples import Samples
@@ -27,7 +27,6 @@ from .subsets import spread
 # about this many multiplications, so large models get fewer samples.
 _MULTIPLICATIONS = 1e12
 _RANKING_SAMPLES = 4
-_MEAN_SAMPLES = 20
 _TRYING_SAMPLES = 40
 _LEAST_SAMPLES = 16  # fewer say too little of what clipping costs
 _ROOM_PRICE = 0.05  # widening adds at most this share to the outputs' squared error
@@ -90,7 +89,7 @@ class _Trials:
         model, watched = self._network.model, self._watched
         names = list({name_of(value): None for group, _ in trials for value in group.sources})
         probe, nudged = Probe(model, [*names, *watched]), Nudger(model, names, watched)
-        corrections = self._corrections(probe, trials, spread(samples, _MEAN_SAMPLES))
+        corrections = self._corrections(probe, trials, spread(samples, MEAN_SAMPLES))
         effects = [Effect() for _ in trials]
         for feeds in spread(samples, count).batches("Trying ranges"):
             exact = probe(feeds)

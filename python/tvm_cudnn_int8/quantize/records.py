@@ -1,4 +1,4 @@
-"""What a quantized model's metadata says of its channels' factors. `compare` needs them."""
+"""What a quantized model's metadata says of its factors and biases. `compare` needs them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from .editing import name_of
 from .network import WEIGHTED_OPS
 from .rescaling import LayerFactors
 
+CORRECTED_KEY = "tvm_cudnn_int8.corrected_biases"
 _BY_LAYER = "tvm_cudnn_int8.layer_factors"
 # Version 0.1.0 named only one of the layers that write each set of channels.
 _BY_FIRST_WRITER = "tvm_cudnn_int8.channel_factors"

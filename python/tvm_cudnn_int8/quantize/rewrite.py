@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import Editor, name_of, redirect
+from .halving import no_longer_int8
 from .network import Layer, Network, along
 from .placement import Placement
 from .prepare import forget_types
@@ -88,7 +89,8 @@ def write_quantized(
             _write_int8(editor, layer, calibration.layers[layer], grid, symmetric)
     skips = {skip.stored: skip for skip in calibration.skips if placement.is_stored(skip.stored)}
     narrowed = {skip.value for skip in skips.values()}
-    for value in (value for value in calibration.halved if value not in narrowed):
+    halved = [value for value in calibration.halved if value not in narrowed]
+    for value in dict.fromkeys([*halved, *no_longer_int8(placement, calibration.grids, float16)]):
         half = editor.follow(editor.values[name_of(value)], "Cast", to=ir.DataType.FLOAT16)
         editor.follow(half, "Cast", to=ir.DataType.FLOAT)
     for value, grid in calibration.grids.items():

@@ -13,16 +13,19 @@ from .accuracy import NEAR_TIE_ERROR, Judge, Measured, closeness
 from .effects import measure_effects
 from .mixing import affordable, by_merit, fewest_that_suffice
 from .network import Network
+from .placement import Placement
 from .rewrite import Calibration, write_quantized
 from .samples import Samples
 from .settings import Settings
 from .stated import match, read_layers
 from .subsets import spread
+from .weights import round_layers
 
 _WORTHWHILE = 0.8  # unasked, float16 must leave at most this much of the error
 _CONFIRMING_SAMPLES = 100
 # A result that is not poor, but errs by more than this, is worth a little of its speed.
 _ROUGH_ERROR, _ROUGH_SLOWDOWN = 0.1, 0.2
+_RANKING_WORK = 1e11  # multiplications, within which a small model is ranked on more samples
 _HARMLESS_GROWTH = 1.25  # of an output's error
 
 
@@ -73,7 +76,11 @@ class Search:
         """The network has the channels' factors too, so none need to be taken out."""
         layers = [one for one in read_layers(self.write(float16)) if one.precision == "int8"]
         pairs = match(read_layers(self._network.model), layers)
-        effects = measure_effects(self._network.model, pairs, self._samples)
+        work = len(pairs) * sum(map(self._network.multiplications, self._network.layers.values()))
+        count = min(max(int(_RANKING_WORK * self._samples.batch_size / max(work, 1)), 2), 32)
+        effects = measure_effects(
+            self._network.model, pairs, self._samples, self._settings.bias_correction, count
+        )
         self.effects = {pair[1].name: effect for pair, effect in zip(pairs, effects, strict=True)}
 
     def _meets(self, mix: Mix, target: float) -> bool:
@@ -110,9 +117,15 @@ class Search:
         self._find_effects(start.float16)
         slowdown = 1 if start.measured.poor_outputs else _ROUGH_SLOWDOWN
         if added := affordable(self._network, self.effects, start.float16, slowdown):
-            mix = self._measure([*start.float16, *added])
+            # The biases made up for roundings that are now gone.
+            float16, before = [*start.float16, *added], self._calibration
+            placement, corrects = Placement(self._network, float16), self._settings.bias_correction
+            layers = round_layers(self._network, before.grids, placement, self._samples, corrects)
+            self._calibration = replace(before, layers=layers)
+            mix = self._measure(float16)
             if mix.measured.error < _WORTHWHILE * start.measured.error:
                 return mix
+            self._calibration = before
         return start
 
     def _choose_skips(self, float16: Sequence[str]) -> Mix:

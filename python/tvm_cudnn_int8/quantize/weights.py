@@ -7,12 +7,16 @@ rounded. This is the method of Frantar et al., "GPTQ", in the form of Chee et al
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
-from .moments import Moments
-from .network import Layer
+from .moments import Moments, measure_moments
+from .network import Layer, Network
+from .placement import Placement
+from .samples import Samples
 from .scales import SMALLEST_SCALE, Grid
 
 # Runtimes that turn a bias into int32 steps need it to fit.
@@ -107,3 +111,20 @@ def round_layer(layer: Layer, grid: Grid, moments: Moments | None, correct_bias:
         error = _mean_error(layer, integers * np.expand_dims(scales, others), moments)
         bias = (bias - error).astype(np.float32)
     return Rounded(integers, scales, bias)
+
+
+def round_layers(
+    network: Network,
+    grids: Mapping[ir.Value, Grid],
+    placement: Placement,
+    samples: Samples,
+    correct_bias: bool,
+) -> dict[Layer, Rounded]:
+    """Those that the placement has in int8."""
+    stored = {value: grid for value, grid in grids.items() if placement.is_stored(value)}
+    moments = measure_moments(network, stored, placement, samples)
+    return {
+        layer: round_layer(layer, grids[layer.input], moments.pop(layer, None), correct_bias)
+        for layer in network.layers.values()
+        if placement.leads_to_int8(layer.node)
+    }
