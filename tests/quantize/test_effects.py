@@ -7,7 +7,7 @@ from onnx import numpy_helper
 
 import tvm_cudnn_int8 as ci8
 from support.commands import FloatNet, relative_error
-from support.models import images, run_onnxruntime
+from support.models import images, onnx_model, run_onnxruntime
 
 pytestmark = pytest.mark.filterwarnings("error::tvm_cudnn_int8.AccuracyWarning")
 SAMPLES = images(40, 8)
@@ -144,3 +144,29 @@ def test_a_tensor_that_a_target_takes_out_of_int8_is_stored_as_float16():
         quantized = ci8.quantize(gated(), SAMPLES, target=1)
     # Each layer's input, and the tensor that waits for its gate.
     assert float16_tensors(quantized) == 4
+
+
+def test_a_trial_that_is_not_finite_leaves_the_ranges_alone():
+    """Less its mean error, a pool of zeros is negative, and has no root."""
+    net = FloatNet(8)
+    x = net.op("Relu", "x", net.conv("stem", "image", 3, 16))
+    roots = net.op(
+        "Pow", "roots", net.op("MaxPool", "pool", x, kernel_shape=[2, 2]), net.constant(0.5)
+    )
+    original = net.model(net.conv("y", roots, 16, 4))
+    actual = run_onnxruntime(ci8.quantize(original, SAMPLES), SAMPLES)
+    assert relative_error(actual, run_onnxruntime(original, SAMPLES)) < 0.05
+
+
+def test_samples_of_many_lengths():
+    net = FloatNet(8)
+    x = net.op("Conv", "x", "sound", net.constant(net.random.normal(size=(8, 2, 3))))
+    x = net.op("AveragePool", "pool", x, kernel_shape=[2])
+    net.op("Conv", "y", x, net.constant(net.random.normal(size=(4, 8, 3))))
+    original = onnx_model(net.nodes, {"sound": ["n", 2, "length"]}, {"y": None}, net.constants)
+    # The longer one is not among those that the mean errors are taken over.
+    samples = [
+        net.random.normal(size=(1, 2, 30 + (index == 8))).astype("f4") for index in range(30)
+    ]
+    actual = run_onnxruntime(ci8.quantize(original, samples), samples[8])
+    assert relative_error(actual, run_onnxruntime(original, samples[8])) < 0.05

@@ -58,6 +58,10 @@ class Effect:
                 self._errors.setdefault(name, RelativeError()).add(expected[name], values)
 
     @property
+    def is_finite(self) -> bool:
+        return all(error.is_finite for error in self._errors.values())
+
+    @property
     def share(self) -> float:
         squares = [(error.share or 0) ** 2 for error in self._errors.values()]
         return math.sqrt(sum(squares) / max(len(squares), 1))
@@ -73,7 +77,7 @@ def _mean_errors(twins: Twins, pairs: Sequence[Pair], samples: Samples) -> list[
             if exact.size:
                 error = np.moveaxis(twin - exact, axis, 0).reshape(exact.shape[axis], -1)
                 seen.append(layer.by_channel(error.mean(1)))
-    return [np.mean(seen or [np.float32(0)], 0) for seen in means]
+    return [np.mean(seen or [np.zeros((), np.float32)], 0) for seen in means]
 
 
 def measure_effects(

@@ -46,13 +46,20 @@ def _watched(network: Network) -> list[str]:
     for value in pending:  # grows meanwhile
         if network.is_activation(value) and value not in chosen:
             found.append(name_of(value))
-        elif (node := value.producer()) is not None and node.op_type != "Shape":
-            pending += [x for x in dict.fromkeys(node.inputs) if x and x not in pending]
+        elif (source := value.producer()) is not None and source.op_type != "Shape":
+            pending += [x for x in dict.fromkeys(source.inputs) if x and x not in pending]
     return found
 
 
 def _error(values: np.ndarray, grid: Grid) -> np.ndarray:
     return np.where(values > MASKED, grid.round(values) - values, np.float32(0))
+
+
+def _less(error: np.ndarray, means: np.ndarray | None) -> np.ndarray:
+    """An axis that was taken for the channels may turn out to vary from sample to sample."""
+    if means is None or any(n not in (1, m) for n, m in zip(means.shape, error.shape, strict=True)):
+        return error
+    return error - means
 
 
 class _Trials:
@@ -95,11 +102,11 @@ class _Trials:
             exact = probe(feeds)
             for (group, grid), means, effect in zip(trials, corrections, effects, strict=True):
                 errors = {
-                    name_of(x): _error(exact[name_of(x)], grid) - means.get(x, 0)
+                    name_of(x): _less(_error(exact[name_of(x)], grid), means.get(x))
                     for x in group.sources
                 }
                 effect.add(exact, nudged(feeds, errors))
-        return np.array([effect.share**2 for effect in effects])
+        return np.array([effect.share**2 if effect.is_finite else np.inf for effect in effects])
 
 
 def _safest(harms: np.ndarray) -> float:
@@ -126,7 +133,7 @@ def adjust_grids(
 
     count = int(np.clip(runs // len(groups), 1, _RANKING_SAMPLES))
     harms = trials.measure(list(zip(groups, chosen, strict=True)), samples, count)
-    if not harms.any():
+    if not 0 < harms.sum() < np.inf:
         return dict(grids)
     allowed = _ROOM_PRICE * harms.mean()
     widths = np.sqrt(1 + allowed / np.maximum(harms, allowed / (_WIDEST**2 - 1)))
