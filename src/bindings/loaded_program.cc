@@ -36,6 +36,7 @@ LoadedProgram::LoadedProgram(std::string bytes, Settings settings) : program_(st
   for (const std::string& name : settings.tactics) FindTactic(name);
   if (settings.executor.empty()) settings.executor = program_.executor();
   executor_name_ = settings.executor;
+  tactics_ = settings.tactics;
   for (const Region& region : program_.regions()) executors_.emplace_back(region, settings);
   for (size_t index = 0; index < executors_.size(); ++index) {
     auto make = [settings](const Region& bound) {
@@ -88,7 +89,8 @@ std::optional<LoadedProgram::Query> LoadedProgram::FindQuery(const std::string& 
     return Query{1, [this](Numbers n) { return DescribeProgram(program_, n[0]); }};
   }
   if (name == "cudnn_int8.compile_kernels") {
-    return Query{3, [this](Numbers n) { return CompileKernels(program_, n[0], n[1], n[2]); }};
+    return Query{
+        3, [this](Numbers n) { return CompileKernels(program_, n[0], n[1], n[2], tactics_); }};
   }
   return std::nullopt;
 }

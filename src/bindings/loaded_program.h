@@ -61,6 +61,7 @@ class LoadedProgram {
 
   Program program_;
   std::string kind_, executor_name_;
+  std::vector<std::string> tactics_;
   std::deque<Executor> executors_;
   std::map<size_t, SizedExecutors> sized_;  // by region, in place of its executor
 };

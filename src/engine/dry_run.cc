@@ -1,5 +1,6 @@
 #include "engine/dry_run.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -65,7 +66,8 @@ std::string DescribeProgram(const Program& program, int batch) {
   return regions.dump();
 }
 
-std::string CompileKernels(const Program& program, int batch, int architecture, int most) {
+std::string CompileKernels(const Program& program, int batch, int architecture, int most,
+                           const std::vector<std::string>& tactics) {
   const cuda::Gpu gpu = cuda::TypicalGpu(architecture);
   std::set<std::string> seen;
   std::vector<std::string> sources;
@@ -83,6 +85,7 @@ std::string CompileKernels(const Program& program, int batch, int architecture, 
   for (const Region& region : program.regions()) {
     for (int first = 0; first < static_cast<int>(region.layers.size()); ++first) {
       for (const Tactic* any : AllTactics()) {
+        if (!tactics.empty() && !std::count(tactics.begin(), tactics.end(), any->name())) continue;
         const auto* tactic = dynamic_cast<const KernelTactic*>(any);
         const Task task{&region, {first, any->Takes(region, first, gpu)}, batch};
         if (!tactic || task.span.count == 0) continue;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "program/program.h"
 
@@ -12,6 +13,7 @@ std::string DescribeProgram(const Program& program, int batch);
 
 // Compiles the kernels that a typical GPU of this architecture would try, at most `most` of each
 // tactic for each distinct layer, and lists them. Throws if one does not compile.
-std::string CompileKernels(const Program& program, int batch, int architecture, int most);
+std::string CompileKernels(const Program& program, int batch, int architecture, int most,
+                           const std::vector<std::string>& tactics);
 
 }  // namespace ci8

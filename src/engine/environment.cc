@@ -5,6 +5,7 @@
 #include "cuda/nvrtc.h"
 #include "cudnn/backend.h"
 #include "support/error.h"
+#include "tactics/common/tactic.h"
 
 namespace ci8 {
 namespace {
@@ -36,6 +37,7 @@ std::string DescribeEnvironment(const Settings& settings) {
                                     {"has_cudnn", card.has_cudnn},
                                     {"newest_cuda", card.newest_cuda}});
   }
+  for (const Tactic* tactic : AllTactics()) environment["tactics"].push_back(tactic->name());
   int oldest = 0;
   environment["driver"] = Attempt([&](Json& driver) {
     if (const int version = cuda::DriverVersion())

@@ -18,6 +18,13 @@ struct Shape {
 
 // Streaming from DRAM is fastest with about 32 KiB in flight on a multiprocessor.
 constexpr Shape kShapes[] = {{3, 2}, {3, 3}, {4, 2}, {2, 4}};
+// mma.sync needs registers for weights too. On Turing they also hold the stages.
+constexpr Shape kAmpereShapes[] = {{2, 4}, {3, 2}, {3, 3}, {4, 2}};
+constexpr Shape kTuringShapes[] = {{2, 2}, {3, 1}, {3, 2}, {4, 1}};
+
+const auto& ShapesFor(const cuda::Gpu& gpu) {
+  return gpu.has_wgmma() ? kShapes : gpu.card().copies_ahead ? kAmpereShapes : kTuringShapes;
+}
 
 int Slabs(const Region& region, int tensor) {
   return CeilDiv(region.tensors[tensor].padded_channels(), 64);
@@ -78,8 +85,9 @@ bool IsChain(const Task& task) {
          Slabs(region, parts.reduction->output) <= kMostSlabs;
 }
 
-int64_t SharedBytes(const Task& task, const Shape& shape) {
-  int64_t bytes = kChainBarrierBytes + shape.warpgroups * shape.stages * kSlabBytes;
+int64_t SharedBytes(const Task& task, const Shape& shape, const cuda::Gpu& gpu) {
+  int64_t bytes = kChainBarrierBytes;
+  if (gpu.card().copies_ahead) bytes += shape.warpgroups * shape.stages * kSlabBytes;
   for (int i = 0; i < task.span.count; ++i) {
     const Layer& layer = task.layer(i);
     bytes += Slabs(*task.region, layer.output) *
@@ -157,7 +165,7 @@ class Chain final : public KernelTactic {
   int Takes(const Region& region, int first, const cuda::Gpu& gpu) const override {
     for (int count : {3, 2}) {
       const Task task{&region, {first, count}, 1};
-      if (gpu.has_wgmma() && task.span.end() <= static_cast<int>(region.layers.size()) &&
+      if (gpu.has_mma() && task.span.end() <= static_cast<int>(region.layers.size()) &&
           IsChain(task) && !Propose(task, gpu).empty()) {
         return count;
       }
@@ -169,24 +177,25 @@ class Chain final : public KernelTactic {
     int budget = gpu.shared_per_block;
     for (int i = 0; i < task.span.count; ++i) budget -= TableBytes(task.layer(i));
     std::vector<Knobs> candidates;
-    for (const Shape& shape : kShapes) {
+    for (const Shape& shape : ShapesFor(gpu)) {
       // Four warpgroups have 128 registers, which is too few for the sums of two slabs.
       if (shape.warpgroups == 4 && Slabs(*task.region, task.last().output) > 1) continue;
-      if (SharedBytes(task, shape) > budget) continue;
+      if (SharedBytes(task, shape, gpu) > budget) continue;
       candidates.push_back({{"warpgroups", shape.warpgroups}, {"stages", shape.stages}});
     }
     return candidates;
   }
 
-  KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
+  KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu& gpu) const override {
     const Shape shape{static_cast<int>(knobs.at("warpgroups")),
                       static_cast<int>(knobs.at("stages"))};
     KernelSpec spec;
     spec.file = "conv_chain";
-    spec.definitions = DefineChain(task).Define(knobs);
+    spec.definitions = DefineChain(task).Define(knobs).Append(
+        gpu.has_wgmma() ? "#define USE_WGMMA 1" : "#define USE_WGMMA 0");
     spec.blocks = CeilDiv(task.output_rows(), 64);
     spec.threads = 128 * shape.warpgroups;
-    spec.shared_bytes = SharedBytes(task, shape);
+    spec.shared_bytes = SharedBytes(task, shape, gpu);
     spec.most_resident = 1;
     spec.make_weights = [task] {
       std::vector<char> image;

@@ -9,7 +9,7 @@ namespace ci8 {
 namespace {
 
 // The tactics whose kernels store through output.cuh. Saved knobs hold a place in this list.
-constexpr std::array kInner = {"normalize", "wgmma", "mma", "split_k"};
+constexpr std::array kInner = {"normalize", "wgmma", "mma", "split_k", "persistent", "dp4a"};
 constexpr size_t kMostOfEach = 2;
 
 const KernelTactic& Inner(int64_t place) {

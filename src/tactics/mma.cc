@@ -44,7 +44,11 @@ class Mma final : public KernelTactic {
     return Cheapest(std::move(estimates), 5);
   }
 
-  bool RarelyWins(const Task&, const cuda::Gpu& gpu) const override { return gpu.has_wgmma(); }
+  // Wide layers with many tiles go to `persistent`.
+  bool RarelyWins(const Task& task, const cuda::Gpu& gpu) const override {
+    return gpu.has_wgmma() || (task.output().padded_channels() % 64 == 0 &&
+                               Tiles(task, 64, 64) > 4 * gpu.multiprocessors);
+  }
 
   KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
     KernelSpec spec;

@@ -90,7 +90,8 @@ def test_with_an_older_tvm_it_quantizes_and_says_what_the_rest_needs(
         from tvm_cudnn_int8._tools.probes import PROBES
         from tvm_cudnn_int8.cli import main
 
-        assert "QuantizeLinear" in {node.op_type for node in PROBES[1].make()[0].graph.node}
+        network, x = next(probe for probe in PROBES if not probe.quantized).make()
+        assert "QuantizeLinear" in {n.op_type for n in ci8.quantize(network, x).graph.node}
         try:
             ci8.compile
         except ImportError as error:

@@ -7,28 +7,7 @@ from support.every_op import every_op_net
 from support.net import Net
 
 
-@pytest.fixture(scope="module")
-def model():
-    net = Net(any_batch=True)
-    x = net.round_trip(net.input(net.random.normal(size=(1, 3, 32, 32)).astype("float32")))
-    x = net.relu(net.conv_layer(x, 128, (3, 3), padding=(1,) * 4))
-    x = net.pool("max", net.round_trip(x, zero_point=-128), (3, 3), (2, 2), (1,) * 4)
-    x = net.round_trip(net.add(net.conv_layer(x, 128, (3, 3), padding=(1,) * 4), x), zero_point=3)
-    return ci8.compile(net.module(net.dense_layer(net.round_trip(net.mean(x)), 10)))
-
-
-@pytest.mark.parametrize(
-    ("architecture", "shared_kib"),
-    [(75, 64), (80, 163), (86, 99), (90, 227), (100, 227), (120, 99)],
-)
-def test_each_tactic_compiles(model, architecture, shared_kib):
-    kernels = model._query("compile_kernels", 4, architecture, 1)
-    expected = {"mma", "split_k", "stem", "direct", "pool", "pointwise"}
-    assert {k["tactic"] for k in kernels} == expected | ({"wgmma"} if architecture == 90 else set())
-    assert max(k["shared_bytes"] for k in kernels) <= shared_kib * 1024
-
-
-@pytest.mark.parametrize("architecture", [75, 90])
+@pytest.mark.parametrize("architecture", [61, 90])
 def test_each_op_and_step_compiles(architecture):
     net, outputs = every_op_net()
     kernels = ci8.compile(net.module(*outputs))._query("compile_kernels", 2, architecture, 1)

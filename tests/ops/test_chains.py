@@ -2,18 +2,17 @@
 
 import numpy as np
 import pytest
-import tvm
 
 import tvm_cudnn_int8 as ci8
 from support.net import Net
-from support.running import backends, check_all_exact, layers_of, stages_of
+from support.running import backends, check_all_exact, compile_for, layers_of, stages_of
 
 # On the reference each case compiles its kernels, which takes seconds.
 many_cases = pytest.mark.parametrize(
     "backend",
     [
         pytest.param("reference", marks=pytest.mark.slow),
-        pytest.param("chain", marks=pytest.mark.gpu),
+        *(pytest.param(f"chain{card}", marks=pytest.mark.gpu) for card in ("", "@80", "@75")),
     ],
 )
 
@@ -42,10 +41,7 @@ def check_chains(backend, net, *outputs):
         model = check_all_exact(backend, net, *outputs)
         kernels = model._query("compile_kernels", 3, 90, 1)
         return [k["signature"].count("-> conv") for k in kernels if k["tactic"] == "chain"]
-    if tvm.cuda(0).compute_version != "9.0":
-        pytest.skip("chains are Hopper's")
-    with ci8.options(tactics=["chain"]):
-        model = ci8.compile(net.module(*outputs))
+    model = compile_for(backend, net.module(*outputs))
     for _ in range(2):
         results = model(*net.arrays)
         for result, output in zip(results if len(outputs) > 1 else [results], outputs, strict=True):
@@ -67,6 +63,8 @@ def check_chains(backend, net, *outputs):
     ],
 )
 def test_both_results_are_exact(backend, sizes, channels, zero_point, skip):
+    if "@" in backend and channels[0] > 64:
+        channels = (channels[0], 120, channels[2])  # so that the weights fit in 64 KiB
     net = Net(layout="NHWC")
     y, z = blocks(
         net,

@@ -7,6 +7,7 @@ from onnx.helper import make_node
 from support.models import onnx_model
 from support.net import Net
 from support.running import (
+    OTHER_CARDS,
     backends,
     check,
     check_exact,
@@ -81,7 +82,7 @@ def test_odd_channels_in_a_chain_need_no_layer_between(backend):
     assert ops_of(check_exact(backend, net, y)[0]) == ["pointwise", "conv", "conv"]
 
 
-grouped_tactics = backends("wgmma", "mma", "split_k", "mma@75", "direct")
+grouped_tactics = backends("wgmma", "mma", "split_k", "mma@75", *OTHER_CARDS, "direct")
 
 
 @grouped_tactics

@@ -7,7 +7,9 @@ from support.net import Net
 from support.running import backends, check, check_all_exact, operands_of, ops_of, run
 
 float_tactics = backends("cudnn", "fma", "direct")
-half_tactics = backends("cudnn", "wgmma", "mma", "split_k", "mma@75", "fma", "direct")
+half_tactics = backends(
+    "cudnn", "wgmma", "mma", "split_k", "mma@75", "persistent@80", "fma", "direct"
+)
 
 
 @float_tactics

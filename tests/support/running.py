@@ -10,8 +10,9 @@ import tvm
 
 import tvm_cudnn_int8 as ci8
 
-# "@75" runs the instructions of compute capability 7.5 on the card at hand.
-TENSOR_CORE_TACTICS = ["cudnn", "wgmma", "mma", "split_k", "mma@75"]
+# With "@75", the card at hand stands in for compute capability 7.5.
+OTHER_CARDS = ["persistent@89", "persistent@75", "dp4a@61"]
+TENSOR_CORE_TACTICS = ["cudnn", "wgmma", "mma", "split_k", "mma@75", *OTHER_CARDS]
 
 
 def backends(*tactics):

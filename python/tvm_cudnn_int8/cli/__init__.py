@@ -24,8 +24,9 @@ _COMMANDS = (
     "bench",
     "cache",
     "doctor",
+    "check",
 )
-_NEED_RELAX = ("demo", "compile", "run", "inspect", "bench")
+_NEED_RELAX = ("demo", "compile", "run", "inspect", "bench", "check")
 _EXPECTED = ValueError, OSError, RuntimeError, MemoryError, ImportError
 _LONGEST_ERROR = 1000
 

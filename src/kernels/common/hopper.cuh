@@ -217,17 +217,4 @@ void AwaitWgmmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
-// Keeps the compiler from moving work on the values across this point, such as the wait for them.
-template <class T, int N>
-void Pin(T (&values)[N]) {
-#pragma unroll
-  for (T& value : values) {
-    if constexpr (kSame<T, float>) {
-      asm volatile("" : "+f"(value)::"memory");
-    } else {
-      asm volatile("" : "+r"(value)::"memory");
-    }
-  }
-}
-
 }  // namespace ci8

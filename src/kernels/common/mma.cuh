@@ -8,11 +8,15 @@
 namespace ci8 {
 
 // Four matrices of 8 rows x 16 bytes. Each lane of the warp names one row.
-inline void LoadMatrices(unsigned (&fragment)[4], const void* shared) {
+inline void LoadMatrices(unsigned (&fragment)[4], unsigned address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-               : "r"(SharedAddress(shared))
+               : "r"(address)
                : "memory");
+}
+
+inline void LoadMatrices(unsigned (&fragment)[4], const void* shared) {
+  LoadMatrices(fragment, SharedAddress(shared));
 }
 
 #define CI8_MMA_16x8x32(types)                                     \

@@ -83,6 +83,19 @@ inline unsigned SharedAddress(const void* pointer) { return __cvta_generic_to_sh
 
 inline int64 GlobalThread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
+// Keeps the compiler from moving work on the values across this point, such as the wait for them.
+template <class T, int N>
+void Pin(T (&values)[N]) {
+#pragma unroll
+  for (T& value : values) {
+    if constexpr (kSame<T, float>) {
+      asm volatile("" : "+f"(value)::"memory");
+    } else {
+      asm volatile("" : "+r"(value)::"memory");
+    }
+  }
+}
+
 // Four products of bytes of type T and signed weights.
 template <class T>
 int Dot4(unsigned inputs, unsigned weights, int sum) {

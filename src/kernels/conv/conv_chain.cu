@@ -1,4 +1,4 @@
-// Two or three 1x1 convolutions on Hopper, which hand their bytes on in registers:
+// Two or three 1x1 convolutions, which hand their bytes on in registers:
 //
 //   skip ─► [Projection] ─┐
 //   source ─► Expansion ◄─┘ ─► Input (stored if others read it) ─► Reduction ─► Output
@@ -8,15 +8,27 @@
 //
 // A warpgroup takes 64 rows and all channels, in slabs of 64. Weights and constants stay in shared
 // memory. Each thread copies ahead exactly the bytes that it will use, so the loop has no barrier.
+// Without USE_WGMMA each warp multiplies its own 16 rows, and Turing copies ahead into registers.
 //
 // The host defines what conv.cuh needs for the reduction, the knobs, Source, Skip, Projected,
 // kHasSkip, kProjects, kStoresInput, and for the other two layers an epilogue and kHasZeroPoint.
 #include "conv.cuh"
-#include "hopper.cuh"
 #include "shared_constants.cuh"
+#if USE_WGMMA
+#include "hopper.cuh"
+#endif
 
 namespace ci8 {
 
+#if !USE_WGMMA
+// mma.sync has nothing to wait for.
+inline void BeginWgmmas() {}
+inline void CommitWgmmas() { __syncwarp(); }  // or later weights are loaded early, and spill
+template <int>
+void AwaitWgmmas() {}
+#endif
+
+constexpr bool kCopiesAhead = FEATURE_LEVEL >= 80;
 constexpr int kThreads = 128 * knob::warpgroups, kStages = knob::stages;
 
 template <class T>
@@ -78,39 +90,51 @@ struct Stream {
   Rows rows;
   char* own;
   int piece = 0, slot = 0;
+  Slab held[kStages] = {};  // the oldest first, unless kCopiesAhead
 
   void Refill(const KernelParams& params) {
+#pragma unroll
+    for (int i = 0; i + 1 < kStages; ++i) held[i] = held[i + 1];
     if (!kHasSkip || piece < kSlabsOf<Source>) {
       Copy<Source>(params.input, piece);
     } else {
       Copy<Skip>(params.chain.skip, piece - kSlabsOf<Source>);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    if constexpr (kCopiesAhead) asm volatile("cp.async.commit_group;" ::: "memory");
     if (++piece == kSlabsOf<Source> + kHasSkip * kSlabsOf<Skip>) piece = 0, rows.Advance(params);
     if (++slot == kStages) slot = 0;
   }
 
   Slab Next(const KernelParams& params) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
-    const Slab slab{{Pack<uint8, 16>::Load(Place(0)), Pack<uint8, 16>::Load(Place(1))}};
+    Slab slab = held[0];
+    if constexpr (kCopiesAhead) {
+      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+      slab = {{Pack<uint8, 16>::Load(Place(0)), Pack<uint8, 16>::Load(Place(1))}};
+    }
     Refill(params);
     return slab;
   }
 
-  void Drain() const { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+  void Drain() const {
+    if constexpr (kCopiesAhead) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  }
 
   char* Place(int r) const { return own + (2 * slot + r) * 16 * kThreads; }
 
   template <class T>
-  void Copy(const void* data, int slab) const {
+  void Copy(const void* data, int slab) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const char* from =
           static_cast<const char*>(data) + T::Index(rows.Readable(r), OwnChannel<T>(slab).index);
-      asm volatile(
-          "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(Place(r))),
-          "l"(from), "r"(rows.Has(r) ? 16 : 0)
-          : "memory");
+      if constexpr (!kCopiesAhead) {
+        held[kStages - 1].rows[r] = Pack<uint8, 16>::Load(from);
+      } else {
+        asm volatile(
+            "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(Place(r))),
+            "l"(from), "r"(rows.Has(r) ? 16 : 0)
+            : "memory");
+      }
     }
   }
 };
@@ -141,10 +165,27 @@ struct Product {
   // Adds one slab of the input to the sums of the columns from `column` on.
   template <int N>
   void Add(int (&sums)[N], const Fragments& input, int slab, int column) const {
+#if USE_WGMMA
     constexpr bool kSigned = kSame<typename From::Element, int8>;
     const auto matrix = MatrixDescriptor<64>(weights + (slab * kColumns + column) * 64);
     Wgmma<kSigned>(sums, input.words[0], matrix, slab != 0);
     Wgmma<kSigned>(sums, input.words[1], matrix + 2, true);
+#else
+    const unsigned lane = threadIdx.x % 32;
+    const unsigned own = weights + lane % 8 * 64 + (lane / 8 ^ lane % 8 / 2) * 16;
+#pragma unroll
+    for (int n = 0; n < N / 4; ++n) {
+      unsigned b[4];
+      LoadMatrices(b, own + (slab * kColumns + column + 8 * n) * 64);
+      int four[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) four[i] = slab ? sums[4 * n + i] : 0;
+      MultiplyAdd<typename From::Element>(four, input.words[0], b[0], b[1]);
+      MultiplyAdd<typename From::Element>(four, input.words[1], b[2], b[3]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[4 * n + i] = four[i];
+    }
+#endif
   }
 
   // Starts on one slab of the result.
@@ -241,6 +282,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char shared[];
   ReleaseNextKernel();
   Room room{SharedAddress(shared), shared + kAllWeightBytes + kChainBarrierBytes};
+#if USE_WGMMA
   const Barrier has_weights{room.weights + kAllWeightBytes};
   if (threadIdx.x == 0) {
     has_weights.Init(1);
@@ -248,6 +290,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     has_weights.ArriveExpecting(kAllWeightBytes);
     CopyBytes(room.weights, params.weights, kAllWeightBytes, has_weights);
   }
+#else
+#pragma unroll 8
+  for (int at = 16 * threadIdx.x; at < kAllWeightBytes; at += 16 * kThreads)
+    Pack<int8, 16>::Load(params.weights + at).Store(shared + at);
+#endif
   const Products products{{params, params.chain.corrections[0], room},
                           {params, params.chain.corrections[1], room},
                           {params, params.chain.corrections[2], room}};
@@ -255,10 +302,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Rows rows(params, __shfl_sync(~0u, threadIdx.x / 128, 0));
   Stream stream{rows, room.rest + 16 * threadIdx.x};
   AwaitPreviousKernel();
-#pragma unroll 1
+#pragma unroll(kCopiesAhead ? 1 : kStages)
   for (int i = 0; i < kStages; ++i) stream.Refill(params);
   __syncthreads();
+#if USE_WGMMA
   has_weights.Wait(0);
+#endif
   for (; rows.tile < rows.tiles; rows.Advance(params)) products.RunTile(params, rows, stream);
   stream.Drain();
 }

@@ -123,7 +123,7 @@ inline void ConvolveStrip(const unsigned* patch, const Filters& filters, const K
 }
 
 // The grid is a multiple of kChannelTiles, so a block keeps its channels.
-extern "C" __global__ void __launch_bounds__(kThreads, 3)
+extern "C" __global__ void __launch_bounds__(kThreads, FEATURE_LEVEL >= 100 ? 2 : 3)
     KERNEL_NAME(const __grid_constant__ KernelParams params) {
   __shared__ unsigned patch[kPatchHeight * kPatchWidth];
   ReleaseNextKernel();

@@ -10,11 +10,13 @@ const Tactic& DepthwiseTactic();
 const Tactic& DepthwiseMmaTactic();
 const Tactic& DepthwiseStagedTactic();
 const Tactic& DirectTactic();
+const Tactic& Dp4aTactic();
 const Tactic& DualTactic();
 const Tactic& FewInputsTactic();
 const Tactic& FewOutputsTactic();
 const Tactic& FmaTactic();
 const Tactic& MmaTactic();
+const Tactic& PersistentTactic();
 const Tactic& PointwiseTactic();
 const Tactic& PoolTactic();
 const Tactic& AttentionMmaTactic();
@@ -38,7 +40,7 @@ const std::vector<const Tactic*>& AllTactics() {
       &PoolTactic(),       &SoftmaxTactic(),    &PointwiseTactic(),    &AttentionMmaTactic(),
       &ProductMmaTactic(), &AttentionTactic(),  &NormalizeTactic(),    &ProductTactic(),
       &RearrangeTactic(),  &ReduceTactic(),     &DualTactic(),         &ChainTactic(),
-      &UpsampleTactic()};
+      &UpsampleTactic(),   &PersistentTactic(), &Dp4aTactic()};
   return *tactics;
 }
 
