@@ -91,8 +91,9 @@ def test_the_same_bits_as_preprocessing_on_the_host(kind, form, tactic, device):
     np.testing.assert_array_equal(model(pixels), plain(floats_for(kind, **OWN)))
     assert model.report.declined == ()
     assert len(layers_of(model)) == len(layers_of(plain))
-    if kind != "float16":  # one multiply-add does it
-        assert "divide" not in layers_of(model)[0]["signature"]
+    if kind == "float16":  # it divides, which the tuner may find quicker in a kernel of its own
+        return
+    assert "divide" not in layers_of(model)[0]["signature"]  # one multiply-add does it
     if device == "cuda" and tactic:
         assert_first_kernel_reads_bytes(model, tactic)
 
@@ -117,6 +118,17 @@ def test_the_same_bits_where_every_pixel_is_a_tie(form, device):
     np.testing.assert_array_equal(model(arranged(RGB, form)), plain(normalized(RGB, **half)))
     if device == "cuda":
         assert_first_kernel_reads_bytes(model, "stem")
+
+
+@pytest.mark.parametrize("form", ["nhwc", "nhwc_bgr"])
+def test_open_height_and_width(form):
+    settings = {"device": "cpu", "input_shapes": {"image": ["n", 3, "height", "width"]}}
+    plain = ci8.compile(quantized("pooled"), **settings)
+    model = ci8.compile(quantized("pooled"), pixels=form, **settings)
+    assert model.inputs[0].shape == ("n", "height", "width", 3)
+    assert model.report.declined == () and len(layers_of(model)) == len(layers_of(plain))
+    for rgb in (RGB, RGB[:, :, :21, :27]):
+        np.testing.assert_array_equal(model(arranged(rgb, form)), plain(normalized(rgb, **OWN)))
 
 
 @pytest.mark.parametrize("form", ["nhwc", "nhwc_bgr"])

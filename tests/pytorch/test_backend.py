@@ -53,8 +53,8 @@ def test_float16_with_keywords_structure_and_sizes_that_change(models, place):
         assert type(actual) is Found
         assert_near(actual.logits, expected.logits, 0.005)
         assert_near(actual.extras["maps"][0], expected.extras["maps"][0], 0.005)
-    assert len(models) == 3  # nothing open, the batch open, and all three sizes open
-    assert [model.report.convs_offloaded for model in models[:2]] == [1, 1]
+    # With nothing open, the batch open, and all three sizes open.
+    assert [model.report.convs_offloaded for model in models] == [1, 1, 1]
 
 
 class Block(nn.Conv2d):

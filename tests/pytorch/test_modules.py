@@ -106,9 +106,12 @@ def test_sizes_that_the_module_or_the_caller_fixes():
     model = ci8.compile(module, example_inputs=x.numpy(), device="cpu")
     assert model.inputs == (("x", (1, 3, 9, 9), "float32"),)
     assert_near(model(x), module(x), 1e-5)
-    shapes = {"input": [3, 3, 12, 12]}
+    shapes = {"input": [3, 3, "height", -1]}
     model = ci8.compile(classifier(), example_inputs=x, input_shapes=shapes, device="cpu")
-    assert_near(model(photos(3, 12)), classifier()(photos(3, 12)), 1e-5)
+    assert model.inputs[0].shape == (3, 3, "height", "input_axis3")
+    assert model.report.declined == ()
+    for x in (photos(3, 12), photos(3, 20)[:, :, 5:]):
+        assert_near(model(x), classifier()(x), 1e-5)
 
 
 def test_training_mode():
