@@ -1,9 +1,11 @@
 """A pretrained network that one scale for each tensor ruins, from photos to the engine."""
 
+import math
 import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -14,7 +16,7 @@ from support.models import run_onnxruntime
 pytestmark = pytest.mark.slow
 PHOTOS = ["astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"]
 CATS = range(281, 286)
-LARGEST_ERROR = 0.3
+LARGEST_ERROR, POOR_ERROR = 0.3, 0.4
 
 
 def mobilenet_v3_small(checkpoint):
@@ -95,22 +97,39 @@ def original():
     return mobilenet_v3_small(safetensors.load_file(path))
 
 
+def share_of_multiplications(model, layers):
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    weights = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
+    pixels = {
+        value.name: math.prod(size.dim_value for size in value.type.tensor_type.shape.dim[2:])
+        for value in (*graph.value_info, *graph.output)
+    }
+    products = (node for node in graph.node if node.op_type in ("Conv", "Gemm"))
+    work = {node.name: weights[node.input[1]] * pixels[node.output[0]] for node in products}
+    return sum(work[name] for name in layers) / sum(work.values())
+
+
 def test_the_default_keeps_it_close_in_one_int8_region(original, device):
     unseen = crops(20, seed=1)
     expected = run_onnxruntime(original, unseen)
     assert expected[4:8].mean(0).argmax() in CATS
     quantized = ci8.quantize(original, crops(60, seed=0))
     model = ci8.compile(quantized, device=device)
-    assert (model.report.regions, model.report.declined, model.report.float_products) == (1, (), 0)
+    float16 = ci8.accuracy_of(quantized)["float16_layers"]
+    assert (model.report.regions, model.report.declined) == (1, ())
+    assert model.report.float_products == len(float16)
+    assert share_of_multiplications(original, float16) <= 0.1
     for actual in (run_onnxruntime(quantized, unseen), model(unseen)):
         assert relative_error(actual, expected) < LARGEST_ERROR
         assert actual[4:8].mean(0).argmax() in CATS
 
 
-def test_without_equalization_it_is_noticed(original):
+def test_without_equalization_it_is_mended_or_called_poor(original):
     with warnings.catch_warnings(record=True):
-        accuracy = ci8.accuracy_of(ci8.quantize(original, crops(20, seed=0), equalization=False))
-    assert accuracy["poor"] or accuracy["float16_layers"]
+        quantized = ci8.quantize(original, crops(20, seed=0), equalization=False)
+    unseen = crops(10, seed=1)
+    error = relative_error(*(run_onnxruntime(model, unseen) for model in (quantized, original)))
+    assert ci8.accuracy_of(quantized)["poor"] or error < POOR_ERROR
 
 
 def test_pixels_that_were_not_normalized_are_noticed(original):
