@@ -97,6 +97,11 @@ void ValidateReduce(const Region& region, const Layer& layer) {
   const Tensor& output = region.tensors[layer.output];
   RequireViews(region, layer, 1, 1, 2);
   RequireShape(layer.views[0], {output.pixels() * output.channels});
+  const View& view = layer.views[0];
+  const bool is_plain = view.scale == 1 && view.zero_point == 0;
+  Require(region.tensors[view.tensor].dtype != DType::kInt32 ||
+              (is_plain && layer.reduction != Reduction::kSumSquares),
+          "a reduction of int32 scales or squares it");
 }
 
 void ValidateProduct(const Region& region, const Layer& layer) {

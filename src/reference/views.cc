@@ -82,7 +82,8 @@ Values Repeated(DType dtype, double value, int count) {
 }
 
 // A NaN counts as both the largest and the smallest.
-size_t PlaceOfExtreme(const std::vector<float>& values, bool largest) {
+template <class Number>
+size_t PlaceOfExtreme(const std::vector<Number>& values, bool largest) {
   size_t best = 0;
   for (size_t i = 1; i < values.size() && !std::isnan(values[best]); ++i) {
     if (largest ? !(values[i] <= values[best]) : !(values[i] >= values[best])) best = i;
@@ -104,6 +105,20 @@ double Reduced(Reduction kind, const std::vector<float>& values) {
       break;
   }
   return PlaceOfExtreme(values, kind == Reduction::kArgMax);
+}
+
+// A sum saturates, and a term at either end keeps it there.
+double ReducedIntegers(Reduction kind, Values stored) {
+  const int32_t* first = stored.integers();
+  const std::vector<double> values(first, first + stored.count());
+  if (kind != Reduction::kSum) {
+    const size_t best =
+        PlaceOfExtreme(values, kind == Reduction::kMax || kind == Reduction::kArgMax);
+    return FindsIndex(kind) ? best : values[best];
+  }
+  double sum = 0;
+  for (double value : values) sum += std::abs(value) < INT32_MAX ? value : value * INFINITY;
+  return std::fmax(std::fmin(sum, INT32_MAX), -INT32_MAX);
 }
 
 Values FromSums(const std::vector<double>& sums, bool integers) {
@@ -154,12 +169,15 @@ void RunEmbedding(const Layer& layer, const Image& image) {
 void RunReduce(const Layer& layer, const Image& image) {
   const Tensor& output = image.tensor(layer.output);
   const Lines lines(image, layer.views[0]);
+  const bool of_integers = image.tensor(layer.input).dtype == DType::kInt32;
   std::vector<double> results(output.channels);
   for (int64_t pixel = 0; pixel < output.pixels(); ++pixel) {
     for (int c = 0; c < output.channels; ++c) {
-      results[c] = Reduced(layer.reduction, lines.Read({pixel * output.channels + c}));
+      const int64_t line = pixel * output.channels + c;
+      results[c] = of_integers ? ReducedIntegers(layer.reduction, lines.Stored({line}))
+                               : Reduced(layer.reduction, lines.Read({line}));
     }
-    image.Finish(layer, pixel, FromSums(results, FindsIndex(layer.reduction)));
+    image.Finish(layer, pixel, FromSums(results, of_integers || FindsIndex(layer.reduction)));
   }
 }
 

@@ -7,7 +7,7 @@
 namespace ci8 {
 namespace {
 
-constexpr int kThreads = 256, kPartialBytes = 8;
+constexpr int kThreads = 256;
 constexpr int kBusyThreads = 1024;                  // on a multiprocessor
 constexpr int kFewestLoads = 4, kMostLoads = 1024;  // of a thread; the most bounds a sum's error
 
@@ -53,6 +53,8 @@ struct Walk {
   }
 };
 
+bool OfIntegers(const Task& task) { return task.input().dtype == DType::kInt32; }
+
 int SplitFor(int64_t wanted, int64_t most) {
   int split = 1;
   while (split < wanted && 2 * split <= most) split *= 2;
@@ -63,7 +65,7 @@ KernelSpec SpecifyWalk(const Task& task, const Walk& walk, int split, int64_t sl
                        bool resumes) {
   const Layer& layer = task.layer();
   const Reduction kind = layer.reduction;
-  const DType result = FindsIndex(kind) ? DType::kInt32 : DType::kFloat32;
+  const DType result = FindsIndex(kind) || OfIntegers(task) ? DType::kInt32 : DType::kFloat32;
   KernelSpec spec;
   spec.file = "reduce";
   spec.threads = kThreads;
@@ -128,7 +130,8 @@ class Reduce final : public KernelTactic {
     const int split = SplitFor(CeilDiv(slices, kFewestLoads), resumed.WidestSplit());
     KernelSpec spec = SpecifyWalk(task, resumed, split, 1, true);
     spec.earlier = {first};
-    spec.workspace_bytes = task.output_rows() * walk.slots * slices * kPartialBytes;
+    const int partial_bytes = OfIntegers(task) ? 16 : 8;
+    spec.workspace_bytes = task.output_rows() * walk.slots * slices * partial_bytes;
     return spec;
   }
 };

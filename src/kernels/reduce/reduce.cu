@@ -17,9 +17,14 @@ constexpr int kVisits = CeilDiv(kSliceLoads, kSplit), kBatch = Min(kVisits, 8);
 constexpr int kInWarp = kSplitIsFastest ? Min(kSplit, 32) : CeilDiv(32, kItems);
 constexpr int kWarpsOfItem = kSplit / kInWarp;
 
+// float64 holds every int32, and their sums.
+constexpr bool kOfIntegers = kSame<View0::Element, int32>;
+constexpr int kBeyond = 0x7FFFFFFF;
+using Number = Either<kOfIntegers, double, float>::Type;
+
 // A minimum is the maximum of the negated values.
 struct alignas(8) Partial {
-  float value;
+  Number value;
   int index;
 
   static Partial Empty() { return {kSums ? 0 : __uint_as_float(0xFF800000), 0x7FFFFFFF}; }
@@ -67,6 +72,12 @@ struct ViewReader {
   }
 
   static Partial Term(const KernelParams& params, const Loaded& pack, int i, int index) {
+    if constexpr (kOfIntegers) {
+      const int stored = pack.template Get<int>(i);
+      const bool stays = kSums && (stored >= kBeyond || stored <= -kBeyond);
+      const float factor = stays ? __uint_as_float(0x7F800000) : kNegates ? -1 : 1;
+      return {Number(stored) * factor, index};
+    }
     const float value = pack.Float(i, View0::Of(params).zero_point);
     if constexpr (kSums) return {kSquares ? value * value : value};
     return {value * (kNegates ? -View0::Of(params).scale : View0::Of(params).scale), index};
@@ -118,6 +129,9 @@ inline auto ResultOf(const Partial& total, const KernelParams& params) {
   const float scale = View0::Of(params).scale;
   if constexpr (kFindsIndex) {
     return total.index;
+  } else if constexpr (kOfIntegers) {
+    if (!kSums) return int(kNegates ? -total.value : total.value);
+    return total.value <= -kBeyond ? -kBeyond : total.value < kBeyond ? int(total.value) : kBeyond;
   } else if constexpr (kSums) {
     return total.value * scale * (kSquares ? scale : 1);
   } else {
@@ -140,7 +154,7 @@ void StoreQuad(const Value (&values)[4], const KernelParams& params, int row, in
 // A thread takes a quad of channels. The one with a row's last quad fills its padding too.
 template <class Total>
 void StoreResults(Total total, const KernelParams& params, int64 first_slot, int64 slots) {
-  using Value = Either<kFindsIndex, int, float>::Type;
+  using Value = Either<kFindsIndex || kOfIntegers, int, float>::Type;
   constexpr int kUnit = Min(kSlots, 4);
   for (int at = threadIdx.x * kUnit; at < kTile && first_slot + at < slots;
        at += kThreads * kUnit) {
