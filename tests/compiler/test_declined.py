@@ -22,14 +22,17 @@ def shift_by_channel(net, x):
     return net.binary("right_shift", integers(net, x), np.arange(6).reshape(6, 1, 1))
 
 
-def cubic_resize(net, x):
-    return net.term(relax.op.image.resize2d(x.expr, (4, 5), method="cubic"), x.value)
+def cubic_grid(net, x):
+    centres = np.meshgrid(np.linspace(-1, 1, 5), np.linspace(-1, 1, 4))
+    grid = net.input(np.array([centres] * 2, np.float32)).expr
+    sampled = relax.op.image.grid_sample(x.expr, grid, "bicubic", align_corners=True)
+    return net.term(sampled, x.value)
 
 
 CASES = [
     (constant_part, "varies along the batch axis", Cause.BATCH_AXIS),
     (shift_by_channel, "differs between channels", Cause.FORM),
-    (cubic_resize, "its method is cubic", Cause.FORM),
+    (cubic_grid, "its method is bicubic", Cause.FORM),
     (lambda net, x: net.concat([x, x], 0), "batch axis", Cause.BATCH_AXIS),
     (lambda net, x: net.softmax(x, 0), "batch axis", Cause.BATCH_AXIS),
     (lambda net, x: net.slice(x, N=(-1, -9, -1)), "batch axis", Cause.BATCH_AXIS),

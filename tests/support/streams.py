@@ -13,11 +13,12 @@ from .net import Net
 
 
 def split_net(batch=8):
-    """Two regions around a cumulative sum, for which TVM takes scratch memory. All is exact."""
+    """Two regions around an exclusive scan, for which TVM takes scratch memory. All is exact."""
     net = Net()
     x = net.input(net.floats((batch, 16, 32, 32)))
     first = net.round_trip(net.exact_conv(net.round_trip(x, 2**-5), 32, 3), 2**-5)
-    sums = net.term(tvm.relax.op.cumsum(first.expr, 1), first.value.cumsum(1))
+    before = tvm.relax.op.cumsum(first.expr, 1, exclusive=True)
+    sums = net.term(before, first.value.cumsum(1) - first.value)
     return net, net.round_trip(net.exact_conv(net.round_trip(sums, 2**-3), 16), 2**-3)
 
 

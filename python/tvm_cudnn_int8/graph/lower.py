@@ -10,6 +10,7 @@ from .ir.layers import Pointwise, Port
 from .ir.op_graph import NCHW, Decline, Node, Value
 from .ir.steps import NARROWING
 from .ir.tensors import Tensor
+from .ops.stacked import lower_stacked
 from .partition.regions import Region
 from .patterns import PATTERNS
 
@@ -26,6 +27,13 @@ def _weights_port(value: Value) -> Port:
     return Port(tensor, shape)
 
 
+def _lowered(node: Node, builder: Builder) -> Stored:
+    is_stacked = node.op.needs_batch_first and not node.output.has_batch_first
+    if is_stacked and not node.op.keeps_rows_apart(node):
+        return lower_stacked(node, builder)
+    return node.op.lower(node, builder)
+
+
 def _lower_node(node: Node, builder: Builder) -> Stored:
     """Only open sizes make it fail. A stand-in then lets the region's other failures show too."""
     for pattern in PATTERNS:
@@ -33,7 +41,7 @@ def _lower_node(node: Node, builder: Builder) -> Stored:
             if recognized := pattern(node, builder):
                 return recognized
     try:
-        return node.op.lower(node, builder)
+        return _lowered(node, builder)
     except Decline as why:
         builder.failures[node] = why.reason
         return Stored(Tensor(node.output.dtype, *node.output.hwc()), node.output.layout)

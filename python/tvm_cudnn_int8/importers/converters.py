@@ -13,6 +13,7 @@ from tvm import relax
 
 from .onnx_ops import (
     arithmetic,
+    indexing,
     movement,
     normalization,
     quantization,
@@ -110,6 +111,7 @@ def _slice(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
 
 CONVERTERS: dict[str, Converter] = {
     **arithmetic.CONVERTERS,
+    **indexing.CONVERTERS,
     **movement.CONVERTERS,
     **normalization.CONVERTERS,
     **quantization.CONVERTERS,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +13,17 @@ import onnx
 from onnx import helper, numpy_helper
 from tvm import relax
 
+from .host_nodes import run_alone
 from .onnx_ops.operands import Inputs, are_known, dtype_of, sizes_of
 
-_MOST_ELEMENTS = 2**20
+_MOST_ELEMENTS = 2**24
+_MOST_FILLED = 2**20  # beyond that, the compiler holds a repeated value once
+_FILLING = ("ConstantOfShape", "Expand", "Range", "Tile")
 _MOST_SETTINGS = 64  # the elements of an operand that may decide a shape
 _BYTES = ("int8", "uint8")
 _TYPES = ("bool", *_BYTES, "int32", "int64", "float16", "float32", "float64")
-_FOLDED = {
+# onnx's own evaluator starts faster than onnxruntime, which takes the other ops.
+_PLAIN = {
     *("Abs", "Add", "And", "Cast", "Ceil", "Concat", "ConstantOfShape", "Cos", "Div", "Equal"),
     *("Expand", "Flatten", "Floor", "Gather", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
     *("Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow", "Range", "Reciprocal", "ReduceMax"),
@@ -26,6 +31,10 @@ _FOLDED = {
     "Clip",
     *("Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze", "Where", "GatherElements", "GatherND"),
 }
+# Roundings to int8 must stay visible, and random numbers differ from call to call.
+_NEVER_FOLDED = re.compile(
+    "Constant|Identity|Shape|Size|Dropout|Bernoulli|Multinomial|Random.*|QLinear.*|.*[qQ]uantize.*"
+)
 
 
 def evaluate(
@@ -51,8 +60,11 @@ def evaluate(
         shapes = [tuple(dim.dim_value for dim in tensor.shape.dim) for tensor in tensors]
         if max(map(math.prod, shapes)) > most_elements:
             raise ValueError("its result is too large")
-        with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(alone, opsets={"": opset}).run(None, feeds)
+        if node.op_type in _PLAIN:
+            with np.errstate(all="ignore"):
+                results = ReferenceEvaluator(alone, opsets={"": opset}).run(None, feeds)
+        else:
+            results = run_alone(alone, feeds, opset)
     except Exception as error:
         raise ValueError(str(error)) from error
     if shapes != list(map(np.shape, results)):
@@ -68,12 +80,13 @@ def _may_fold(operand: relax.Expr) -> bool:
 
 
 def fold(node: onnx.NodeProto, inputs: Inputs, opset: int) -> list[relax.Expr] | None:
-    if node.op_type not in _FOLDED or not are_known(*inputs):
+    if node.domain or _NEVER_FOLDED.fullmatch(node.op_type) or not are_known(*inputs):
         return None
     given = [x for x in inputs if x is not None]
     if all(map(_may_fold, given)):
         with contextlib.suppress(ValueError):  # its converter then says what is wrong
-            results = evaluate(node, [x.value.numpy() for x in given], opset, _MOST_ELEMENTS)
+            most = _MOST_FILLED if node.op_type in _FILLING else _MOST_ELEMENTS
+            results = evaluate(node, [x.value.numpy() for x in given], opset, most)
             if all(result.dtype.name in _TYPES for result in results):
                 return [relax.const(result, result.dtype.name) for result in results]
     return None

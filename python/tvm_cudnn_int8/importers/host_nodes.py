@@ -50,6 +50,15 @@ def _least_opset(part: onnx.ModelProto, opset: int) -> int:
     return max([min(opset, _OPSET), *(version for version in versions if version != 22)])
 
 
+def run_alone(node: onnx.NodeProto, feeds: Mapping[str, np.ndarray], opset: int) -> list[Any]:
+    graph = onnx.GraphProto(name="alone", node=[node])
+    graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in feeds.items())
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output)
+    model = onnx.ModelProto(ir_version=_IR_VERSION, graph=graph)
+    model.opset_import.add(version=_least_opset(model, opset))
+    return open_part(model.SerializeToString()).run(None, {})
+
+
 def _widen_last_node(graph: onnx.GraphProto, inputs: Collection[int], element: int) -> None:
     """Makes it work in another type. Its result has that of its first input."""
     node, make = graph.node.pop(), helper.make_node

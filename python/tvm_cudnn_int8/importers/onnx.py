@@ -24,6 +24,7 @@ from .host_nodes import HostNodes, Unheld
 from .onnx_ops.operands import as_tensor, by_tvm, constant
 from .qoperator import expand_qoperators
 from .refusals import Refusal, TrainingMode, WatchedAttributes, cause_of, refusal
+from .same_batch import merge_batches
 from .simplify import simplify
 from .sizes import OpenSizes
 from .tensor_types import check_inputs, rename_tensorrt_ops, widen_narrow_types
@@ -216,6 +217,19 @@ def _node_names(main: relax.Function, node_of_result: dict[str, str]) -> dict[st
     return names
 
 
+def _import(
+    model: onnx.ModelProto, uncompilable: Collection[str]
+) -> tuple[_Importer, tvm.IRModule]:
+    importer = _Importer(model, uncompilable)
+    with _ONE_IMPORT_AT_A_TIME:
+        try:
+            return importer, importer.from_onnx(model.graph, standard_opset(model))
+        except BaseException:
+            if importer.has_begun:
+                importer.bb._end_block()  # or TVM complains of it on standard error
+            raise
+
+
 def import_onnx(model: onnx.ModelProto, uncompilable: Collection[str] = ()) -> tvm.IRModule:
     """`uncompilable` names nodes that onnxruntime is to run though they have a converter."""
     if model.functions:
@@ -226,14 +240,9 @@ def import_onnx(model: onnx.ModelProto, uncompilable: Collection[str] = ()) -> t
     expand_function_bodies(model, _has_converter)
     simplify(model)
     widen_narrow_types(model.graph)
-    importer = _Importer(model, uncompilable)
-    with _ONE_IMPORT_AT_A_TIME:
-        try:
-            mod = importer.from_onnx(model.graph, standard_opset(model))
-        except BaseException:
-            if importer.has_begun:
-                importer.bb._end_block()  # or TVM complains of it on standard error
-            raise
+    importer, mod = _import(model, uncompilable)
+    while merge_batches(model.graph, mod):
+        importer, mod = _import(model, uncompilable)
     names = {
         "nodes": _node_names(mod["main"], importer.node_of_result),
         "inputs": importer.name_of_input,

@@ -36,6 +36,18 @@ def _cumsum(call: relax.Call) -> Translation:
     return ops.RunningSum(_axis(call)), call.args
 
 
+def _scatter(call: relax.Call) -> Translation:
+    require(call.attrs.reduction == "update", f"it combines by {call.attrs.reduction}")
+    return ops.Scatter(), call.args
+
+
+def _grid_sample(call: relax.Call) -> Translation:
+    attrs = call.attrs
+    require(attrs.layout == "NCHW", f"its layout is {attrs.layout}, not NCHW", Cause.LAYOUT)
+    op = ops.GridSample(str(attrs.method), str(attrs.padding_mode), bool(attrs.align_corners))
+    return op, call.args
+
+
 def _filled(call: relax.Call, fill: relax.Expr) -> Translation:
     require(fill.ty.dtype == call.ty.dtype, "it converts its fill")
     return ops.Broadcast(), [fill]
@@ -48,7 +60,10 @@ TRANSLATORS: dict[str, Callable[[relax.Call], Translation]] = {
     "flatten": lambda call: (ops.Reshape(), call.args),
     "flip": lambda call: (ops.Slice({_axis(call): slice(None, None, -1)}), call.args),
     "full": lambda call: _filled(call, call.args[1]),
+    "gather_elements": lambda call: (ops.TakeAlong(_axis(call)), call.args),
+    "image.grid_sample": _grid_sample,
     "repeat": _repeat,
+    "scatter_nd": _scatter,
     "take": lambda call: (ops.Take(_axis(call), str(call.attrs.mode)), call.args),
     "tile": lambda call: (ops.Repeat(each_element=False), call.args),
 }

@@ -108,7 +108,9 @@ def _resize(call: relax.Call) -> Translation:
     attrs = call.attrs
     rounding = "round_to_even" if attrs.rounding_method == "round" else attrs.rounding_method
     settings = attrs.layout, attrs.method, attrs.coordinate_transformation_mode, rounding
-    return ops.Resize(*map(str, settings)), call.args[:1]
+    layout, method, coordinates, rounding = map(str, settings)
+    cubic = float(attrs.cubic_alpha), bool(attrs.cubic_exclude)
+    return ops.Resize(layout, method, coordinates, rounding, *cubic), call.args[:1]
 
 
 def _split_part(call: relax.Call, index: int) -> Translation:
@@ -167,6 +169,7 @@ _TRANSLATORS: dict[str, Translator] = {
     "strided_slice": _strided_slice,
     "pad": _pad,
     "image.resize2d": _resize,
+    "image.resize3d": _resize,
     **movement.TRANSLATORS,
     **reductions.TRANSLATORS,
 }

@@ -200,6 +200,8 @@ class Op:
     is_elementwise = False
     # It only moves or selects elements, so it works on the integers behind a dequantize.
     keeps_quantization = False
+    # Its `fold` knows an open axis from others, as do those of anchors and the two kinds above.
+    folds_by_image = False
 
     def layouts(self, node: Node) -> tuple[str, str] | None:
         """Those of the first input and the output, if the op fixes them."""
@@ -235,6 +237,14 @@ class Op:
                 raise Decline("it changes the batch axis", Cause.BATCH_AXIS)
         return reads[0].batch_run
 
+    def keeps_rows_apart(self, node: Node) -> bool:
+        """Whether it can take images that lie one above the other for a single one."""
+        return False
+
+    def for_stack(self, node: Node, count: int) -> tuple[Any, ...] | None:
+        """If it keeps channels apart: the op and its constants for `count` times as many."""
+        return None
+
     def fold(self, node: Node) -> Constant | None:
         """The result for constant inputs, if the op can work it out."""
         return None
@@ -267,11 +277,15 @@ def is_open(value: Value) -> bool:
     return any(isinstance(size, str) for size in value.shape or ())
 
 
+def are_fixed(value: Value, axes: Sequence[int]) -> bool:
+    return all(isinstance((value.shape or ())[axis], int) for axis in axes)
+
+
 def _folded(node: Node) -> Constant | None:
     """What holds for a trial batch holds for any only if the op does not depend on its size."""
     op, constants = node.op, [value.constant for value in node.inputs if value.constant]
     only_maps = is_open(node.output) and (
-        op.is_elementwise or op.keeps_quantization or op.is_convolution
+        op.is_elementwise or op.keeps_quantization or op.is_anchor or op.folds_by_image
     )
     if any(map(is_open, node.inputs)) and not only_maps:
         return None

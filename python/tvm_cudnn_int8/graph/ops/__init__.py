@@ -20,6 +20,8 @@ from .convolution import Conv2d, Conv2dTranspose, Dense
 from .counting import Count, RunningSum
 from .elementwise import Cast, Clip, Identity, LeakyRelu, RoundAway, Sigmoid, Silu, Tanh
 from .functions import Function, Negative, Softplus, Square
+from .grid import GridSample
+from .indexing import Scatter, TakeAlong
 from .logic import Compare, Where
 from .normalization import Norm
 from .pooling import AdaptiveAveragePool, AveragePool2d, MaxPool2d
@@ -52,6 +54,7 @@ __all__ = [
     "Einsum",
     "Extreme",
     "Function",
+    "GridSample",
     "Identity",
     "LeakyRelu",
     "LeftShift",
@@ -76,6 +79,7 @@ __all__ = [
     "RightShift",
     "RoundAway",
     "RunningSum",
+    "Scatter",
     "Sigmoid",
     "Silu",
     "Slice",
@@ -85,6 +89,7 @@ __all__ = [
     "Subtract",
     "Sum",
     "Take",
+    "TakeAlong",
     "Tanh",
     "Transpose",
     "Variance",

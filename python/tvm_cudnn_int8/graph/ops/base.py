@@ -68,6 +68,11 @@ def fits_one_window(height: int, width: int) -> bool:
     return is_image and max(typical(height, 4096), typical(width, 4096)) <= MAX_WINDOW
 
 
+def require_fixed_sizes(*values: Value) -> None:
+    sizes = (size for value in values for size in value.shape or ())
+    require(is_fixed(*sizes), "it needs sizes that are known at compile time", Cause.SHAPE)
+
+
 def require_rearrangeable(value: Value) -> None:
     """An index map may take a number for each element."""
     require(

@@ -105,18 +105,36 @@ class Conv2d(Op):
         dequantized = self._given_integers(node)
         return [dequantized[0] if dequantized else node.inputs[1]]
 
+    def keeps_rows_apart(self, node: Node) -> bool:
+        data, y = node.inputs[0], self.window.y
+        if self.is_transposed or self.depth or y.pad_before or y.pad_after or y.extent > y.stride:
+            return False
+        return data.rank == 3 or data.sizes(self.layouts(node)[0])[0] % y.stride == 0
+
+    def for_stack(self, node: Node, count: int) -> tuple[Op, Value] | None:
+        weights, layout = node.inputs[1], self.kernel_layout
+        is_plain = not self.is_transposed and np.ndim(self.weight_zero_point) == 0
+        if not (weights.constant and is_plain and weights.rank == len(layout) and self.groups > 1):
+            return None
+        if weights.one_image[layout.index("I")] > 1:
+            return None
+        repeats = [count if axis == "O" else 1 for axis in layout]
+        tiled = weights.constant.rearranged(lambda array: np.tile(array, repeats))
+        op = dataclasses.replace(self, groups=self.groups * count)
+        return op, dataclasses.replace(weights, shape=tiled.values.shape, constant=tiled)
+
     def fold(self, node: Node) -> Constant | None:
         """Networks project their constant positions with a window of one pixel."""
         data, weights = (value.constant for value in node.inputs)
         is_plain = self.window == Window() and self.groups == 1 and not self.depth
         layout, shape = self.layouts(node)[0], trial_shape(node.output.shape)
-        if not (data and weights and is_plain and node.output.dtype == "float32"):
+        if not (data and weights and is_plain and node.output.dtype in FLOATS):
             return None
         if layout not in (NCHW, NHWC) or weights.values.ndim != len(self.kernel_layout):
             return None
         axis, matrix = channel_axis(node.inputs[0], layout), self._as_ohwi(weights.real())[:, 0, 0]
         sums = np.moveaxis(np.tensordot(data.real(), matrix, (axis, 1)), -1, axis)
-        return Constant(sums.astype(np.float32)) if sums.shape == shape else None
+        return Constant(sums.astype(node.output.dtype)) if sums.shape == shape else None
 
     def check(self, node: Node) -> None:
         data, weights = node.inputs

@@ -190,16 +190,25 @@ class Truncate(_FloatFunction):
 
 
 class Sigmoid(_FloatFunction):
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return 1 / (1 + np.exp(-operands[0].astype(np.float64)))
+
     def as_steps(self) -> list[steps.Step]:
         return [steps.Sigmoid()]
 
 
 class Tanh(_FloatFunction):
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.tanh(operands[0].astype(np.float64))
+
     def as_steps(self) -> list[steps.Step]:
         return [steps.Tanh()]
 
 
 class Silu(_FloatFunction):
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return operands[0] * Sigmoid().evaluate(*operands)
+
     def as_steps(self) -> list[steps.Step]:
         return [steps.Save(), steps.Sigmoid(), steps.MultiplySaved(0)]
 
@@ -207,6 +216,9 @@ class Silu(_FloatFunction):
 @dataclass
 class LeakyRelu(_FloatFunction):
     slope: float
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.where(operands[0] < 0, operands[0] * self.slope, operands[0])
 
     def check(self, node: Node) -> None:
         super().check(node)

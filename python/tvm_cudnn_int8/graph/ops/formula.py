@@ -8,11 +8,17 @@ import numpy as np
 
 from ..builder import Builder, Stored
 from ..ir.op_graph import Constant, Images, Node, Op, Value
+from ..ir.steps import Step
 from .elementwise import Cast
 
 
+def _constant(array: np.ndarray) -> Value:
+    dtype = "float32" if array.dtype.kind == "f" else array.dtype.name
+    return Value(array.shape, dtype, constant=Constant(array))
+
+
 class Formula:
-    """Its terms are float32, have the shape of one image, and belong to no graph."""
+    """Its terms have the shape of one image, and belong to no graph. Most are float32."""
 
     def __init__(self, node: Node, builder: Builder) -> None:
         self._node, self._builder = node, builder
@@ -23,27 +29,31 @@ class Formula:
         value.images = Images(1, 0, shape[0], shape[0])
         return Node(self._node.name, self._node.kind, self._node.op, [], value)
 
-    def given(self, value: Value) -> Value:
+    def given(self, value: Value, dtype: str = "float32") -> Value:
         stored = self._builder.read(value)
         term = self.term(value.one_image, stored.layout).output
+        term.dtype = dtype
         self._builder.store(term, stored)
         return term
+
+    def stepped(self, operand: Value, steps: Sequence[Step], dtype: str) -> Value:
+        node = self.term(operand.one_image, operand.layout)
+        node.output.dtype = dtype
+        self._builder.store(node.output, self._builder.pointwise(node, operand, steps))
+        return node.output
 
     def apply(
         self,
         op: Op,
         *operands: Value | np.ndarray,
         shape: Sequence[int] | None = None,
-        dtype: str = "float32",
+        dtype: str | None = None,
         layout: str | None = None,
     ) -> Value:
-        """The result has the first operand's shape and layout, unless others are given."""
-        inputs = [
-            x if isinstance(x, Value) else Value(x.shape, "float32", constant=Constant(x))
-            for x in operands
-        ]
+        """The result has the first operand's shape, type and layout, unless others are given."""
+        inputs = [x if isinstance(x, Value) else _constant(x) for x in operands]
         node = self.term(shape or inputs[0].one_image, layout or inputs[0].layout)
-        node.op, node.inputs, node.output.dtype = op, inputs, dtype
+        node.op, node.inputs, node.output.dtype = op, inputs, dtype or inputs[0].dtype
         self._builder.store(node.output, op.lower(node, self._builder))
         return node.output
 

@@ -76,6 +76,9 @@ class Softplus(Elementwise):
 
     beta: float = 1.0
 
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return FUNCTIONS["softplus"](operands[0].astype(np.float64) * self.beta) / self.beta
+
     def check(self, node: Node) -> None:
         require_float(node.output)
         require(1e-30 < abs(self.beta) < 1e30, "its beta is out of range")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ import numpy as np
 from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir.layers import Move, Normalize
-from ..ir.op_graph import NHWC, Node, Op, Value
+from ..ir.op_graph import NHWC, Constant, Decline, Node, Op, Value, are_fixed
 from ..ir.open_places import OpenPlaces
 from ..ir.places import compact
 from .arithmetic import Add, Multiply
@@ -104,7 +105,7 @@ class Norm(Op):
 
     def _constants(self, node: Node) -> list[np.ndarray]:
         """Shaped to broadcast against the data."""
-        sizes = enumerate(node.output.one_image)
+        sizes = enumerate(node.inputs[0].one_image)
         shape = [size if axis in self.gain_axes else 1 for axis, size in sizes]
         arrays = [value.constant.real() for value in node.inputs[1:] if value.constant]
         is_known = len(arrays) == len(node.inputs) - 1
@@ -112,6 +113,19 @@ class Norm(Op):
         wanted = tuple(shape[axis] for axis in self.gain_axes)
         require(all(x.shape == wanted for x in arrays), "its gain does not have its axes' sizes")
         return [array.transpose(np.argsort(self.gain_axes)).reshape(shape) for array in arrays]
+
+    def fold(self, node: Node) -> Constant | None:
+        constant, axes = node.inputs[0].constant, self.axes
+        if not constant or self.groups or not are_fixed(node.output, axes + self.gain_axes):
+            return None
+        x = constant.real()
+        with np.errstate(all="ignore"), contextlib.suppress(Decline):
+            x = x - x.mean(axes, keepdims=True) * self.centered
+            x = x / np.sqrt((x * x).mean(axes, keepdims=True) + self.epsilon)
+            for apply, operand in zip((np.multiply, np.add), self._constants(node), strict=False):
+                x = apply(x, operand)
+            return Constant(x.astype(node.output.dtype))
+        return None
 
     def check(self, node: Node) -> None:
         require_float(node.inputs[0])

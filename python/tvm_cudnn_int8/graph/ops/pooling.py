@@ -39,6 +39,9 @@ class _Pool2d(Op):
     def layouts(self, node: Node) -> tuple[str, str]:
         return self.plain_layout(), self.plain_layout()
 
+    def for_stack(self, node: Node, count: int) -> tuple[Op]:
+        return (self,)
+
     def check(self, node: Node) -> None:
         require_window(self.window, self.layout)
         sizes, counts = (v.hwc(self.plain_layout()) for v in (node.inputs[0], node.output))

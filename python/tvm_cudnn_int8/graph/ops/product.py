@@ -15,7 +15,7 @@ from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir import layers
 from ..ir.layers import BYTE_RANGES, FLOATS, INTEGER_RANGES
-from ..ir.op_graph import NHWC, Constant, Node, Op, Value
+from ..ir.op_graph import NHWC, Constant, Node, Op, Value, are_fixed, trial_shape
 from ..ir.places import Places, compact
 from ..ir.steps import Affine
 from ..ir.symbolic.expr import most
@@ -90,6 +90,17 @@ class Einsum(Op):
 
     def natural_layout(self, node: Node) -> str | None:
         return NHWC if node.output.rank > 2 else None
+
+    def fold(self, node: Node) -> Constant | None:
+        for value, letters in zip(node.inputs, self.letters, strict=False):
+            summed = [axis for axis, letter in enumerate(letters) if letter in self.summed()]
+            if not are_fixed(value, summed):
+                return None
+        if node.output.dtype not in FLOATS or not trial_shape(node.output.shape):
+            return None
+        arrays = [value.constant.real() for value in node.inputs if value.constant]
+        sums = np.einsum("{},{}->{}".format(*self.letters), *arrays, optimize=True)
+        return Constant(sums.astype(node.output.dtype))
 
     def batch_axis(self, node: Node) -> int:
         pairs = zip(node.inputs, self.letters, strict=False)

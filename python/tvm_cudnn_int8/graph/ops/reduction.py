@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir.layers import BYTE_RANGES, FLOATS, AveragePool, Axis, MaxPool, Reduce, ReduceKind, Window
-from ..ir.op_graph import NCHW, NHWC, Node, Op, Value, axis_order
+from ..ir.op_graph import NCHW, NHWC, Constant, Node, Op, Value, are_fixed, axis_order, trial_shape
 from ..ir.steps import Affine, MultiplyTensor, Step
 from ..ir.symbolic.arrays import scalar
 from ..ir.symbolic.expr import is_fixed
@@ -24,9 +26,13 @@ from .base import (
     require_float,
     require_rearrangeable,
 )
+from .elementwise import Cast
 from .formula import Formula
 from .functions import Function
 from .operands import constant_tensor
+
+_NARROW = ("bool", *BYTE_RANGES)
+_LONGEST_OF_INTEGERS = 2**22  # kernels add them in float64
 
 
 def collapsed(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
@@ -47,6 +53,17 @@ def batch_axis_beside(axes: Sequence[int], value: Value) -> int:
 @dataclass
 class Reduction(Op):
     axes: tuple[int, ...]  # not negative
+    folds_by_image = True
+
+    def fold(self, node: Node) -> Constant | None:
+        constant, shape = node.inputs[0].constant, trial_shape(node.output.shape)
+        reduce = _IN_NUMPY.get(type(self))
+        if not (constant and constant.values.size and reduce) or shape is None:
+            return None
+        if not are_fixed(node.inputs[0], self.axes):
+            return None
+        array = constant.real() if node.inputs[0].dtype in FLOATS else constant.values
+        return Constant(np.reshape(reduce(array, self.axes), shape).astype(node.output.dtype))
 
     def count(self, node: Node) -> int:
         return math.prod(node.inputs[0].one_image[axis] for axis in self.axes)
@@ -93,9 +110,27 @@ class Reduction(Op):
         return builder.compute(node.name, Reduce((view,), kind), source, result, steps)
 
 
+def require_summable(value: Value, count: int) -> None:
+    """Sums of integers saturate. That is right for int64, and bytes never get so far."""
+    source = value.producer
+    is_narrow = source and isinstance(source.op, Cast) and source.inputs[0].dtype in _NARROW
+    if value.dtype == "int64" or (value.dtype == "int32" and is_narrow):
+        require(count <= _LONGEST_OF_INTEGERS, "it sums over 2^22 integers", Cause.LIMIT)
+    else:
+        require_float(value)
+
+
 class Sum(Reduction):
+    def check(self, node: Node) -> None:
+        require_summable(node.inputs[0], self.count(node))
+        require_rearrangeable(node.inputs[0])
+
     def lower(self, node: Node, builder: Builder) -> Stored:
-        return self.reduce(node, builder, "sum")
+        if node.output.dtype in FLOATS or self.count(node) * 255 < 2**24:
+            return self.reduce(node, builder, "sum")
+        formula = Formula(node, builder)  # bytes would be summed in float32
+        integers = formula.stepped(formula.given(node.inputs[0], "int32"), [], "int32")
+        return self.reduce(node, builder, "sum", value=integers)
 
 
 class _Poolable(Reduction):
@@ -129,8 +164,7 @@ class Mean(_Poolable):
 
 
 def _require_ordered(value: Value) -> None:
-    """Kernels compare in float32, which does not hold every int32."""
-    require(value.dtype in (*FLOATS, *BYTE_RANGES), f"it works on {value.dtype}", Cause.DTYPE)
+    require(value.dtype != "bool", "it works on bool", Cause.DTYPE)
     require_rearrangeable(value)
 
 
@@ -141,9 +175,9 @@ class Max(_Poolable):
         _require_ordered(node.inputs[0])
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        if not (window := self.pool_window(node, builder)):
-            return self.reduce(node, builder, "max")
         data = builder.read(node.inputs[0])
+        if data.tensor.dtype == "int32" or not (window := self.pool_window(node, builder)):
+            return self.reduce(node, builder, "max")
         return builder.move(node.name, MaxPool(window), data, node.output.hwc(data.layout))
 
 
@@ -197,6 +231,12 @@ class Variance(Reduction):
         return formula.result(formula.apply(Function("sqrt"), result) if self.is_root else result)
 
 
+_IN_NUMPY: dict[type, Callable[..., np.ndarray]] = {
+    Sum: np.sum,
+    Mean: np.mean,
+    Max: np.max,
+    Min: np.min,
+}
 # Under the names that Relax and Relay share.
 REDUCTIONS: dict[str, type[Reduction]] = {
     kind.__name__.lower(): kind for kind in (Sum, Mean, Max, Min, ArgMax, ArgMin)

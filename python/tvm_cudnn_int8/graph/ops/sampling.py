@@ -12,12 +12,30 @@ import numpy as np
 from ..._reasons import Cause
 from ..builder import Builder, Stored
 from ..ir.layers import BYTE_RANGES, FLOATS, Gather, Interpolate
-from ..ir.op_graph import Constant, Decline, Node, Op, for_each_image, trial_shape
+from ..ir.op_graph import (
+    Constant,
+    Decline,
+    Node,
+    Op,
+    are_fixed,
+    axis_order,
+    for_each_image,
+    trial_shape,
+)
 from ..ir.steps import Affine
 from ..ir.symbolic.algebra import less, maximum, minimum, select
 from ..ir.symbolic.arrays import arange, from_indices, padded_indices, scalar, take
 from ..ir.symbolic.expr import is_fixed
-from .base import channel_axis, plain_layout, require, require_float, require_layout
+from .base import (
+    channel_axis,
+    plain_layout,
+    require,
+    require_fixed_sizes,
+    require_float,
+    require_layout,
+)
+from .formula import Formula
+from .taps import Taps, cubic_taps, linear_taps
 
 
 def flat_rows(indices: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:
@@ -193,6 +211,8 @@ class Resize(_Sampling):
     method: str
     coordinates: str
     rounding: str
+    cubic_alpha: float = -0.75
+    excludes_outside: bool = False
     needs_batch_first = True
 
     def __post_init__(self) -> None:
@@ -201,11 +221,45 @@ class Resize(_Sampling):
     def layouts(self, node: Node) -> tuple[str, str]:
         return plain_layout(self.layout), plain_layout(self.layout)
 
-    def fold(self, node: Node) -> Constant | None:
-        return None
+    def for_stack(self, node: Node, count: int) -> tuple[Op]:
+        return (self,)
 
-    def _positions(self, size: int, count: int) -> np.ndarray:
-        """Where each output index lies on the input."""
+    def fold(self, node: Node) -> Constant | None:
+        constant, shape = node.inputs[0].constant, trial_shape(node.output.shape)
+        assert constant
+        if not shape or not is_fixed(*shape, *constant.values.shape) or not constant.values.size:
+            return None
+        try:
+            self._check_settings(node)
+            along = self._taps(constant.values.shape, shape)
+        except Decline:
+            return None
+        if not all(are_fixed(value, list(along)) for value in (node.inputs[0], node.output)):
+            return None
+        for axis, taps in along.items():
+            if self.keeps_quantization:
+                pick = functools.partial(np.take, indices=taps.indices[0], axis=axis)
+                constant = constant.rearranged(pick)
+            else:
+                constant = Constant(taps.of_array(constant.real(), axis).astype(node.output.dtype))
+        return constant
+
+    def _taps(self, before: Sequence[int], after: Sequence[int]) -> dict[int, Taps]:
+        """By spatial axis."""
+
+        def along(size: int, count: int) -> Taps:
+            if self.method == "cubic":
+                positions = self._positions(size, count, reach=1)
+                return cubic_taps(positions, size, self.cubic_alpha, self.excludes_outside)
+            if self.method == "linear":
+                return linear_taps(self._positions(size, count), size)
+            return Taps(self._nearest(size, count)[None], np.ones((1, count)))
+
+        axes = axis_order(len(after), plain_layout(self.layout))[:-1]
+        return {axis: along(before[axis], after[axis]) for axis in axes}
+
+    def _positions(self, size: int, count: int, reach: int = 0) -> np.ndarray:
+        """Where each output index lies on the input, or up to `reach` beyond it."""
         indices, old, new = arange(count, np.float32), scalar(size, "f4"), scalar(count, "f4")
         ratio, last = old / new, old - _ONE
         centres = (indices + _HALF) * ratio
@@ -217,25 +271,44 @@ class Resize(_Sampling):
             "align_corners": indices * (last / np.maximum(new - _ONE, _ONE)),
         }
         require(self.coordinates in positions, f"its coordinates are {self.coordinates}")
-        return np.clip(positions[self.coordinates], 0, last)
+        return np.clip(
+            positions[self.coordinates], -reach, last + np.float32(reach) if reach else last
+        )
 
     def sources(self, node: Node, axis: int, size: int) -> np.ndarray:
         if axis in (0, channel_axis(node.output)):
             return arange(size)
-        positions = self._positions(size, node.output.image_shape[axis - 1])
+        return self._nearest(size, node.output.image_shape[axis - 1])
+
+    def _nearest(self, size: int, count: int) -> np.ndarray:
+        positions = self._positions(size, count)
         rounding = self.rounding or ("round" if self.coordinates == "align_corners" else "floor")
         require(rounding in _ROUNDINGS, f"it rounds by {rounding}")
         return _ROUNDINGS[rounding](positions).astype(np.int64)
 
-    def check(self, node: Node) -> None:
+    def _has_taps(self, node: Node) -> bool:
+        """Whether no single layer can do it."""
+        return self.method == "cubic" or (self.method == "linear" and node.output.rank > 4)
+
+    def _check_settings(self, node: Node) -> None:
         require_layout(self.layout)
-        require(self.method in ("nearest_neighbor", "linear"), f"its method is {self.method}")
-        if self.method == "linear":
+        if not self.keeps_quantization:
+            require(self.method in ("linear", "cubic"), f"its method is {self.method}")
             require_float(node.output)
-            require(node.output.rank <= 4, "it interpolates in three dimensions")
+
+    def check(self, node: Node) -> None:
+        self._check_settings(node)
+        if self._has_taps(node):
+            require_fixed_sizes(node.inputs[0], node.output)
         super().check(node)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
+        if self._has_taps(node):
+            formula = Formula(node, builder)
+            x = formula.given(node.inputs[0])
+            for axis, taps in self._taps(x.one_image, node.output.one_image).items():
+                x = taps.of_term(formula, x, axis)
+            return formula.result(x)
         if self.method != "linear":
             return super().lower(node, builder)
         data = builder.read(node.inputs[0], node.output.layout)

@@ -2,9 +2,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..builder import Builder, Stored
 from ..ir import layers
-from ..ir.op_graph import Node, Op
+from ..ir.op_graph import Constant, Node, Op, are_fixed
 from .arithmetic import Subtract
 from .base import require_float
 from .formula import Formula
@@ -21,6 +23,18 @@ class Softmax(Op):
     def batch_axis(self, node: Node) -> int:
         return batch_axis_beside([self.axis % node.output.rank], node.inputs[0])
 
+    def _of_logs(self, logs: np.ndarray) -> np.ndarray:
+        return np.exp(logs)
+
+    def fold(self, node: Node) -> Constant | None:
+        constant = node.inputs[0].constant
+        if not constant or not constant.values.size or not are_fixed(node.output, [self.axis]):
+            return None
+        with np.errstate(all="ignore"):
+            shifted = constant.real() - constant.real().max(self.axis, keepdims=True)
+            logs = shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
+        return Constant(self._of_logs(logs).astype(node.output.dtype))
+
     def check(self, node: Node) -> None:
         require_float(node.output)
 
@@ -36,6 +50,9 @@ class Softmax(Op):
 
 
 class LogSoftmax(Softmax):
+    def _of_logs(self, logs: np.ndarray) -> np.ndarray:
+        return logs
+
     def lower(self, node: Node, builder: Builder) -> Stored:
         formula, axes = Formula(node, builder), (self.axis % node.output.rank,)
         x = formula.given(node.inputs[0])

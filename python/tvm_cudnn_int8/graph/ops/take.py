@@ -73,12 +73,18 @@ class Take(Rearranging):
 
     def is_linear(self, node: Node) -> bool:
         indices = node.inputs[1].constant
-        return bool(indices and indices.uncounted is None)
+        return bool(indices and indices.uncounted is None) or self._picks_among_equals(node)
+
+    def _picks_among_equals(self, node: Node) -> bool:
+        """As from the mask of ones that a network makes if it is given none."""
+        data = node.inputs[0].constant
+        return bool(data and data.uncounted is None and compact(data.real()).shape[self.axis] == 1)
 
     def fold(self, node: Node) -> Constant | None:
         (data, indices), shape = node.inputs, trial_shape(node.output.shape)
         assert data.constant
-        if shape is None or isinstance((data.shape or ())[self.axis], str):
+        is_along_batch = isinstance((data.shape or ())[self.axis], str)
+        if shape is None or (is_along_batch and not self._picks_among_equals(node)):
             return None
         try:
             few = compact(self._inside(indices, data.one_image[self.axis]))

@@ -17,8 +17,14 @@ def locate_images(node: Node) -> Images:
     require(all(v.batch == batch for v in reads), "it changes the batch axis", Cause.BATCH_AXIS)
     if op.needs_batch_first:
         is_first = all(value.has_batch_first for value in reads) and shape[0] == batch
-        require(is_first, "it changes the batch axis", Cause.BATCH_AXIS)
-        return Images(batch)
+        if is_first:
+            return Images(batch)
+        images = reads[0].images
+        is_stack = images and images.axis == 0 and shape[0] == (reads[0].shape or ())[0]
+        takes_stack = is_stack and (op.keeps_rows_apart(node) or op.for_stack(node, 1))
+        require(takes_stack, "it changes the batch axis", Cause.BATCH_AXIS)
+        assert images
+        return images
     # With one image there is nothing to keep apart.
     axis = 0 if batch == 1 else op.batch_axis(node)
     size = for_each_image(shape[axis], batch)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from ..ir.op_graph import NCHW, NHWC, OpGraph, Value
+from ..ops import Norm
 
 
 def infer_layouts(graph: OpGraph) -> None:
@@ -35,7 +36,8 @@ def infer_layouts(graph: OpGraph) -> None:
     for node, (layout, _) in fixed:
         settle(node.inputs[0], layout)
     spread()
-    for node in graph.nodes:
+    # A norm needs its axis in the channels, and the moves before it can give any layout.
+    for node in sorted(graph.nodes, key=lambda node: not isinstance(node.op, Norm)):
         if node.output not in settled and (natural := node.op.natural_layout(node)):
             settle(node.output, natural)
             spread()

@@ -14,6 +14,7 @@ from .attention import attention, scaled_operand
 from .norms import distributed_norm, norm
 from .pixels import normalized_pixels
 from .reductions import infinite_extreme, sum_of_squares
+from .signs import signed_concatenation
 
 PATTERNS: list[Callable[[Node, Builder], Stored | None]] = [
     norm,
@@ -22,5 +23,6 @@ PATTERNS: list[Callable[[Node, Builder], Stored | None]] = [
     infinite_extreme,
     attention,
     scaled_operand,
+    signed_concatenation,
     normalized_pixels,
 ]

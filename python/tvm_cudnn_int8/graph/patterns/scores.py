@@ -19,6 +19,7 @@ from ..ir.layers import FLOATS
 from ..ir.op_graph import Node, Op, Value
 from ..ops.attention import MAX_BIASES
 from ..ops.logic import Classify, Where
+from ..ops.shape import Rearranging
 from .algebra import number_in
 from .reductions import infinite_extreme
 
@@ -169,12 +170,26 @@ def _among_scores(node: Node, trace: Trace) -> Iterator[Trace]:
                 yield biased(scores, condition, fill, hides)
 
 
+def _is_no_mask(value: Value, depth: int = 12) -> bool:
+    """Whether it is a small constant, or is made of products, as the scores themselves are."""
+    if value.constant:
+        return bool(np.abs(value.constant.real()).max() < 1e9)
+    if not depth or not (node := value.producer):
+        return False
+    if scaling := as_scaling(node):
+        return scaling[1] <= 1 and _is_no_mask(scaling[0], depth - 1)
+    if isinstance(node.op, Rearranging | ops.TakeAlong | ops.Cast | ops.Identity):
+        return _is_no_mask(node.inputs[0], depth - 1)
+    if isinstance(node.op, ops.Add):
+        return all(_is_no_mask(term, depth - 1) for term in node.inputs)
+    return node.op.is_anchor
+
+
 def _masks_act_as_biases(biases: Sequence[Bias]) -> bool:
     """Whether adding a mask is as good as replacing by it, even in a row that is all hidden."""
 
     def is_modest(bias: Bias) -> bool:
-        constant = bias.value.constant
-        return bias.hides is None and constant is not None and np.abs(constant.real()).max() < 1e9
+        return bias.hides is None and _is_no_mask(bias.value)
 
     for place, bias in enumerate(biases):
         if bias.hides is None or bias.scale == -math.inf:

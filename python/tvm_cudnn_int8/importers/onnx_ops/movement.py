@@ -29,7 +29,6 @@ from .operands import (
     output_count,
     run_time_sizes,
     setting,
-    size_tensor,
     sizes_of,
     typed,
 )
@@ -208,17 +207,6 @@ def _top_k(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
     return [op.gather_elements(data, indices, axis), indices]
 
 
-def _gather(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
-    """TVM's would read outside the tensor for an index that is out of range."""
-    if not isinstance(inputs[0].ty, relax.TensorType):
-        return None
-    data, indices, axis = inputs[0], as_tensor(inputs[1]), attrs.get("axis", 0)
-    known, size = constant(indices), sizes_of(data)[axis]
-    if known is not None and isinstance(size, int) and ((known < -size) | (known >= size)).any():
-        raise ValueError(f"an index is outside its axis of {size}")
-    return None if are_known(data, indices) else op.take(data, indices, axis, "wrap")
-
-
 def _compress(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     data, builder = inputs[0], relax.BlockBuilder.current()
     if (known := constant(inputs[1])) is not None:
@@ -228,47 +216,6 @@ def _compress(inputs: Inputs, attrs: Attributes) -> relax.Expr:
         indices = op.reshape(builder.match_cast(op.nonzero(inputs[1]), found), [-1])
     data = data if "axis" in attrs else op.reshape(data, [-1])
     return op.take(data, indices, attrs.get("axis", 0), "wrap")
-
-
-def _gather_nd(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
-    """As a take from the axes that it indexes, flattened."""
-    data, indices = inputs[0], typed(cast(inputs[1], "int64"))
-    inputs[1], shape, depth = indices, sizes_of(data), sizes_of(indices)[-1]
-    if attrs.get("batch_dims") or not isinstance(depth, int) or not depth:
-        return None
-    flat, *inner = (op.take(indices, literal(at, "int64"), -1, "wrap") for at in range(depth))
-    for index, size in zip(inner, map(size_tensor, shape[1:depth]), strict=True):
-        index = op.where(op.less(index, literal(0, "int64")), op.add(index, size), index)
-        flat = op.add(op.multiply(flat, size), index)
-    return op.take(op.reshape(data, [math.prod(shape[:depth]), *shape[depth:]]), flat, 0, "wrap")
-
-
-def _scatter(inputs: Inputs, attrs: Attributes, by_elements: bool) -> relax.Expr:
-    data, indices, updates = inputs[0], cast(inputs[1], "int64"), inputs[2]
-    axis, shape = attrs.get("axis", 0) % data.ty.ndim, sizes_of(data)
-
-    def wrapped(indices: te.Tensor, sizes: list[Any], *index: Any) -> Any:
-        size = _int64(sizes[axis])
-        for position, other in enumerate([] if by_elements else sizes):
-            size = tirx.Select(index[-1] == position, _int64(other), size)
-        return tirx.Select(indices[index] < 0, indices[index] + size, indices[index])
-
-    known = constant(indices)
-    if known is None or (known < 0).any():
-        indices = compute("wrap_indices", sizes_of(indices), wrapped, indices, shape)
-
-    def scatter(data: relax.Expr, updates: relax.Expr, reduction: str) -> relax.Expr:
-        if by_elements:
-            return op.scatter_elements(data, indices, updates, axis, reduction)
-        return op.scatter_nd(data, indices, updates, reduction)
-
-    reduction = attrs.get("reduction", b"none").decode()
-    if reduction != "mean":
-        return scatter(data, updates, "update" if reduction == "none" else reduction)
-    wide = "float64" if is_float(data) else "int64"
-    sums = scatter(cast(data, wide), cast(updates, wide), "add")
-    counts = scatter(op.ones(shape, wide), op.ones(sizes_of(updates), wide), "add")
-    return cast((op.divide if is_float(data) else op.floor_divide)(sums, counts), dtype_of(data))
 
 
 def _space_to_depth(inputs: Inputs, attrs: Attributes) -> relax.Expr:
@@ -328,15 +275,10 @@ CONVERTERS: dict[str, Converter] = {
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
     "EyeLike": _eye_like,
-    "Gather": _gather,
-    "GatherND": _gather_nd,
     "OneHot": _one_hot,
     "OptionalHasElement": _has_element,
     "Reshape": _reshape,
     "ReverseSequence": _reverse_sequence,
-    "Scatter": lambda inputs, attrs: _scatter(inputs, attrs, by_elements=True),
-    "ScatterElements": lambda inputs, attrs: _scatter(inputs, attrs, by_elements=True),
-    "ScatterND": lambda inputs, attrs: _scatter(inputs, attrs, by_elements=False),
     "SequenceAt": _make_position_scalar,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,

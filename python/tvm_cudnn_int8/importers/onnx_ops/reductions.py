@@ -166,9 +166,11 @@ def _matmul(left: relax.Expr, right: relax.Expr) -> relax.Expr:
 def _einsum(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     """TVM's converter writes loops, in which the engine could not see a product."""
     operands = [typed(one) for one in inputs if one is not None]
-    if len(operands) != 2:
-        return None
-    return op.einsum(operands, attrs["equation"].decode().replace(" ", ""))
+    equation = attrs["equation"].decode().replace(" ", "")
+    source, _, result = equation.partition("->")
+    if source.isalpha() and sorted(source) == sorted(result) == sorted(set(source)):
+        return op.permute_dims(operands[0], list(map(source.index, result)))
+    return op.einsum(operands, equation) if len(operands) == 2 else None
 
 
 def _gemm(inputs: Inputs, attrs: Attributes) -> relax.Expr:

@@ -46,6 +46,8 @@ def _resize_image(data: relax.Expr, after: list[Any], attrs: Attributes) -> rela
     rank, method = len(before), attrs.get("mode", b"nearest").decode()
     if rank not in (3, 4, 5) or 0 not in kept or not {1, rank - 1} & set(kept):
         return None
+    if rank == 5 and method == "cubic" and attrs.get("exclude_outside"):
+        return None  # TVM would mix up the axes' weights
     if rank == 3:
         image = _resize_image(op.expand_dims(data, 2), [*after[:2], 1, after[2]], attrs)
         return None if image is None else op.squeeze(image, 2)

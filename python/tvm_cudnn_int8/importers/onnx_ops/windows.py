@@ -21,6 +21,7 @@ from .operands import (
     in_float32,
     is_float,
     like,
+    literal,
     output_count,
     run_time_sizes,
     setting,
@@ -238,6 +239,25 @@ def _global_lp_pool(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     return power(sums, like(data, 1 / order))
 
 
+def _covering_windows(
+    window: Window, sizes: Sequence[int], counts: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each pixel, as [terms, pixels]: its place in a window, or -1, and that window's."""
+    taps = places = np.zeros((1, 1), np.int64)
+    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True)):
+        steps = np.arange(window.sizes[axis])[:, None] * window.dilations[axis]
+        place, rest = np.divmod(np.arange(size) + window.before[axis] - steps, window.strides[axis])
+        misses = (rest != 0) | (place < 0) | (place >= count)
+        order = np.argsort(misses, 0, "stable")[: max((~misses).sum(0).max(), 1)]
+        tap = np.where(np.take_along_axis(misses, order, 0), -1, order)[:, None]
+        place = np.take_along_axis(place, order, 0)[:, None]
+        taps, places = taps[:, None, :, None], places[:, None, :, None]
+        taps = np.where((taps < 0) | (tap < 0), -1, taps * window.sizes[axis] + tap)
+        shape = len(taps) * len(order), -1
+        taps, places = taps.reshape(shape), (places * count + place).reshape(shape)
+    return taps, places
+
+
 def _columns_to_image(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     """Each pixel sums the windows that cover it."""
     data, sizes = inputs[0], setting(inputs[1], "image shape").tolist()
@@ -245,19 +265,12 @@ def _columns_to_image(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     padded = np.array(sizes) + window.before + window.after
     counts = ((padded - _spans(window.sizes, attrs)) // window.strides + 1).tolist()
 
-    def element(columns: te.Tensor, image: Any, channel: Any, *pixel: Any) -> Any:
-        steps, places, covers = [te.reduce_axis((0, size)) for size in window.sizes], [], []
-        for axis, (step, stride) in enumerate(zip(steps, window.strides, strict=True)):
-            start = pixel[axis] + window.before[axis] - step * window.dilations[axis]
-            places.append(start // stride)
-            covers += [start >= 0, start % stride == 0, start // stride < counts[axis]]
-        row = _flat_index([channel, *steps], [1, *window.sizes])
-        value = columns[image, row, _flat_index(places, counts)]
-        zero = tirx.const(0, columns.dtype)
-        return te.sum(tirx.if_then_else(tirx.all(*covers), value, zero), steps)
-
-    batch, rows, _ = sizes_of(data)
-    return compute("col2im", [batch, rows // math.prod(window.sizes), *sizes], element, data)
+    taps, places = _covering_windows(window, sizes, counts)
+    (batch, rows, _), area, count = sizes_of(data), math.prod(window.sizes), math.prod(counts)
+    lines = op.reshape(data, [batch, rows // area, area * count])
+    indices = literal(np.where(taps < 0, area * count, taps * count + places), "int64")
+    terms = op.take(op.nn.pad(lines, [0, 0, 0, 0, 0, 1]), indices, 2, "clip")
+    return op.reshape(op.sum(terms, 2), [batch, rows // area, *sizes])
 
 
 CONVERTERS: dict[str, Converter] = {
