@@ -53,7 +53,7 @@ def test_round_sends_ties_away_from_zero(device):
 
 def test_an_op_that_we_lack_splits_the_region(device):
     first = shifted(conv(var_for("x", X)), 10)
-    second = conv(relay.cumsum(first, 1), seed=1) + relay.cast(first, "int32")
+    second = conv(relay.cumsum(first, 1, exclusive=True), seed=1) + relay.cast(first, "int32")
     mod = module_of(second, first)
     lib = build(mod, device)
     assert list(map(building.is_region, building.kernels_of(lib))) == [True, False, True]

@@ -26,3 +26,42 @@ def test_views_and_lookups_join_the_region(device):
     lib, inputs = build(mod, device), {"x": image, "ids": ids}
     assert_one_region(lib)
     np.testing.assert_equal(run(lib, inputs, device), run_stock(mod, inputs))
+
+
+def test_indexing_sampling_and_other_ranks_join_the_region(device):
+    image = random((2, 4, 6, 8), "int8").astype("float32") / 64
+    inputs = {"x": image, "grid": image[:, :2] * 0.61, "ids": random((2, 4, 3, 8), "uint8") % 6}
+    inputs["ids"] = inputs["ids"].astype("int32")
+    x, grid, ids = (var_for(name, array) for name, array in inputs.items())
+
+    def weights(*shape):
+        return relay.const(random(shape, "int8").astype("float32") / 128)
+
+    y = relay.nn.conv2d(x, weights(4, 4, 1, 1), channels=4, kernel_size=(1, 1))
+    line, volume = relay.reshape(y, (2, 4, 48)), relay.reshape(y, (2, 4, 2, 3, 8))
+    planes = relay.const(np.array([[[0], [1]], [[3], [3]]]))
+    mod = module_of(
+        relay.nn.conv1d(line, weights(3, 4, 3), strides=2, padding=(1, 2)),
+        relay.nn.conv1d_transpose(line, weights(4, 3, 3), strides=(2,), padding=(1,)),
+        relay.nn.conv3d(volume, weights(3, 4, 2, 3, 1), padding=(1, 1, 0, 0, 2, 1)),
+        relay.nn.conv3d_transpose(volume, weights(4, 3, 2, 2, 2), strides=(2, 1, 1)),
+        relay.nn.max_pool1d(line, 3, 2, padding=1),
+        relay.nn.avg_pool1d(line, 3, 2, padding=1),
+        relay.nn.adaptive_avg_pool1d(line, 5),
+        relay.nn.adaptive_avg_pool3d(volume, (2, 2, 3)),
+        relay.nn.global_max_pool2d(y),
+        relay.nn.mirror_pad(y, [(0, 0), (0, 0), (1, 2), (2, 0)], "REFLECT"),
+        relay.cumsum(y, 2),
+        relay.gather(y, 2, ids),
+        relay.scatter_nd(y, planes, relay.strided_slice(-y, [0], [1], axes=[1])),
+        relay.image.grid_sample(y, grid),
+        relay.image.grid_sample(y, grid, "nearest", padding_mode="border", align_corners=False),
+        relay.image.resize1d(line, (20,)),
+        relay.image.resize2d(y, (9, 5), method="cubic", cubic_alpha=-0.6),
+        relay.image.resize3d(volume, (3, 5, 6)),
+        relay.nn.upsampling(y, 2, 2, method="bicubic"),
+    )
+    lib = build(mod, device)
+    assert_one_region(lib)
+    for at, pair in enumerate(zip(run(lib, inputs, device), run_stock(mod, inputs), strict=True)):
+        np.testing.assert_allclose(*pair, 1e-5, 1e-4, err_msg=f"output {at}")

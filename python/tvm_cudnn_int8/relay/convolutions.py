@@ -8,15 +8,24 @@ from tvm import relay
 
 from ..graph import ops
 from ..graph.ops.base import require
-from .recipe import Recipe, layout_of, shape_of, window_of
+from .recipe import Recipe, axes_of_window, layout_of, shape_of, window_of
+
+
+def _window_sizes(call: relay.Call) -> list[int | str]:
+    layout, spatial = str(call.attrs.kernel_layout), "DHW"[5 - len(shape_of(call)) :]
+    require(sorted(layout) == sorted("OI" + spatial), f"its weights are {layout}")
+    return [shape_of(call.args[1])[layout.index(axis)] for axis in spatial]
 
 
 def _settings(call: relay.Call) -> tuple[Any, int, str, str]:
-    attrs, kernel_layout = call.attrs, str(call.attrs.kernel_layout)
-    require(sorted(kernel_layout) == list("HIOW"), f"its weights are {kernel_layout}")
-    sizes = [shape_of(call.args[1])[kernel_layout.index(axis)] for axis in "HW"]
-    layout = layout_of(attrs, attrs.data_layout)
-    return window_of(attrs, sizes), int(attrs.groups), layout, kernel_layout
+    attrs, window = call.attrs, window_of(call.attrs, _window_sizes(call))
+    return window, int(attrs.groups), layout_of(attrs, attrs.data_layout), str(attrs.kernel_layout)
+
+
+def other_rank(op: type[ops.Conv2d], call: relay.Call) -> Recipe:
+    """A convolution in one or three dimensions."""
+    axes = axes_of_window(call.attrs, _window_sizes(call))
+    return Recipe(op(*_settings(call), depth=axes[0] if len(axes) == 3 else None), call.args)
 
 
 def with_multiplier_merged(shape: Any, kernel_layout: str) -> list[Any]:

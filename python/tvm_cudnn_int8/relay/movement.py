@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
 from tvm import relay
 
+from .._reasons import Cause
 from ..graph import ops
 from ..graph.ops.base import require
 from .qnn import Translator
-from .recipe import Recipe, axis_of, shape_of
+from .recipe import Recipe, axis_of, constant_of, shape_of
 
 
 def _take(call: relay.Call) -> Recipe:
@@ -51,12 +53,36 @@ def _blocks(call: relay.Call, to_space: bool) -> Recipe:
     return _permuted(call, *((in_depth, in_space) if to_space else (in_space, in_depth)), sizes)
 
 
+def _cumsum(call: relay.Call) -> Recipe:
+    require(not call.attrs.exclusive, "the engine has no such op", Cause.OP)
+    require(call.attrs.axis is not None, "it has no axis")
+    return Recipe(ops.RunningSum(axis_of(call.attrs.axis, call)), call.args)
+
+
+def _scatter(call: relay.Call) -> Recipe:
+    """Relay lists the parts of an index along the first axis."""
+    data, indices, updates = call.args
+    require(call.attrs.mode == "update", f"it combines by {call.attrs.mode}")
+    return Recipe(ops.Scatter(), [data, np.moveaxis(constant_of(indices, "index"), 0, -1), updates])
+
+
+def _grid_sample(call: relay.Call) -> Recipe:
+    attrs = call.attrs
+    require(attrs.layout == "NCHW", f"its layout is {attrs.layout}, not NCHW", Cause.LAYOUT)
+    op = ops.GridSample(str(attrs.method), str(attrs.padding_mode), bool(attrs.align_corners))
+    return Recipe(op, call.args)
+
+
 TRANSLATORS: dict[str, Translator] = {
     "broadcast_to": lambda call: Recipe(ops.Broadcast(), call.args),
+    "cumsum": _cumsum,
+    "gather": lambda call: Recipe(ops.TakeAlong(axis_of(call.attrs.axis, call)), call.args),
+    "image.grid_sample": _grid_sample,
     "nn.depth_to_space": lambda call: _blocks(call, to_space=True),
     "nn.space_to_depth": lambda call: _blocks(call, to_space=False),
     "repeat": lambda call: Recipe(ops.Repeat(each_element=True), call.args),
     "reverse": _reverse,
+    "scatter_nd": _scatter,
     "stack": _stack,
     "take": _take,
     "tile": lambda call: Recipe(ops.Repeat(each_element=False), call.args),

@@ -13,7 +13,7 @@ from tvm import relay
 from .._reasons import Cause
 from ..graph import ops
 from ..graph.ir.layers import Axis, Window
-from ..graph.ops.base import require
+from ..graph.ops.base import require, require_layout
 
 ANY_SIZE = "any"
 
@@ -64,22 +64,28 @@ def axis_of(axis: Any, expr: relay.Expr) -> int:
     return int(axis) % max(len(shape_of(expr)), 1)
 
 
-def window_of(attrs: Any, sizes: Sequence[Any]) -> Window:
+def axes_of_window(attrs: Any, sizes: Sequence[Any]) -> list[Axis]:
     require(
         not any(isinstance(size, str) for size in sizes),
         "its window is not constant",
         Cause.NOT_CONSTANT,
     )
-    # One number pads all four sides, and two pad both ends of each axis.
-    pads = [int(pad) for pad in attrs.padding] * (4 // len(attrs.padding))
-    y, x = (
-        Axis(int(sizes[i]), int(attrs.strides[i]), int(attrs.dilation[i]), pads[i], pads[i + 2])
-        for i in (0, 1)
-    )
+    # One number pads all sides, and one for each axis pads both its ends.
+    rank = len(sizes)
+    pads = [int(pad) for pad in attrs.padding] * (2 * rank // len(attrs.padding))
+    return [
+        Axis(int(sizes[i]), int(attrs.strides[i]), int(attrs.dilation[i]), pads[i], pads[i + rank])
+        for i in range(rank)
+    ]
+
+
+def window_of(attrs: Any, sizes: Sequence[Any]) -> Window:
+    """Of the last two axes. With only one, y is idle."""
+    *_, y, x = Axis(), *axes_of_window(attrs, sizes)
     return Window(y, x)
 
 
 def layout_of(attrs: Any, layout: str) -> str:
     require(attrs.out_layout in ("", layout), "it changes the layout", Cause.LAYOUT)
-    require(layout in ("NCHW", "NHWC"), f"its layout is {layout}, not NCHW or NHWC", Cause.LAYOUT)
+    require_layout(str(layout))
     return str(layout)

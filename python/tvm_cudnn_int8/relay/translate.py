@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,10 @@ def _adaptive_average_pool(attrs: Any, _call: relay.Call) -> ops.Op:
     return ops.AdaptiveAveragePool(layout_of(attrs, attrs.layout))
 
 
+def _global_max_pool(attrs: Any, _call: relay.Call) -> ops.Op:
+    return ops.Max(tuple(map(layout_of(attrs, attrs.layout).index, "HW")))
+
+
 def _quantized_average_pool(call: relay.Call) -> Recipe:
     return qnn.through_floats(call, lambda real: Recipe(_average_pool(call.attrs, call), [real]))
 
@@ -107,20 +112,31 @@ def _strided_slice(attrs: Any, call: relay.Call) -> ops.Op:
 
 def _resize(attrs: Any, _call: relay.Call) -> ops.Op:
     settings = attrs.layout, attrs.method, attrs.coordinate_transformation_mode
-    return ops.Resize(*map(str, (*settings, attrs.rounding_method)))
+    layout, method, coordinates = map(str, settings)
+    cubic = float(attrs.cubic_alpha), bool(attrs.cubic_exclude)
+    return ops.Resize(layout, method, coordinates, str(attrs.rounding_method), *cubic)
 
 
 def _upsampling(attrs: Any, _call: relay.Call) -> ops.Op:
     aligned = bool(attrs.align_corners)
     coordinates, rounding = ("align_corners", "round") if aligned else ("asymmetric", "floor")
-    return ops.Resize(
-        str(attrs.layout), str(attrs.method).removeprefix("bi"), coordinates, rounding
-    )
+    method = str(attrs.method).removeprefix("bi")
+    return ops.Resize(str(attrs.layout), method, coordinates, rounding, cubic_alpha=-0.5)
+
+
+def _mirror_pad(attrs: Any, _call: relay.Call) -> ops.Op:
+    require(attrs.mode == "REFLECT", f"its mode is {attrs.mode}")
+    return ops.Pad([(int(before), int(after)) for before, after in attrs.pad_width], "reflect")
 
 
 _TRANSLATORS: dict[str, Translator] = {
     "nn.conv2d": convolutions.conv2d,
     "nn.conv2d_transpose": convolutions.conv2d_transpose,
+    **{f"nn.conv{rank}d": partial(convolutions.other_rank, ops.Conv2d) for rank in (1, 3)},
+    **{
+        f"nn.conv{rank}d_transpose": partial(convolutions.other_rank, ops.Conv2dTranspose)
+        for rank in (1, 3)
+    },
     "nn.dense": convolutions.dense,
     "nn.matmul": convolutions.matmul,
     "add": _plain(ops.Add),
@@ -142,10 +158,11 @@ _TRANSLATORS: dict[str, Translator] = {
     "sigmoid": _plain(ops.Sigmoid),
     "tanh": _plain(ops.Tanh),
     "nn.softmax": _unary(lambda attrs, call: ops.Softmax(axis_of(attrs.axis, call))),
-    "nn.max_pool2d": _unary(_max_pool),
-    "nn.avg_pool2d": _unary(_average_pool),
+    **{f"nn.max_pool{rank}d": _unary(_max_pool) for rank in (1, 2)},
+    **{f"nn.avg_pool{rank}d": _unary(_average_pool) for rank in (1, 2)},
+    "nn.global_max_pool2d": _unary(_global_max_pool),
     "nn.global_avg_pool2d": _unary(_adaptive_average_pool),
-    "nn.adaptive_avg_pool2d": _unary(_adaptive_average_pool),
+    **{f"nn.adaptive_avg_pool{rank}d": _unary(_adaptive_average_pool) for rank in (1, 2, 3)},
     "qnn.avg_pool2d": _quantized_average_pool,
     "reshape": _plain(ops.Reshape),
     "squeeze": _plain(ops.Reshape),
@@ -156,7 +173,8 @@ _TRANSLATORS: dict[str, Translator] = {
     "nn.pad": _unary(_pad),
     "concatenate": _concatenate,
     "strided_slice": _unary(_strided_slice),
-    "image.resize2d": _unary(_resize),
+    "nn.mirror_pad": _unary(_mirror_pad),
+    **{f"image.resize{rank}d": _unary(_resize) for rank in (1, 2, 3)},
     "nn.upsampling": _unary(_upsampling),
     "copy": _plain(ops.Identity),
     "annotation.stop_fusion": _plain(ops.Identity),
