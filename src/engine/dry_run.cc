@@ -31,7 +31,11 @@ Json DescribeCudnn(const Task& task) {
 
 Json DescribeLayer(const Task& task) {
   Json fused = Json::array();
-  for (const Step& step : task.layer().epilogue) fused.push_back(ShortName(step));
+  Json operands = Json::array();
+  for (const Step& step : task.layer().epilogue) {
+    fused.push_back(ShortName(step));
+    if (step.tensor >= 0) operands.push_back(NameOf(task.region->tensors[step.tensor].dtype));
+  }
   auto shape = [](const Tensor& tensor) {
     return Json{tensor.height, tensor.width, tensor.channels};
   };
@@ -42,6 +46,9 @@ Json DescribeLayer(const Task& task) {
           {"output", Describe(task.output())},
           {"input_dtype", NameOf(task.input().dtype)},
           {"output_dtype", NameOf(task.output().dtype)},
+          {"operand_dtypes", operands},
+          {"window", {task.layer().window.y.size, task.layer().window.x.size}},
+          {"zero_point", task.layer().zero_point},
           {"input_shape", shape(task.input())},
           {"output_shape", shape(task.output())},
           {"signature", task.Signature()},

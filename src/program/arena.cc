@@ -37,6 +37,25 @@ std::vector<Block> Lifetimes(const Region& region, const std::vector<Span>& span
   return blocks;
 }
 
+// Puts each in turn into the lowest gap that is free for its whole life.
+ArenaPlan FirstFit(const std::vector<Block>& blocks, size_t tensors) {
+  ArenaPlan plan{std::vector<int64_t>(tensors)};
+  std::vector<Block> by_offset;
+  for (Block block : blocks) {
+    for (const Block& other : by_offset) {
+      if (other.last_use < block.first_use || block.last_use < other.first_use) continue;
+      if (block.offset + block.size <= other.offset) break;
+      block.offset = std::max(block.offset, other.offset + other.size);
+    }
+    by_offset.insert(std::upper_bound(by_offset.begin(), by_offset.end(), block,
+                                      [](auto& a, auto& b) { return a.offset < b.offset; }),
+                     block);
+    plan.offsets[block.tensor] = block.offset;
+    plan.size = std::max(plan.size, block.offset + block.size);
+  }
+  return plan;
+}
+
 }  // namespace
 
 std::vector<int> WritesOf(const Region& region, const Span& span) {
@@ -52,23 +71,18 @@ std::vector<int> WritesOf(const Region& region, const Span& span) {
   return writes;
 }
 
-// Largest first, each into the lowest gap that is free for its whole life.
+// The largest tensors go first.
 ArenaPlan PlanArena(const Region& region, const std::vector<Span>& spans, int64_t batch) {
   std::vector<Block> blocks = Lifetimes(region, spans, batch);
   std::stable_sort(blocks.begin(), blocks.end(), [](auto& a, auto& b) { return a.size > b.size; });
-  ArenaPlan plan{std::vector<int64_t>(region.tensors.size())};
-  std::vector<Block> by_offset;
-  for (Block block : blocks) {
-    for (const Block& other : by_offset) {
-      if (other.last_use < block.first_use || block.last_use < other.first_use) continue;
-      if (block.offset + block.size <= other.offset) break;
-      block.offset = std::max(block.offset, other.offset + other.size);
-    }
-    by_offset.insert(std::upper_bound(by_offset.begin(), by_offset.end(), block,
-                                      [](auto& a, auto& b) { return a.offset < b.offset; }),
-                     block);
-    plan.offsets[block.tensor] = block.offset;
-    plan.size = std::max(plan.size, block.offset + block.size);
+  ArenaPlan plan = FirstFit(blocks, region.tensors.size());
+  // That leaves gaps in some networks, which the order of time mostly closes.
+  for (int Block::* time : {&Block::last_use, &Block::first_use}) {
+    const int sign = time == &Block::first_use ? 1 : -1;
+    std::stable_sort(blocks.begin(), blocks.end(),
+                     [&](auto& a, auto& b) { return sign * (a.*time) < sign * (b.*time); });
+    ArenaPlan other = FirstFit(blocks, region.tensors.size());
+    if (other.size < plan.size) plan = std::move(other);
   }
   for (size_t i = 0; i < region.tensors.size(); ++i) {
     const Tensor& tensor = region.tensors[i];

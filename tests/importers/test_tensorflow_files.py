@@ -6,7 +6,7 @@ import pytest
 import tvm_cudnn_int8 as ci8
 from support import produced
 from support.commands import command_runner
-from support.running import layers_of
+from support.running import dtypes_of, layers_of
 
 pytestmark = pytest.mark.xdist_group("tensorflow")
 FLOAT_NOISE = 0.01  # of a step
@@ -42,7 +42,7 @@ def test_full_integer_tflite(files):
     (errors,) = produced.run_offloaded(files / "int8.tflite")
     assert errors.max() < 2.1 and errors.mean() < 0.5
     layers = layers_of(ci8.compile(files / "int8.tflite", device="cpu"))
-    assert not any("float" in layer["signature"] for layer in layers)
+    assert dtypes_of(layers).isdisjoint({"float16", "float32"})
 
 
 def test_tflite_of_uint8_takes_another_batch(files):

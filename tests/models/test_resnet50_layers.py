@@ -54,7 +54,7 @@ def test_convolution(backend, size, channels, filters, window, stride, tail):
     model = check(backend, net, stored)
     (conv,) = (layer for layer in layers_of(model) if layer["cudnn"])
     assert conv["cudnn"]["steps_left"] == 0
-    assert ("; add int8" in conv["signature"]) == (tail == "skip")
+    assert conv["operand_dtypes"] == ["int8"] * (tail == "skip")
 
 
 @backends("stem", "stem@75", "cudnn", "wgmma", "mma", "direct")

@@ -74,7 +74,8 @@ def test_scales_by_channel_at_sizes_that_give_a_thread_more_rows(backend, size):
     scales, biases = net.random.integers(-8, 9, (2, 90)) / 4
     y = net.round_trip(net.relu(net.add(net.multiply(x, scales), biases)), 2**-5, -128)
     model = check_all_exact(backend, net, net.exact_conv(y, 3), net.exact_conv(x, 3))
-    assert "pointwise; affine; channel_affine" in layers_of(model)[2]["signature"]
+    layer = layers_of(model)[2]
+    assert (layer["op"], layer["fused"][:2]) == ("pointwise", ["affine", "channel_affine"])
 
 
 @backends("depthwise", "stem")

@@ -193,8 +193,9 @@ def test_all_256_steps_after_a_relu_are_stored_as_uint8(backend, dtype, zero_poi
     y = net.relu(net.add(net.conv_layer(x, 64, (3, 3), padding=(1,) * 4), x))
     integers = net.quantize(y, net.fitting_scale(y, 255), zero_point, dtype)
     model = check(backend, net, net.in_arena(integers))
-    signature = layers_of(model)[1]["signature"]
-    assert signature.startswith("uint8") and "shifted" not in signature
+    conv = layers_of(model)[1]
+    assert (conv["input_dtype"], conv["zero_point"]) == ("uint8", 0)
+    assert "shifted" not in conv["signature"]  # nor is the skip
 
 
 @every_conv_tactic

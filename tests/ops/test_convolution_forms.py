@@ -55,7 +55,8 @@ def test_strided_transposed_convolution_multiplies_no_zeros_and_stores_bytes(bac
     y = net.conv(net.features(), weights(net, (20, 24, 4, 4), 1), 2, 1, output_padding=0)
     y = net.round_trip(net.relu(net.add(y, net.random.integers(-8, 8, (24, 1, 1)) / 8)), 2**-4)
     *_, conv, unfold = layers_of(check_all_exact(backend, net, net.quantize(y, 2**-3)))
-    assert "conv 2x2" in conv["signature"] and unfold["input"] == "int8[12,15,128]"
+    assert (conv["op"], conv["window"], conv["output_dtype"]) == ("conv", [2, 2], "int8")
+    assert unfold["input_shape"] == [12, 15, 128]
 
 
 @reference_and_gpu

@@ -13,6 +13,7 @@ from support.running import (
     backends,
     check,
     compile_for,
+    dtypes_of,
     layers_of,
     operands_of,
     ops_of,
@@ -66,7 +67,7 @@ def test_stream_between_casts_is_stored_once_as_float16(backend):
         stream = net.cast(net.cast(net.add(stream, branch), "float16"), "float32")
     model = check(backend, net, stream, roundings=0)
     assert ops_of(model) == ["pointwise", *["conv", "pointwise"] * 3, "conv"]
-    assert not any("float32[" in layer["signature"] for layer in layers_of(model)[:-1])
+    assert "float32" not in dtypes_of(layers_of(model)[1:-1])
 
 
 def dual_net(first, channels, height):

@@ -96,9 +96,9 @@ def test_skip_joins_the_convolution(backend, skip_kind, skip_first):
     skip = net.features(32, 8, 8) if skip_kind == "quantized" else net.conv_layer(x, 32)
     y = net.conv_layer(x, 32, (3, 3), padding=(1,) * 4)
     y = net.relu(net.add(skip, y) if skip_first else net.add(y, skip))
-    last = layers_of(check(backend, net, net.quantize(y, net.fitting_scale(y))))[-1]["signature"]
-    assert "conv 3x3" in last
-    assert f"add {'int8' if skip_kind == 'quantized' else 'float32'}" in last
+    last = layers_of(check(backend, net, net.quantize(y, net.fitting_scale(y))))[-1]
+    assert (last["op"], last["window"]) == ("conv", [3, 3]) and "add" in last["fused"]
+    assert last["operand_dtypes"] == ["int8" if skip_kind == "quantized" else "float32"]
 
 
 @reference_and_gpu

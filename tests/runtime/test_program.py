@@ -1,6 +1,7 @@
 """The saved program: old ones keep running, and damaged ones are refused before use."""
 
 import json
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -11,17 +12,13 @@ import tvm
 import tvm_ffi
 
 import tvm_cudnn_int8 as ci8
+from support.arena import header_of
 from support.running import assert_meets_contract
 from tvm_cudnn_int8._runtime import ffi
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SAVED = (FIXTURES / "program_v1.bin").read_bytes()
 EVERY_OP = (FIXTURES / "program_v2.bin").read_bytes()
-
-
-def header_of(program):
-    (size,) = struct.unpack_from("<I", program, 12)
-    return json.loads(program[16 : 16 + size]), program[16 + size :]
 
 
 def reseal(header, constants, version=1):
@@ -247,3 +244,16 @@ def test_region_checks_its_tensors():
     ]:
         with pytest.raises(ValueError, match=message):
             call(SAVED, *arrays)
+
+
+def test_the_fuzzer_starts_from_every_op_and_step():
+    """It mostly changes numbers, so it would not find a name by itself."""
+    traits = (FIXTURES.parents[1] / "src/program/traits.h").read_text()
+    names = set(re.findall(r'case \w+::k\w+: +return \{"(\w+)"', traits))
+    assert {"conv", "attention", "affine", "integer_combine"} <= names
+    for path in FIXTURES.glob("program_*.bin"):
+        ffi.program_module(path.read_bytes())
+        for region in header_of(path.read_bytes())[0]["regions"]:
+            names -= {layer["op"] for layer in region["layers"]}
+            names -= {step["kind"] for step in steps_of(region)}
+    assert not names

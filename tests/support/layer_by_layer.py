@@ -8,6 +8,7 @@ The bounds follow from the arithmetic contract:
 - A result is the integer nearest to the layer's unrounded value, which the peer works out in
   float32. It may be the other neighbour only where that value is within `NEAR_TIE` of a half.
 - That makes it at most one step from any kernel whose own error is less than a step.
+- A float16 result is the nearest too, but for float32's error in the largest of its tensor.
 """
 
 import dataclasses
@@ -23,6 +24,7 @@ import tvm_cudnn_int8 as ci8
 from .lite import in_tensorflow
 
 NEAR_TIE = 0.01  # of a step: float32's error in a sum of some thousand products of bytes
+_FLOAT16 = onnx.TensorProto.FLOAT16
 
 
 @dataclasses.dataclass
@@ -60,6 +62,12 @@ class Layer:
         return self.steps_from_unrounded.max() <= 0.5 + NEAR_TIE + self.noise
 
     @property
+    def is_nearest_half(self):
+        half_step = np.spacing(np.abs(self.ours)).astype("f4") / 2
+        slack = 1e-5 * np.abs(self.unrounded).max()
+        return (np.abs(self.ours - self.unrounded) <= half_step + slack).all()
+
+    @property
     def is_within_a_step(self):
         return self.steps_from_peer.max() <= 1 + self.noise
 
@@ -95,12 +103,16 @@ def _with_outputs(model, names):
     return model
 
 
+def _rounds(node):
+    is_half = node.op_type == "Cast" and helper.get_node_attr_value(node, "to") == _FLOAT16
+    return is_half or node.op_type == "QuantizeLinear"
+
+
 def onnx_layers(quantized, inputs):
-    """The same for a Q/DQ model and onnxruntime. A layer is all between two QuantizeLinear."""
+    """The same for a Q/DQ model and onnxruntime. A layer is all between two roundings."""
     constants = {t.name: numpy_helper.to_array(t) for t in quantized.graph.initializer}
     producers = {node.output[0]: node for node in quantized.graph.node}
-    ends = [n for n in quantized.graph.node if n.op_type == "QuantizeLinear"]
-    ends = [node for node in ends if node.input[0] not in constants]
+    ends = [n for n in quantized.graph.node if _rounds(n) and n.input[0] not in constants]
     outputs = [value.name for value in quantized.graph.output]
     integers, reals = [node.output[0] for node in ends], [node.input[0] for node in ends]
     model = ci8.compile(_with_outputs(quantized, outputs + integers), device="cpu")
@@ -121,8 +133,9 @@ def onnx_layers(quantized, inputs):
 
     layers = [Layer("output", name, ours[name], theirs[name], theirs[name]) for name in outputs]
     for node in ends:
-        (real, scale, zero_point), name = node.input, node.output[0]
-        steps = theirs[real] / constants[scale].item() + constants[zero_point].item()
+        (real, *settings), name = node.input, node.output[0]
+        scale, zero_point = [constants[one].item() for one in settings] or (1, 0)
+        steps = theirs[real] / scale + zero_point
         kind = producers[real].op_type if real in producers else "input"
         layers.append(Layer(kind, name, ours[name], theirs[name], steps))
     return model, layers

@@ -41,6 +41,15 @@ def operands_of(model):
     return [layer["input_dtype"] for layer in layers_of(model) if layer["op"] == "conv"]
 
 
+def dtypes_of(layers):
+    """Those of all the tensors that they read and write."""
+    return {
+        dtype
+        for layer in layers
+        for dtype in (layer["input_dtype"], layer["output_dtype"], *layer["operand_dtypes"])
+    }
+
+
 def stages_of(model):
     """How the last call ran on the GPU."""
     regions = model._query("profile")
