@@ -271,9 +271,7 @@ class Resize(_Sampling):
             "align_corners": indices * (last / np.maximum(new - _ONE, _ONE)),
         }
         require(self.coordinates in positions, f"its coordinates are {self.coordinates}")
-        return np.clip(
-            positions[self.coordinates], -reach, last + np.float32(reach) if reach else last
-        )
+        return np.clip(positions[self.coordinates], -reach, last + _ONE * reach if reach else last)
 
     def sources(self, node: Node, axis: int, size: int) -> np.ndarray:
         if axis in (0, channel_axis(node.output)):

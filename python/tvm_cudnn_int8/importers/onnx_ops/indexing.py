@@ -85,7 +85,7 @@ def _from_start(indices: relax.Expr, size: Any) -> relax.Expr:
         return typed(
             relax.Call(call.op, [_from_start(operands[0], size), *operands[1:]], call.attrs)
         )
-    end = cast(size_tensor(size), dtype_of(indices))
+    end = size_tensor(size, dtype_of(indices))
     return typed(op.where(op.less(indices, like(indices, 0)), op.add(indices, end), indices))
 
 

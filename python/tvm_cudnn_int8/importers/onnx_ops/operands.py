@@ -168,7 +168,7 @@ def elementwise(name: str, element: Callable[..., Any], *tensors: relax.Expr) ->
 
     def kernel(*placeholders: te.Tensor) -> te.Tensor:
         shape = placeholders[0].shape
-        return te.compute(shape, lambda *at: element(*(p[at] for p in placeholders)), name=name)
+        return te.compute(shape, lambda *at: element(*(p(*at) for p in placeholders)), name=name)
 
     builder = relax.BlockBuilder.current()
     return builder.emit_te(kernel, *map(typed, tensors), primfunc_name_hint=name)
