@@ -84,6 +84,18 @@ class Layer:
         return by_group(self.weights if array is None else array, self.groups, inputs_first)
 
 
+def _computed_from_data(graph: ir.Graph) -> set[str]:
+    """The tensors that depend on more of the inputs than their shapes."""
+    values = set(graph.inputs)
+    for node in graph:
+        has_graph = any(one.type == ir.AttributeType.GRAPH for one in node.attributes.values())
+        if has_graph or (
+            node.op_type not in ("Shape", "Size") and values.intersection(node.inputs)
+        ):
+            values.update(node.outputs)
+    return set(map(name_of, values))
+
+
 def _measure_shapes(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> dict[str, list[int]]:
     """Exporters leave most sizes for the graph to compute, so inference would not find them."""
     editor = Editor(model.clone())
@@ -95,7 +107,10 @@ def _measure_shapes(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> dict[st
         if value.type == ir.TensorType(ir.DataType.FLOAT)
     }
     found = Probe(editor.model, list(sizes.values()))(feeds) if sizes else {}
-    return {name: found[size].tolist() for name, size in sizes.items()}
+    # Exporters compute paddings and scales in floats, and those must never be rounded.
+    of_data = _computed_from_data(graph)
+    shapes = {name: found[size].tolist() for name, size in sizes.items()}
+    return {name: shape for name, shape in shapes.items() if len(shape) > 1 or name in of_data}
 
 
 class Network:
