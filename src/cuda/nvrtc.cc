@@ -3,11 +3,13 @@
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 
 #include "support/error.h"
-#include "support/shared_library.h"
+#include "support/library_copy.h"
 
 // clang-format off
 #define CI8_NVRTC_ENTRIES(X)                                                          \
@@ -29,15 +31,12 @@ struct Nvrtc {
   }
 };
 
-const Nvrtc* Load(int major) {
-  const auto opened = SharedLibrary::Open(Concat("libnvrtc.so.", major));
+const Nvrtc* Bind(const std::optional<SharedLibrary>& opened) {
   if (!opened) return nullptr;
   const SharedLibrary& library = *opened;
-  // The wheel's NVRTC does not look beside itself for this.
-  library.LoadSiblings("libnvrtc-builtins.so");
   Nvrtc api;
   CI8_NVRTC_ENTRIES(CI8_BIND_ENTRY)
-  int minor;
+  int major, minor;
   api.Check(api.nvrtcVersion(&major, &minor));
   api.version = 1000 * major + 10 * minor;
   api.path = library.path();
@@ -50,7 +49,11 @@ const Nvrtc* OfMajor(int major) {
   static const Nvrtc* loaded[2];
   std::lock_guard lock(mutex);
   const Nvrtc*& slot = loaded[major - 12];
-  return slot ? slot : slot = Load(major);
+  if (slot) return slot;
+  const auto opened = SharedLibrary::Open(Concat("libnvrtc.so.", major));
+  // The wheel's NVRTC does not look beside itself for this.
+  if (opened) opened->LoadSiblings("libnvrtc-builtins.so");
+  return slot = Bind(opened);
 }
 
 // The versions that can serve: from `oldest` to the last of `newest_major`.
@@ -89,13 +92,47 @@ const Nvrtc& NvrtcFor(int architecture) {
              "]', or put CUDA's libraries on LD_LIBRARY_PATH"));
 }
 
+// NVRTC holds one lock while it parses, which is a fifth of its time, so one copy of it keeps only
+// a few threads busy. Further threads get further copies.
+std::shared_ptr<const Nvrtc> LeastBusyCopy(const Nvrtc& original) {
+  constexpr int kThreadsForCopy = 4;
+  constexpr size_t kMostCopies = 4;
+  struct Copy {
+    int users = 0;
+    std::once_flag loading;
+    const Nvrtc* nvrtc = nullptr;
+  };
+  static std::mutex mutex;
+  static auto* all = new std::map<const Nvrtc*, std::deque<Copy>>;
+  std::unique_lock lock(mutex);
+  std::deque<Copy>& copies = (*all)[&original];
+  auto least = std::min_element(copies.begin(), copies.end(),
+                                [](const Copy& a, const Copy& b) { return a.users < b.users; });
+  const bool adds =
+      copies.empty() || (least->users >= kThreadsForCopy && copies.size() < kMostCopies);
+  Copy& copy = adds ? copies.emplace_back() : *least;
+  const bool is_first = &copy == &copies.front();
+  ++copy.users;
+  lock.unlock();
+  std::call_once(copy.loading, [&] {
+    if (!is_first) copy.nvrtc = Bind(LoadAnotherCopy(original.path));
+  });
+  // The file may have been upgraded since the original was loaded.
+  const bool serves = copy.nvrtc && copy.nvrtc->version == original.version;
+  return {serves ? copy.nvrtc : &original, [&copy](const Nvrtc*) {
+            std::lock_guard lock(mutex);
+            --copy.users;
+          }};
+}
+
 struct Compiled {
   std::string code, log;
 };
 
 Compiled Compile(const std::string& source, const std::vector<SourceFile>& includes, Target target,
                  const std::vector<std::string>& given) {
-  const Nvrtc& nvrtc = NvrtcFor(target.architecture);
+  const auto copy = LeastBusyCopy(NvrtcFor(target.architecture));
+  const Nvrtc& nvrtc = *copy;
   std::vector<const char*> names, texts, options;
   for (const SourceFile& file : includes) names.push_back(file.name), texts.push_back(file.text);
   for (const std::string& option : given) options.push_back(option.c_str());
