@@ -74,7 +74,7 @@ function(add_runtime suffix)
   install(TARGETS ${library} LIBRARY DESTINATION .)
 endfunction()
 
-add_runtime("" src/bindings/ffi_module.cc src/bindings/ffi_streams.cc)
+add_runtime("" src/bindings/ffi_module.cc src/bindings/ffi_shortcut.cc src/bindings/ffi_streams.cc)
 target_sources(tvm_cudnn_int8 PRIVATE src/bindings/ffi_carrier.cc)
 add_runtime(_tvm19 src/bindings/tvm19_abi.cc src/bindings/tvm19_module.cc)
 

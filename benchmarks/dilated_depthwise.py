@@ -26,7 +26,8 @@ def our_chain() -> tuple[ci8.Model, Net]:
     x = net.quantized_input(*SHAPE)
     for _ in range(LAYERS):
         x = net.round_trip(net.conv_layer(x, CHANNELS, (3, 3), **SETTINGS))
-    model = ci8.compile(net.module(x))
+    with ci8.options(tuning="wait"):
+        model = ci8.compile(net.module(x))
     if model.report.declined:
         sys.exit(str(model.report))
     return model, net

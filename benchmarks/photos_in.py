@@ -32,7 +32,8 @@ def open_models(folder: Path, samples: np.ndarray) -> tuple[ci8.Model, ci8.Model
         quantized = ci8.quantize(network, normalized(samples), mean=MEAN, std=STD, **quick)
         ci8.compile(quantized).save(folder / "floats.so")
         ci8.compile(quantized, pixels="nhwc").save(folder / "pixels.so")
-    return ci8.load(folder / "floats.so"), ci8.load(folder / "pixels.so")
+    with ci8.options(tuning="wait"):
+        return ci8.load(folder / "floats.so"), ci8.load(folder / "pixels.so")
 
 
 def report(row: str, results: Iterable[object], seconds: float) -> None:

@@ -30,7 +30,8 @@ def build(graph: Path, route: str, target: str, library: Path) -> None:
 
 def measure(library: Path, device: tvm.runtime.Device) -> dict[str, float]:
     """Milliseconds for one run, over 15 rounds of at least 50 ms, after one that tunes."""
-    module = graph_executor.GraphModule(tvm.runtime.load_module(library)["default"](device))
+    with ci8.options(tuning="wait"):
+        module = graph_executor.GraphModule(tvm.runtime.load_module(library)["default"](device))
     image = module.get_input("input")
     module.run(input=np.random.default_rng(0).normal(size=image.shape).astype(image.dtype))
     result = module.benchmark(device, repeat=15, number=1, min_repeat_ms=50)

@@ -93,13 +93,16 @@ def build(name: str, folder: Path) -> None:
 
 
 def seconds_to_first_result(folder: Path, cache: Path) -> float:
-    """Loading, creating the CUDA context, tuning or reading the cache, and one call."""
+    """Loading, creating the CUDA context, compiling or reading the cache, and one call."""
     os.environ["CUDA_CACHE_PATH"] = str(cache / "driver")  # NVRTC's own cache starts empty too
     load, images = ci8.load, sample_images(1, 224)
     start = time.perf_counter()
     with ci8.options(cache_dir=cache):
-        load(folder / "symmetric.so")(images)
-    return time.perf_counter() - start
+        model = load(folder / "symmetric.so")
+    model(images)
+    seconds = time.perf_counter() - start
+    model.wait_for_tuning()  # for the warm start that follows
+    return seconds
 
 
 def fresh_processes(count: int | None) -> ProcessPoolExecutor:
@@ -169,7 +172,7 @@ def stock_row(library: Path, batches: list[np.ndarray]) -> Row:
 
 
 def load_ours(form: str, tactics: list[str] | None, folder: Path) -> ci8.Model:
-    with ci8.options(tactics=tactics):
+    with ci8.options(tactics=tactics, tuning="wait"):
         return ci8.load(folder / f"{form}.so")
 
 

@@ -48,7 +48,7 @@ def soak(path: Path, tactic: str, x: np.ndarray, expected: np.ndarray) -> bool:
         if not np.array_equal(model(tensor).numpy(), expected):
             sys.exit(f"{tactic} gave another result")
 
-    with ci8.options(tactics=[tactic]):
+    with ci8.options(tactics=[tactic], tuning="wait"):
         model = ci8.load(path)
         flat = stays_flat(f"runs by {tactic}", lambda: run(model), RUNS)
         return (

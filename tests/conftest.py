@@ -8,6 +8,8 @@ import pytest
 from tvm_cudnn_int8._plugin import tvm_has_relay
 
 os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
+# Most tests look at what the tuner chose, or force its choice.
+os.environ.setdefault("TVM_CUDNN_INT8_TUNING", "wait")
 os.environ.setdefault("TOPHUB_LOCATION", "NONE")  # no test downloads tuning logs
 pytest.register_assert_rewrite("support.running", "building")
 

@@ -16,7 +16,8 @@ from .rows import CHECKED_IMAGES, Row
 
 def compile_row(row: Row, folder: Path, device: str) -> ci8.Model:
     paths = (folder / f"{row.name}{suffix}" for suffix in (".onnx", ".tflite", ".pt2"))
-    return ci8.compile(next(filter(Path.exists, paths)), device=device)
+    with ci8.options(tuning="wait"):
+        return ci8.compile(next(filter(Path.exists, paths)), device=device)
 
 
 def images_for(row: Row, count: int) -> np.ndarray:

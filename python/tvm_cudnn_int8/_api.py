@@ -11,7 +11,7 @@ import tvm
 from ._data.photo_settings import PIXEL_FORMATS
 from ._model import Model, options_for
 from ._runtime.ffi import executor_in_force
-from ._runtime.targets import cuda_target
+from ._runtime.targets import cuda_target, names_card
 
 if TYPE_CHECKING:
     import onnx
@@ -65,7 +65,7 @@ def compile(
     from .relax.small_values import keep_small_values
 
     photos = _pixel_settings(model, pixels, mean=mean, std=std, bgr=bgr)
-    target = cuda_target(target)
+    is_named, target = names_card(target), cuda_target(target)
     arch = str(target.attrs["arch"])
     model = exported(model, example_inputs, input_shapes)
     uncompilable: set[str] = set()
@@ -84,4 +84,4 @@ def compile(
                 uncompilable.add(failure.node)  # onnxruntime may run it
     if target.kind.name != "cuda":  # the build for CUDA warns by itself
         warn_of_host_ops(mod)
-    return Model(executable.mod, device, arch=arch)
+    return Model(executable.mod, device, arch=arch, names_card=is_named)

@@ -7,8 +7,9 @@ import functools
 import os
 import shutil
 import tempfile
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,15 @@ from ._options import given_options, options
 from ._plugin import register
 from ._report import Report
 from ._runtime import ffi
-from ._runtime.calls import GpuCaller, HostCaller, map_results, memory_errors
+from ._runtime.calls import GpuCaller, HostCaller, map_results, raise_if_out_of_memory
+from ._runtime.destinations import Destinations, dtype_name, is_on
 from ._runtime.elf import seal
 from ._runtime.exchange import library_of
 from ._runtime.feeding import feed
 from ._runtime.linking import link
 from ._runtime.native import query, saved_report
 from ._runtime.ptx import imports_packer
-from ._runtime.targets import OLDEST_ARCH, parse_device
+from ._runtime.targets import OLDEST_ARCH, architecture_number, parse_device
 from ._runtime.tensor_info import TensorInfo, describe_outputs
 from ._support.replacing import replacing
 
@@ -85,7 +87,8 @@ class Model:
     on the model's device, and are used without a copy, on their library's current stream. Several
     outputs come back as a tuple, or as the PyTorch module gave them.
     One image with no batch axis gives results with none.
-    The first call at each batch size tunes for the GPU, unless the cache has the choices.
+    `out` names a tensor, or one for each output, to write the results to and return.
+    The first call compiles kernels, and faster ones arrive as tuning goes on in the background.
     It pickles as its library, its device and its options.
     """
 
@@ -95,9 +98,10 @@ class Model:
         device: str | None,
         file: Path | None = None,
         arch: str = OLDEST_ARCH,
+        names_card: bool = False,
     ):
         self._module = module
-        self._arch = arch
+        self._arch, self._names_card = arch, names_card
         self._settings = device, dict(given_options())
         self._program = ffi.find_program(module)
         if self._program is None:
@@ -135,25 +139,55 @@ class Model:
         """
         return feed(self, batches, ahead)
 
-    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+    def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
         caller = self._caller
+        if out is not None and any(spec.name == "out" for spec in self._inputs[len(positional) :]):
+            named["out"], out = out, None
         given = bind_arguments(self._inputs, positional, named)
+        try:
+            shortcut = caller.shortcuts.find(given)
+            results = shortcut(given, out) if shortcut else None
+            if results is None:
+                results = self._call_with_checks(given, out)
+        except RuntimeError as error:
+            raise_if_out_of_memory(error)
+            raise
+        if out is None and self._structure is not None:
+            return nested(self._structure, results)
+        return results
+
+    def _call_with_checks(self, given: Sequence[Any], out: Any) -> Any:
         single = bool(given) and all(map(Input.lacks_batch_axis, self._inputs, given))
         if single:
             given = [data[None] for data in given]
-        with memory_errors():
-            tensors = list(map(self._checked, self._inputs, given))
-            if len(tensors) > 1:
-                check_named_sizes(self._inputs, tensors)
-            results = caller(tensors)
+        tensors = list(map(self._checked, self._inputs, given))
+        if len(tensors) > 1:
+            check_named_sizes(self._inputs, tensors)
+        if out is not None:
+            self._caller(tensors, Destinations(out, self._device, single))
+            return out
+        results = self._caller(tensors)
         if single:
             results = map_results(lambda one: one[0] if one.shape[:1] == (1,) else one, results)
-        return results if self._structure is None else nested(self._structure, results)
+        return results
+
+    def wait_for_tuning(self) -> None:
+        """Finishes tuning for the sizes of recent calls, and takes the fastest kernels.
+
+        Those that sum floats in another order are among them, so results may change in their last
+        bits. It does nothing if tuning is off.
+        """
+        self._query("wait_for_tuning")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a library that carries our runtime. If that fails, an older file stays whole."""
+        """Writes a library that carries our runtime. If that fails, an older file stays whole.
+
+        For a target that names a card, this also compiles the kernels of first calls into it.
+        """
         with replacing(path, "model.so") as partial:
             if self._file is None:
+                if self._names_card and self._query("executor") != "reference":
+                    self._build_kernels()
                 packer = imports_packer(self._module, self._arch)
                 self._module.export_library(str(partial), fcompile=link, fpack_imports=packer)
                 seal(partial)
@@ -166,12 +200,24 @@ class Model:
             self.save(path)
             return _unpickle, (path.read_bytes(), *self._settings)
 
+    def _build_kernels(self) -> None:
+        try:
+            self._query("build_kernels", architecture_number(self._arch))
+        except RuntimeError as error:
+            message = f"the library's kernels will be compiled where it runs, since here {error}"
+            warnings.warn(message, stacklevel=3)
+
     def _query(self, name: str, *arguments: Any) -> Any:
         return query(self._program, name, *arguments)
 
+    @property
+    def _has_cuda(self) -> bool:
+        """Whether TVM compiled kernels of its own for it."""
+        return any(module.kind == "cuda" for module in ffi.modules_in(self._module))
+
     def _choose_device(self, device: str | None, target_kind: str | None) -> tvm.runtime.Device:
         """Where the VM keeps tensors, which TVM's own kernels decide if there are any."""
-        if any(module.kind == "cuda" for module in ffi.modules_in(self._module)):
+        if self._has_cuda:
             if device == "cpu":
                 raise ValueError(NEEDS_GPU)
         elif self._query("executor") == "reference" or (
@@ -192,17 +238,17 @@ class Model:
     @functools.cached_property
     def _caller(self) -> HostCaller:
         if self._device == tvm.cpu():
-            return HostCaller(self._runnable)
-        return GpuCaller(self._runnable, self._program, self._device)
+            return HostCaller(self._runnable, self._device)
+        whole = self._report.regions == 1 and not self._report.declined
+        return GpuCaller(self._runnable, self._program, self._device, whole and not self._has_cuda)
 
     def _checked(self, spec: Input, data: Any) -> Any:
         if isinstance(data, np.ndarray) or not hasattr(data, "__dlpack__"):
             return spec.from_host(data)
         if self._structure is not None and getattr(data, "requires_grad", False):
             data = without_gradient(spec.name, data)
-        spec.check(str(data.dtype).rpartition(".")[2], tuple(data.shape))
-        kind, index = data.__dlpack_device__()
-        if (kind, index or 0) != (self._device.dlpack_device_type(), self._device.index):
+        spec.check(dtype_name(data), tuple(data.shape))
+        if not is_on(data, self._device):
             raise ValueError(
                 f"input {spec.name!r} is on {getattr(data, 'device', 'another device')}, "
                 f"and the model is on {self._device}: move it there, or pass a numpy array"

@@ -26,6 +26,7 @@ def options(
     tactics: Sequence[str] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     tf32: bool | None = None,
+    tuning: str | None = None,
 ) -> Iterator[None]:
     """Sets options for the models that are compiled or loaded inside the block.
 
@@ -38,16 +39,21 @@ def options(
         tactics: the only tactics to use, for each layer that one of them can run.
         cache_dir: where tuned choices and compiled kernels are kept.
         tf32: True lets cuDNN round the inputs of float32 convolutions to TF32, which is faster.
+        tuning: "background" lets calls run at once, "wait" makes the first call at each size tune,
+            and "off" never times a kernel.
     """
     # Checked here too, or `device="cpu"` would override the mistake and hide it.
     if executor not in (None, "cuda", "reference"):
         raise ValueError(f"the executor is 'cuda' or 'reference', not {executor!r}")
+    if tuning not in (None, "background", "wait", "off"):
+        raise ValueError(f"tuning is 'background', 'wait' or 'off', not {tuning!r}")
     values = {
         "executor": executor,
         "fusion": fusion,
         "tactics": tactics if tactics is None or isinstance(tactics, str) else list(tactics),
         "cache_dir": None if cache_dir is None else os.path.abspath(cache_dir),
         "tf32": None if tf32 is None else bool(tf32),
+        "tuning": tuning,
     }
     given = {name: value for name, value in values.items() if value is not None}
     token = _given.set({**_given.get(), **given})

@@ -7,6 +7,7 @@
 #include <tvm/ffi/function.h>
 
 #include "bindings/ffi_errors.h"
+#include "bindings/ffi_shortcut.h"
 #include "bindings/ffi_streams.h"
 #include "bindings/loaded_program.h"
 
@@ -47,16 +48,18 @@ class ProgramModule final : public ffi::ModuleObj {
     const auto self = ffi::GetObjectPtr<ProgramModule>(this);
     if (auto function = FindFunctionOfSizes(name)) return function;
     if (const auto region = program_.FindRegion(name)) {
-      return ffi::Function::FromPacked([self, region](ffi::PackedArgs arguments, ffi::Any*) {
-        const auto tensors = CastAll<DLTensor*, const DLTensor*>(arguments);
-        Translated([&] { self->Run(*region, tensors); });
-      });
+      return Traceable(
+          ffi::Function::FromPacked([self, region](ffi::PackedArgs arguments, ffi::Any*) {
+            const auto tensors = CastAll<DLTensor*, const DLTensor*>(arguments);
+            Translated([&] { self->Run(*region, tensors); });
+          }));
     }
     if (const auto query = program_.FindQuery(name)) {
       return ffi::Function::FromPacked([self, query](ffi::PackedArgs arguments, ffi::Any* result) {
         *result = Translated([&] { return LoadedProgram::Ask(*query, CastAll<int>(arguments)); });
       });
     }
+    if (name == "cudnn_int8.trace") return TraceFunction(memory_);
     return FindStreamFunction(name, memory_);
   }
 
@@ -85,21 +88,22 @@ class ProgramModule final : public ffi::ModuleObj {
     }
     const auto region = program_.FindRegion(name);
     if (!region || !program_.TakesSizes(*region)) return std::nullopt;
-    return ffi::Function::FromPacked([self, region](ffi::PackedArgs arguments, ffi::Any*) {
-      Sizes sizes;
-      std::vector<const DLTensor*> tensors;
-      for (int i = 0; i < arguments.size(); ++i) {
-        if (const auto shape = arguments[i].as<ffi::Shape>()) {
-          sizes.assign(shape->begin(), shape->end());
-        } else {
-          tensors.push_back(arguments[i].cast<DLTensor*>());
-        }
-      }
-      Translated([&] {
-        self->FreeingIdleMemory(
-            [&] { self->program_.RunAtSizes(*region, sizes, tensors, CurrentStream); });
-      });
-    });
+    return Traceable(
+        ffi::Function::FromPacked([self, region](ffi::PackedArgs arguments, ffi::Any*) {
+          Sizes sizes;
+          std::vector<const DLTensor*> tensors;
+          for (int i = 0; i < arguments.size(); ++i) {
+            if (const auto shape = arguments[i].as<ffi::Shape>()) {
+              sizes.assign(shape->begin(), shape->end());
+            } else {
+              tensors.push_back(arguments[i].cast<DLTensor*>());
+            }
+          }
+          Translated([&] {
+            self->FreeingIdleMemory(
+                [&] { self->program_.RunAtSizes(*region, sizes, tensors, CurrentStream); });
+          });
+        }));
   }
 
   LoadedProgram program_;

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "bindings/ffi_errors.h"
-#include "cuda/device.h"
+#include "cuda/host_copies.h"
 
 namespace ci8 {
 namespace {
@@ -66,21 +66,6 @@ std::shared_ptr<void> Borrow(ModelCall& call, int64_t bytes) {
           }};
 }
 
-ffi::Tensor EmptyOnGpu(const SharedMemory& memory, ffi::ShapeView shape, DLDataType dtype,
-                       int device, CUstream stream) {
-  const int64_t bytes = BytesOf(shape, dtype);
-  std::shared_ptr<void> data;
-  if (model_call && model_call->lend) {
-    data = Borrow(*model_call, bytes);
-  } else {
-    const auto block = memory->Take(bytes, device, stream);
-    if (model_call) model_call->blocks.push_back(block);
-    data = {block, cuda::Pointer(block->address)};
-  }
-  workspace_memory = memory;
-  return TensorAt(data.get(), data, shape, dtype, {kDLCUDA, device});
-}
-
 ffi::Tensor EmptyOnHost(ffi::ShapeView shape, DLDataType dtype) {
   static constexpr std::align_val_t kAlignment{64};  // what TVM's kernels assume
   const std::shared_ptr<void> data(operator new(BytesOf(shape, dtype), kAlignment),
@@ -94,31 +79,41 @@ bool IsCapturing(CUstream stream) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-// In order with the stream's work. Returns once the host's side may be read or reused.
-void CopyWithHost(void* to, const void* from, int64_t bytes, int device, CUstream stream) {
-  const cuda::Device::Scope scope(cuda::Device::Get(device));
+CUdeviceptr AddressOf(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
+
+const cuda::Device& ForCopyWithHost(int ordinal, CUstream stream) {
+  const cuda::Device& device = cuda::Device::Get(ordinal);
+  const cuda::Device::Scope scope(device);
   if (IsCapturing(stream)) {
     throw UsageError(
         "this call copies between the host and the GPU, which cannot happen under CUDA graph "
         "capture: pass tensors that are on the GPU, to a model that runs no op on the host");
   }
-  if (bytes) {
-    CI8_CUDA(cuMemcpyAsync, reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),
-             bytes, stream);
-  }
-  CI8_CUDA(cuStreamSynchronize, stream);
+  return device;
 }
 
 ffi::Tensor Upload(const SharedMemory& memory, const void* data, ffi::ShapeView shape,
-                   DLDataType dtype, int device, CUstream stream) {
-  const ffi::Tensor tensor = EmptyOnGpu(memory, shape, dtype, device, stream);
-  CopyWithHost(tensor.data_ptr(), data, BytesOf(shape, dtype), device, stream);
+                   DLDataType dtype, int ordinal, CUstream stream) {
+  const cuda::Device& device = ForCopyWithHost(ordinal, stream);
+  const ffi::Tensor tensor = EmptyOnGpu(memory, shape, dtype, ordinal, stream);
+  cuda::HostCopies::Shared()->Upload(AddressOf(tensor.data_ptr()), data, BytesOf(shape, dtype),
+                                     device, stream);
   return tensor;
 }
 
 void Download(const ffi::Tensor& tensor, void* data, CUstream stream) {
-  CopyWithHost(data, DataOf(tensor), BytesOf(tensor.shape(), tensor.dtype()),
-               tensor.device().device_id, stream);
+  cuda::HostCopies::Shared()->Download(data, AddressOf(DataOf(tensor)),
+                                       BytesOf(tensor.shape(), tensor.dtype()),
+                                       ForCopyWithHost(tensor.device().device_id, stream), stream);
+}
+
+// Within one GPU, on the stream in force. Both have the same count of bytes.
+void CopyOnGpu(ffi::Tensor from, ffi::Tensor to) {
+  if (!to.IsContiguous()) throw UsageError("the tensors of `out` must be contiguous");
+  if (const int64_t bytes = BytesOf(to.shape(), to.dtype())) {
+    CI8_CUDA(cuMemcpyAsync, AddressOf(DataOf(to)), AddressOf(DataOf(from)), bytes,
+             CurrentStream(to.device().device_id));
+  }
 }
 
 ffi::Tensor OnHost(const ffi::Tensor& tensor) {
@@ -150,14 +145,9 @@ void CallForModel(ffi::PackedArgs arguments, ffi::Any* result) {
 
   struct InForce {
     ModelCall* outer_call;
-    int device;
-    void* outer_stream = nullptr;
-    ~InForce() {
-      model_call = outer_call;
-      TVMFFIEnvSetStream(kDLCUDA, device, outer_stream, nullptr);
-    }
-  } in_force{std::exchange(model_call, &call), call.device};
-  TVMFFIEnvSetStream(kDLCUDA, call.device, stream, &in_force.outer_stream);
+    ~InForce() { model_call = outer_call; }
+  } in_force{std::exchange(model_call, &call)};
+  const StreamInForce stream_in_force(call.device, stream);
 
   for (size_t i = 1; i < ordered; ++i) Order(AsStream(streams[i]), stream);
   arguments[4].cast<ffi::Function>().CallPacked(arguments.Slice(5), result);
@@ -270,6 +260,27 @@ CUstream CurrentStream(int device) {
   return static_cast<CUstream>(TVMFFIEnvGetStream(kDLCUDA, device));
 }
 
+StreamInForce::StreamInForce(int device, CUstream stream) : device_(device) {
+  TVMFFIEnvSetStream(kDLCUDA, device, stream, &outer_);
+}
+
+StreamInForce::~StreamInForce() { TVMFFIEnvSetStream(kDLCUDA, device_, outer_, nullptr); }
+
+ffi::Tensor EmptyOnGpu(const SharedMemory& memory, ffi::ShapeView shape, DLDataType dtype,
+                       int device, CUstream stream) {
+  const int64_t bytes = BytesOf(shape, dtype);
+  std::shared_ptr<void> data;
+  if (model_call && model_call->lend) {
+    data = Borrow(*model_call, bytes);
+  } else {
+    const auto block = memory->Take(bytes, device, stream);
+    if (model_call) model_call->blocks.push_back(block);
+    data = {block, cuda::Pointer(block->address)};
+  }
+  workspace_memory = memory;
+  return TensorAt(data.get(), data, shape, dtype, {kDLCUDA, device});
+}
+
 ffi::Optional<ffi::Function> FindStreamFunction(const std::string& name,
                                                 const SharedMemory& memory) {
   if (name == "vm.builtin.alloc_storage") return AllocStorage(memory);
@@ -279,6 +290,19 @@ ffi::Optional<ffi::Function> FindStreamFunction(const std::string& name,
     return WithHostTensor(Stock(name));
   }
   if (name == "cudnn_int8.call") return Packed(CallForModel);
+  if (name == "cudnn_int8.copy") {
+    return ffi::Function::FromTyped(
+        [](ffi::Tensor from, ffi::Tensor to) { Translated([&] { CopyOnGpu(from, to); }); });
+  }
+  if (name == "cudnn_int8.borrow_stream") {
+    // The result tells the stream's handle, and holds the stream for as long as it lives.
+    return ffi::Function::FromTyped([](int device) {
+      const auto stream = Translated(
+          [&] { return cuda::HostCopies::Shared()->BorrowStream(cuda::Device::Get(device)); });
+      return ffi::Function::FromTyped(
+          [stream] { return reinterpret_cast<int64_t>(stream->get()); });
+    });
+  }
   if (name == "cudnn_int8.upload") {
     return ffi::Function::FromTyped(
         [memory](int64_t data, ffi::Shape shape, DLDataType dtype, int device, int64_t stream) {

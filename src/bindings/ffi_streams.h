@@ -5,6 +5,7 @@
 // replaces those builtins for its own executable alone.
 #pragma once
 
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
 
 #include <memory>
@@ -15,6 +16,24 @@
 namespace ci8 {
 
 CUstream CurrentStream(int device);
+
+// Makes a stream the current one while it lives.
+class StreamInForce {
+ public:
+  StreamInForce(int device, CUstream stream);
+  ~StreamInForce();
+  StreamInForce(const StreamInForce&) = delete;
+  StreamInForce& operator=(const StreamInForce&) = delete;
+
+ private:
+  int device_;
+  void* outer_ = nullptr;
+};
+
+// For work on that stream.
+tvm::ffi::Tensor EmptyOnGpu(const std::shared_ptr<cuda::StreamMemory>& memory,
+                            tvm::ffi::ShapeView shape, DLDataType dtype, int device,
+                            CUstream stream);
 
 // A builtin of the VM, or one of the functions through which `Model` calls it.
 tvm::ffi::Optional<tvm::ffi::Function> FindStreamFunction(

@@ -7,10 +7,20 @@
 
 #include "bindings/arguments.h"
 #include "engine/dry_run.h"
+#include "engine/prebuild.h"
 #include "support/error.h"
 #include "support/shared_library.h"
 
 namespace ci8 {
+namespace {
+
+Settings ForProgram(Settings settings, const Program& program) {
+  for (const std::string& name : settings.tactics) FindTactic(name);
+  if (settings.executor.empty()) settings.executor = program.executor();
+  return settings;
+}
+
+}  // namespace
 
 std::string KindOf(uint32_t version) { return Concat("cudnn_int8_v", version); }
 
@@ -18,6 +28,7 @@ void KeepThisLibraryLoaded() {
   static const char inside = 0;
   Dl_info info;
   if (dladdr(&inside, &info)) dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+  BackgroundJob::StopAllAtExit();
 }
 
 void AddWheelFoldersNear(const void* symbol, int depth) {
@@ -29,21 +40,20 @@ void AddWheelFoldersNear(const void* symbol, int depth) {
                      site / "nvidia/cuda_nvrtc/lib", site / "nvidia/cublas/lib"});
 }
 
-LoadedProgram::LoadedProgram(std::string bytes, Settings settings) : program_(std::move(bytes)) {
+LoadedProgram::LoadedProgram(std::string bytes, Settings settings)
+    : prebuilt_(bytes),
+      program_(std::move(bytes)),
+      workshop_(ForProgram(std::move(settings), program_), prebuilt_) {
   uint32_t version;
   std::memcpy(&version, program_.bytes().data() + 4, sizeof version);
   kind_ = KindOf(version);
-  for (const std::string& name : settings.tactics) FindTactic(name);
-  if (settings.executor.empty()) settings.executor = program_.executor();
-  executor_name_ = settings.executor;
-  tactics_ = settings.tactics;
-  for (const Region& region : program_.regions()) executors_.emplace_back(region, settings);
+  for (const Region& region : program_.regions()) executors_.emplace_back(region, workshop_);
   for (size_t index = 0; index < executors_.size(); ++index) {
-    auto make = [settings](const Region& bound) {
-      return std::make_unique<Executor>(bound, settings);
+    auto make = [this](const Region& bound) {
+      return std::make_unique<Executor>(bound, workshop_);
     };
     if (const OpenRegion* open = program_.open_region(index)) {
-      sized_.try_emplace(index, *open, settings.executor != "reference", make);
+      sized_.try_emplace(index, *open, workshop_.settings().executor != "reference", make);
     }
   }
 }
@@ -82,15 +92,24 @@ std::optional<LoadedProgram::Query> LoadedProgram::FindQuery(const std::string& 
     return Query{0, [this](Numbers) { return program_.metadata(); }};
   }
   if (name == "cudnn_int8.executor") {
-    return Query{0, [this](Numbers) { return '"' + executor_name_ + '"'; }};
+    return Query{0, [this](Numbers) { return '"' + workshop_.settings().executor + '"'; }};
   }
   if (name == "cudnn_int8.profile") return Query{0, [this](Numbers) { return Profile(); }};
+  if (name == "cudnn_int8.wait_for_tuning") {
+    return Query{0, [this](Numbers) { return WaitForTuning(); }};
+  }
+  if (name == "cudnn_int8.build_kernels") {
+    return Query{1, [this](Numbers n) {
+                   return Concat(Prebuild(program_, cuda::TypicalGpu(n[0]), prebuilt_));
+                 }};
+  }
   if (name == "cudnn_int8.describe") {
     return Query{1, [this](Numbers n) { return DescribeProgram(program_, n[0]); }};
   }
   if (name == "cudnn_int8.compile_kernels") {
-    return Query{
-        3, [this](Numbers n) { return CompileKernels(program_, n[0], n[1], n[2], tactics_); }};
+    return Query{3, [this](Numbers n) {
+                   return CompileKernels(program_, n[0], n[1], n[2], workshop_.settings().tactics);
+                 }};
   }
   return std::nullopt;
 }
@@ -100,6 +119,15 @@ std::string LoadedProgram::Ask(const Query& query, const std::vector<int>& argum
     throw UsageError(Concat("expected ", query.arity, " numbers, and got ", arguments.size()));
   }
   return query.answer(arguments);
+}
+
+std::string LoadedProgram::WaitForTuning() {
+  workshop_.ForgetKept();
+  for (Executor& executor : executors_) executor.WaitForTuning();
+  for (auto& [index, sized] : sized_) {
+    for (const auto& executor : sized.executors()) executor->WaitForTuning();
+  }
+  return "null";
 }
 
 std::string LoadedProgram::Profile() {

@@ -40,7 +40,7 @@ class LoadedProgram {
   LoadedProgram(std::string bytes, Settings settings);
 
   const std::string& kind() const { return kind_; }
-  const std::string& bytes() const { return program_.bytes(); }
+  std::string bytes() const { return program_.bytes() + prebuilt_.Serialize(); }
 
   std::optional<size_t> FindRegion(const std::string& name) const;
   // `stream_of` a device is asked on every call, since the answer changes under capture.
@@ -58,10 +58,12 @@ class LoadedProgram {
 
  private:
   std::string Profile();
+  std::string WaitForTuning();
 
+  Prebuilt prebuilt_;
   Program program_;
-  std::string kind_, executor_name_;
-  std::vector<std::string> tactics_;
+  Workshop workshop_;
+  std::string kind_;
   std::deque<Executor> executors_;
   std::map<size_t, SizedExecutors> sized_;  // by region, in place of its executor
 };

@@ -28,9 +28,10 @@ class ProgramModule final : public Module {
   const char* type_key() const override { return program_.kind().c_str(); }
 
   void SaveToBinary(Stream* stream) override {
-    const uint64_t size = program_.bytes().size();
+    const std::string bytes = program_.bytes();
+    const uint64_t size = bytes.size();
     stream->Write(&size, sizeof size);
-    stream->Write(program_.bytes().data(), size);
+    stream->Write(bytes.data(), size);
   }
 
   bool ImplementsFunction(const Ref& name, bool) override {

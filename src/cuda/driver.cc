@@ -21,6 +21,7 @@ void BindChangedEntries(DriverApi& api, const SharedLibrary& library) {
   library.Bind(api.cuEventElapsedTime,
                DriverVersion() >= 12080 ? "cuEventElapsedTime_v2" : "cuEventElapsedTime");
   if (GraphsHaveEdgeData()) {
+    library.Bind(api.cuGraphAddDependencies, "cuGraphAddDependencies_v2");
     return library.Bind(api.cuStreamGetCaptureInfo, "cuStreamGetCaptureInfo_v3");
   }
   static CUresult (*without_edges)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,

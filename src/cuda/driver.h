@@ -22,6 +22,8 @@
   X(cuGraphExecKernelNodeSetParams)                                                               \
   X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute)              \
   X(cuFuncGetAttribute) X(cuOccupancyMaxActiveBlocksPerMultiprocessor) X(cuLaunchKernelEx)        \
+  X(cuGraphCreate) X(cuGraphAddKernelNode)                                                        \
+  X(cuEventQuery) X(cuMemHostAlloc) X(cuMemFreeHost)                                              \
   X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col)
 // clang-format on
 
@@ -40,6 +42,9 @@ struct DriverApi {
   CUresult (*cuStreamGetCaptureInfo)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
                                      const CUgraphNode**, const CUgraphEdgeData_st**, size_t*);
   CUresult (*cuEventElapsedTime)(float*, CUevent, CUevent);
+  // Only if GraphsHaveEdgeData.
+  CUresult (*cuGraphAddDependencies)(CUgraph, const CUgraphNode*, const CUgraphNode*,
+                                     const CUgraphEdgeData_st*, size_t);
 };
 
 // The newest CUDA that the driver runs, as in 12020 for 12.2, or 0 if there is no driver.

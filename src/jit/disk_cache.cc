@@ -19,10 +19,21 @@ namespace ci8 {
 namespace {
 
 constexpr mode_t kOthersRead = S_IRGRP | S_IROTH;
+constexpr char kOnlyNewEntries[] = "/only-new-entries";  // an empty file, which an import removes
 
 mode_t ModeOf(const std::string& path) {
   struct stat status;
   return stat(path.c_str(), &status) == 0 ? status.st_mode : 0;
+}
+
+DiskCache::LockedFolder OpenForLocking(const std::string& path) {
+  DIR* const opened = opendir(path.c_str());
+  if (!opened) return nullptr;
+  return {opened, [owner = getpid()](DIR* folder) {
+            // Closing alone would leave the lock with any child that was forked meanwhile.
+            if (getpid() == owner) flock(dirfd(folder), LOCK_UN);
+            closedir(folder);
+          }};
 }
 
 // Covers the key too, so a file under the wrong name is no match.
@@ -57,7 +68,7 @@ bool DiskCache::Put(const std::string& key, const std::string& value) const {
   if (folder_.empty()) return false;
   std::error_code ignored;
   std::filesystem::create_directories(std::filesystem::path(folder_).parent_path(), ignored);
-  mkdir(folder_.c_str(), S_IRWXU);
+  if (mkdir(folder_.c_str(), S_IRWXU) == 0) std::ofstream(folder_ + kOnlyNewEntries).close();
   // A read-only folder binds root too.
   if (!IsPrivate() || !(ModeOf(folder_) & S_IWUSR)) return false;
 
@@ -87,12 +98,22 @@ bool DiskCache::Adopt(const std::string& key) const {
 }
 
 DiskCache::Turn::Turn(const DiskCache& cache, const std::function<void()>& check_interrupt)
-    : folder_(cache.IsPrivate() ? opendir(cache.folder_.c_str()) : nullptr, closedir) {
+    : folder_(cache.IsPrivate() ? OpenForLocking(cache.folder_) : nullptr) {
   for (int milliseconds = 0; folder_ && milliseconds < 10'000; ++milliseconds) {
     if (flock(dirfd(folder_.get()), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
     check_interrupt();
     usleep(1000);
   }
+}
+
+DiskCache::LockedFolder DiskCache::AnnounceTuning() const {
+  const LockedFolder above = IsPrivate() ? OpenForLocking(folder_ + "/..") : nullptr;
+  if (above) flock(dirfd(above.get()), LOCK_SH | LOCK_NB);
+  return above;
+}
+
+bool DiskCache::MayHoldOlderEntries() const {
+  return IsPrivate() && !ModeOf(folder_ + kOnlyNewEntries);
 }
 
 void DiskCache::Trim(uintmax_t most_bytes) const {
@@ -103,7 +124,7 @@ void DiskCache::Trim(uintmax_t most_bytes) const {
   std::error_code failed, gone;
   for (fs::directory_iterator entry(folder_, failed), end; entry != end; entry.increment(failed)) {
     const uintmax_t size = entry->file_size(gone);
-    if (gone) continue;
+    if (gone || size == 0) continue;
     files.emplace_back(entry->last_write_time(gone), size, entry->path());
     total += size;
   }

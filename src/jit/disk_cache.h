@@ -14,6 +14,8 @@ namespace ci8 {
 // time only, so nothing here throws.
 class DiskCache {
  public:
+  using LockedFolder = std::shared_ptr<DIR>;
+
   explicit DiskCache(const std::string& folder) : folder_(folder.empty() ? "" : folder + "/v1") {}
 
   std::optional<std::string> Get(const std::string& key) const;
@@ -23,6 +25,9 @@ class DiskCache {
   // Whether the entry came from outside, as by `cache import`, and is met for the first time. Its
   // mode tells: an entry that was written or adopted here is private, or else read-only.
   bool Adopt(const std::string& key) const;
+
+  // False if it is empty, or this release made it and nothing has been imported since.
+  bool MayHoldOlderEntries() const;
 
   // Removes the oldest files until the rest take at most `most_bytes`.
   void Trim(uintmax_t most_bytes = uintmax_t{1} << 30) const;
@@ -34,8 +39,11 @@ class DiskCache {
     Turn(const DiskCache& cache, const std::function<void()>& check_interrupt);
 
    private:
-    std::unique_ptr<DIR, int (*)(DIR*)> folder_;  // closing it ends the turn
+    LockedFolder folder_;
   };
+
+  // While the result lives, `cache export` waits for the entries that are still to come.
+  LockedFolder AnnounceTuning() const;
 
  private:
   bool IsPrivate() const;

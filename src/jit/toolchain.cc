@@ -8,6 +8,9 @@
 namespace ci8 {
 namespace {
 
+// The tuner trims the cache too, but it may be off.
+constexpr int kKernelsBetweenTrims = 256;
+
 // Our own tactics need no cuDNN.
 std::string CudnnName() {
   try {
@@ -19,24 +22,36 @@ std::string CudnnName() {
 
 }  // namespace
 
-Toolchain::Toolchain(const cuda::Device& device, const Settings& settings)
+Toolchain::Toolchain(const cuda::Device& device, const Settings& settings, const Prebuilt& prebuilt)
     : device_(device),
       gpu_(device.gpu()),
       allows_tf32_(settings.tf32),
-      cache_(settings.cache_folder) {
+      cache_(settings.cache_folder),
+      prebuilt_(prebuilt) {
   if (settings.feature_level) gpu_ = cuda::StandIn(gpu_, settings.feature_level);
 }
 
-std::string Toolchain::Environment() const {
-  return Concat(gpu_.name, " x", gpu_.multiprocessors, " sm_", gpu_.feature_level, " cuDNN ",
-                CudnnName());
+std::string Toolchain::GpuName() const {
+  return Concat(gpu_.name, " x", gpu_.multiprocessors, " sm_", gpu_.feature_level);
 }
+
+std::string Toolchain::Environment() const { return GpuName() + " cuDNN " + CudnnName(); }
 
 template <class T, class Make>
 std::shared_ptr<const T> Toolchain::Share(const std::string& key, Make make) {
   std::unique_lock lock(mutex_);
-  Slot& slot = slots_[Digest(key)];
+  if (slots_.size() > next_sweep_) {
+    for (auto slot = slots_.begin(); slot != slots_.end();) {
+      std::unique_lock unused(slot->second->making, std::try_to_lock);
+      const bool spare = unused && slot->second.use_count() == 1 && slot->second->code.expired();
+      unused = {};
+      slot = spare ? slots_.erase(slot) : std::next(slot);
+    }
+    next_sweep_ = 2 * slots_.size() + 100;
+  }
+  const auto held = slots_.try_emplace(Digest(key), std::make_shared<Slot>()).first->second;
   lock.unlock();
+  Slot& slot = *held;
   std::lock_guard making(slot.making);
   if (auto alive = slot.code.lock()) return std::static_pointer_cast<const T>(alive);
   auto made = std::make_shared<const T>(make());
@@ -47,10 +62,12 @@ std::shared_ptr<const T> Toolchain::Share(const std::string& key, Make make) {
 std::shared_ptr<const cuda::Module> Toolchain::Kernels(const std::string& source) {
   const std::string key = CubinKey(source, cuda::TargetOf(gpu_));
   return Share<cuda::Module>(key, [&] {
-    auto cubin = cache_.Get(key);
+    auto cubin = prebuilt_.Cubin(key);
+    if (!cubin) cubin = cache_.Get(key);
     if (!cubin) {
       cubin = cuda::CompileCubin(source, KernelSources(), cuda::TargetOf(gpu_));
       cache_.Put(key, *cubin);
+      if (++compiled_ % kKernelsBetweenTrims == 0) cache_.Trim();
     }
     CUmodule module;
     CI8_CUDA(cuModuleLoadData, &module, cubin->data());

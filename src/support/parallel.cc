@@ -11,16 +11,13 @@
 #include <vector>
 
 namespace ci8 {
-namespace {
 
 int64_t UsableCores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
-}  // namespace
-
-void ParallelFor(int64_t count, const std::function<void(int64_t)>& work) {
+void ParallelFor(int64_t count, const std::function<void(int64_t)>& work, int64_t most_threads) {
   std::atomic<int64_t> next{0};
   std::mutex failure_mutex;
   std::exception_ptr failure;
@@ -35,7 +32,8 @@ void ParallelFor(int64_t count, const std::function<void(int64_t)>& work) {
   };
   std::vector<std::thread> helpers;
   try {
-    for (int64_t i = std::min(count, UsableCores()); i > 1; --i) helpers.emplace_back(drain);
+    for (int64_t i = std::min({count, UsableCores(), most_threads}); i > 1; --i)
+      helpers.emplace_back(drain);
   } catch (const std::system_error&) {
     // The threads that did start share the work.
   }

@@ -34,7 +34,18 @@ std::vector<std::string> SplitAtCommas(std::string text) {
   return {std::istream_iterator<std::string>(words), {}};
 }
 
+Settings::Tuning ReadTuning(const std::string& name) {
+  if (name.empty() || name == "background") return Settings::Tuning::kBackground;
+  if (name == "wait") return Settings::Tuning::kWait;
+  if (name == "off") return Settings::Tuning::kOff;
+  throw UsageError(Concat("tuning is 'background', 'wait' or 'off', not '", name, "'"));
+}
+
 }  // namespace
+
+bool Settings::Allows(const std::string& tactic) const {
+  return tactics.empty() || std::count(tactics.begin(), tactics.end(), tactic);
+}
 
 Settings Settings::Read(const std::string& overrides) {
   const auto given = nlohmann::json::parse(overrides);
@@ -46,6 +57,7 @@ Settings Settings::Read(const std::string& overrides) {
                                          : tactics.get<std::vector<std::string>>();
   settings.cache_folder = given.value("cache_dir", DefaultCacheFolder());
   settings.tf32 = given.value("tf32", IsOn(Environment("TVM_CUDNN_INT8_TF32")));
+  settings.tuning = ReadTuning(given.value("tuning", Environment("TVM_CUDNN_INT8_TUNING")));
   settings.feature_level = std::atoi(Environment("TVM_CUDNN_INT8_TEST_FEATURE_LEVEL").c_str());
   AddLibraryFolders(given.value("library_folders", std::vector<std::string>{}));
 

@@ -35,7 +35,7 @@ class Pool final : public KernelTactic {
       spec.blocks = CeilDiv(items, knobs.at("items"));
     }
     spec.definitions.DefineLayer(*task.region, task.layer())
-        .Define("kThreads", spec.threads)
+        .Define("kThreads", knobs.at("split") > 32 ? spec.threads : 256)  // the same at any batch
         .Define("kVector", knobs.at("vector"))
         .Define("kSplit", knobs.at("split"))
         .Define("kAverage", task.layer().op == Layer::Op::kAveragePool)

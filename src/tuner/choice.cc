@@ -19,6 +19,7 @@ void to_json(nlohmann::json& json, const Outcome& outcome) {
           {"microseconds", outcome.microseconds},
           {"rejection", outcome.rejection}};
   if (!outcome.revision.empty()) json["revision"] = outcome.revision;
+  if (outcome.differs) json["differs"] = true;
   if (outcome.failures) json["failures"] = outcome.failures, json["retry_at"] = outcome.retry_at;
 }
 
@@ -29,7 +30,8 @@ void from_json(const nlohmann::json& json, Outcome& outcome) {
              json.at("rejection"),
              json.value("revision", ""),
              json.value("failures", 0),
-             json.value("retry_at", int64_t{0})};
+             json.value("retry_at", int64_t{0}),
+             json.value("differs", false)};
 }
 
 bool Outcome::due() const { return failures > 0 && retry_at <= std::time(nullptr); }

@@ -21,8 +21,11 @@ struct Outcome {
   // attempt. Both are 0 for any other outcome.
   int failures = 0;
   int64_t retry_at = 0;
+  bool differs = false;  // its output was close enough to the baseline's, but not the same bits
 
   bool usable() const { return rejection.empty(); }
+  bool wrong() const { return rejection.rfind(kWrongOutput, 0) == 0; }
+  bool uses_cudnn() const { return tactic == "cudnn"; }
   bool due() const;
   // It is tried again after an hour, or `soon`: at the next start. The wait doubles with each
   // failure, so that a candidate that always fails slows few starts.

@@ -2,8 +2,7 @@
 
 #include <vector>
 
-#include "support/settings.h"
-#include "tuner/choice.h"
+#include "tuner/assignment.h"
 
 namespace ci8 {
 
@@ -17,8 +16,7 @@ struct Contest {
 
 // Compiles the candidates in parallel, then checks and times them one at a time. A choice's winner
 // comes from the race, if there was one; so if all its entrants fail, the choice is not usable.
-// `constants` is the region's, on the device.
-std::vector<Choice> HoldContests(const std::vector<Contest>& contests, Toolchain& toolchain,
-                                 CUdeviceptr constants, const Settings& settings);
+std::vector<Choice> HoldContests(const std::vector<Contest>& contests,
+                                 const Assignment& assignment);
 
 }  // namespace ci8

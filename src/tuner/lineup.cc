@@ -45,7 +45,7 @@ bool StillHolds(const Outcome& earlier, const Choice& choice, const std::string&
   // The first release saved no revisions. Its order of each tactic's knobs is trusted, and the
   // best of each tactic meet again.
   if (earlier.usable()) return &earlier != choice.BestOf(earlier.tactic);
-  return earlier.rejection.rfind(Outcome::kWrongOutput, 0) == 0;
+  return earlier.wrong();
 }
 
 Lineup FavouriteAlone(const Contest& contest, const Toolchain& toolchain) {

@@ -7,11 +7,11 @@
 
 namespace ci8 {
 
-// A line on standard error that counts finished work, if that is a terminal.
+// A line on standard error that counts finished work, if that is a terminal and it has an activity.
 class Progress {
  public:
   Progress(const char* activity, size_t total)
-      : activity_(activity), total_(total), shown_(total > 0 && isatty(STDERR_FILENO)) {
+      : activity_(activity), total_(total), shown_(activity && total > 0 && isatty(STDERR_FILENO)) {
     Show(0);
   }
   ~Progress() {

@@ -4,11 +4,13 @@
 #include <cmath>
 
 #include "support/error.h"
+#include "tactics/common/graph_queue.h"
 
 namespace ci8 {
 namespace {
 
 constexpr double kTimedMicroseconds = 300, kLongestStall = 10'000;
+constexpr int kCudnnHostMicroseconds = 60;  // for one launch, at most
 
 int64_t Elements(const Tensor& tensor, int batch) {
   return tensor.bytes(batch) / SizeOf(tensor.dtype);
@@ -87,15 +89,50 @@ float NoiseOf(const Task& task, bool tf32) {
 
 }  // namespace
 
+void NamingLayer(const Task& task, const std::function<void()>& work) {
+  auto named = [&](const std::exception& error) {
+    return Concat("while tuning layer '", task.layer().name, "': ", error.what());
+  };
+  try {
+    work();
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(named(error));
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(named(error));
+  }
+}
+
+std::vector<std::unique_ptr<Runner>> BuildBaseline(const Task& task, Toolchain& toolchain) {
+  std::vector<std::unique_ptr<Runner>> baseline;
+  NamingLayer(task, [&] {
+    for (int i = 0; i < task.span.count; ++i) {
+      const Task single{task.region, {task.span.first + i, 1}, task.batch};
+      const Tactic& tactic = BaselineTactic(single.layer());
+      baseline.push_back(tactic.Build(single, tactic.Candidates(single, toolchain)[0], toolchain));
+    }
+  });
+  return baseline;
+}
+
+std::string TestData::Source(const cuda::Gpu& gpu) {
+  return SourceBuilder().Build("trial", gpu.feature_level);
+}
+
 TestData::TestData(Toolchain& toolchain)
-    : module_(toolchain.Kernels(SourceBuilder().Build("trial", toolchain.gpu().feature_level))),
-      counts_(cuda::Allocate(sizeof(Mismatch))) {}
+    : module_(toolchain.Kernels(Source(toolchain.gpu()))),
+      counts_(cuda::Allocate(sizeof(Mismatch))),
+      gpu_(QuietGpu::Of(toolchain.device())) {}
 
 void TestData::Launch(const char* kernel, std::vector<void*> arguments, CUstream stream) const {
   CUfunction function;
   CI8_CUDA(cuModuleGetFunction, &function, module_->get(), kernel);
   const CUlaunchConfig config{1024, 1, 1, 256, 1, 1, 0, stream, nullptr, 0};
   CI8_CUDA(cuLaunchKernelEx, &config, function, arguments.data(), nullptr);
+}
+
+void TestData::Pause(int microseconds, CUstream stream) const {
+  int64_t clocks = microseconds * int64_t{2000};
+  Launch("Pause", {&clocks}, stream);
 }
 
 cuda::Buffer TestData::Random(const Task& reader, int tensor, CUstream stream) const {
@@ -163,7 +200,8 @@ void Trial::PlaceOutput(int tensor, const cuda::Buffer& buffer) {
   memory_.tensors[tensor] = buffer.get() + output.offset_in_host();
 }
 
-void Trial::CheckOutput() const {
+bool Trial::CheckOutput() const {
+  bool same_bits = true;
   for (const Result& result : results_) {
     const Task maker{task_.region, {task_.span.first, result.layers}, task_.batch};
     const Tensor& output = maker.output();
@@ -176,7 +214,17 @@ void Trial::CheckOutput() const {
         static_cast<int64_t>(different) > allowed.roundings * CeilDiv(count, allowed.one_in)) {
       throw WrongOutput(Concat(different, " of ", count, " elements differ"));
     }
+    same_bits &= different == 0;
+    if (same_bits && IsFloat(output.dtype)) {
+      Tensor bytes = output;
+      bytes.dtype = DType::kUInt8, bytes.height *= SizeOf(output.dtype);
+      same_bits = !data_
+                       .Compare(bytes, task_.batch, result.actual.get(), result.expected.get(), 0,
+                                0, stream_.get())
+                       .different;
+    }
   }
+  return same_bits;
 }
 
 void Trial::CheckDeviceAlive(const std::string& tactic) const {
@@ -198,44 +246,56 @@ void Trial::ReserveWorkspace(const Runner& runner) {
   memory_.workspace = workspace_.get();
 }
 
-double Trial::Measure(const Runner& runner, double best) {
+bool Trial::Check(const Runner& runner) {
   try {
     ReserveWorkspace(runner);
   } catch (const OutOfMemory&) {
     throw NoRoomForWorkspace();
   }
-  const CUstream stream = stream_.get();
   for (const Result& result : results_) PlaceOutput(result.tensor, result.actual);
-  auto run_once = [&] {
-    StreamQueue queue(stream);
-    runner.Launch(memory_, queue);
-  };
-  run_once();
-  CheckOutput();
+  StreamQueue queue(stream_.get());
+  runner.Launch(memory_, queue);
+  return CheckOutput();
+}
 
-  // A launch from the host adds tens of microseconds at most. Another process on the GPU can add
-  // far more, so a candidate is not dropped for one slow run.
-  auto time_of = [&](const std::function<void()>& enqueue) {
-    const double time = TimeOnStream(stream, enqueue);
+double Trial::Measure(const Runner& runner, bool uses_cudnn, double best) {
+  const CUstream stream = stream_.get();
+  auto launch = [&](int runs, auto&& queue) {
+    for (int i = 0; i < runs; ++i) runner.Launch(memory_, queue);
+  };
+  auto time_of = [&](const std::function<void()>& warm_up, const std::function<void()>& timed) {
+    const double time = data_.gpu().Time(stream, warm_up, timed);
     if (!(time > 0) || std::isinf(time))
       throw std::runtime_error(Concat("an impossible time of ", time, " us"));
     return time;
   };
-  double time = time_of(run_once);
-  if (time >= 3 * best + 100 && time < kLongestStall) time = std::min(time, time_of(run_once));
-  if (time < 3 * best + 100) {
-    // Back to back in a graph, as in a network. Directions alternate there too, but each layer
-    // reads another's output; here that would find too much of its own input in L2.
-    const int runs = std::clamp(kTimedMicroseconds / std::min(time, best), 4.0, 24.0);
-    const CapturedGraph graph([&](StreamQueue& queue) {
-      for (int i = 0; i < runs; ++i) runner.Launch(memory_, queue);
-    });
-    for (int repeat = 0; repeat < 3; ++repeat) {
-      graph.Launch(stream);
-      time = std::min(time, time_of([&] { graph.Launch(stream); }) / runs);
-    }
-    CheckOutput();
+  auto time_once = [&] { return time_of([] {}, [&] { launch(1, StreamQueue(stream)); }); };
+
+  // A launch from the host adds tens of microseconds at most. Another process on the GPU can add
+  // far more, so a candidate is not dropped for one slow run.
+  double time = time_once();
+  if (time >= 3 * best + 100 && time < kLongestStall) time = std::min(time, time_once());
+  if (time >= 3 * best + 100) return time;
+
+  // Back to back in a graph, as in a network. Directions alternate there too, but each layer reads
+  // another's output; here that would find too much of its own input in L2. A graph of cuDNN's work
+  // would need a capture, so its launches queue up behind a pause instead.
+  const int runs = std::clamp(kTimedMicroseconds / std::min(time, best), 4.0, 24.0);
+  CapturedGraph graph;
+  if (!uses_cudnn) {
+    GraphQueue queue;
+    launch(runs, queue);
+    graph = queue.Finish();
   }
+  auto run_all = [&] { uses_cudnn ? launch(runs, StreamQueue(stream)) : graph.Launch(stream); };
+  auto warm_up = [&] {
+    if (!uses_cudnn) return run_all();
+    data_.Pause((runs + 2) * kCudnnHostMicroseconds, stream);
+    launch(2, StreamQueue(stream));
+  };
+  for (int repeat = 0; repeat < 3; ++repeat)
+    time = std::min(time, time_of(warm_up, run_all) / runs);
+  CheckOutput();
   return time;
 }
 

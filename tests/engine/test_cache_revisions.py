@@ -29,6 +29,7 @@ LAUNCHES = Rule().entry
 FAST_MMA = Rule(subject="conv_mma", microseconds=1)
 FAST_SPLIT_K = Rule(subject="conv_split_k", microseconds=5)
 FAST_CUDNN = Rule(subject="cudnn engine", microseconds=1)
+AMPERE = 1  # the device where cuDNN competes for int8 layers
 DENSE = "t22"  # the program's last layer, which every int8 tactic can run
 
 
@@ -59,14 +60,14 @@ def upgraded(tmp_path_factory):
         yield host
 
 
-def start(gpu, cache, *rules, batch=2, tactics=()):
+def start(gpu, cache, *rules, batch=2, tactics=(), device=0):
     """What a process does that starts on this cache."""
     gpu.set_rules(
         Rule(subject="KERNEL_NAME pointwise", microseconds=1), *rules
     )  # ends cuDNN's layers
     gpu.take_log()
     model = gpu.load(cache, tactics)
-    assert gpu.run(model, 7, batch) == 7
+    assert gpu.run(model, 7, batch, device) == 7
     log, dense = gpu.take_log(), stages(gpu, model)[DENSE]
     return SimpleNamespace(
         raced=races(log),
@@ -81,8 +82,11 @@ def start(gpu, cache, *rules, batch=2, tactics=()):
     )
 
 
-def key_of(started):
-    return f"choice {started.environment}\nbatch 2\n{started.signature}\n"
+def key_of(started, released=False):
+    """The release named cuDNN in every key. Now only those do where it competes."""
+    names_cudnn = released or "sm_90" not in started.environment
+    gpu = started.environment if names_cudnn else started.environment.partition(" cuDNN")[0]
+    return f"choice {gpu}\nbatch 2\n{started.signature}\n"
 
 
 def rewrite_choice(cache, started, edit):
@@ -123,7 +127,7 @@ def test_upgrade_races_the_changed_kernel_against_the_winner_alone(gpu, upgraded
     new = start(upgraded, tmp_path, FAST_SPLIT_K, FAST_MMA)
     assert (old.winner, new.winner) == ("split_k", "mma")
     assert new.compiled == {"conv_mma"}
-    assert {"conv_wgmma", "cudnn engine 0"} <= old.launched - new.launched
+    assert "conv_wgmma" in old.launched - new.launched
     assert len(new.candidates) == len(old.candidates)
 
     # The two releases share the cache from now on, and neither undoes the other's work.
@@ -179,8 +183,8 @@ def test_released_cache_starts_warm_once_imported(gpu, tmp_path):
 def test_released_cache_in_place_races_only_its_best_and_once(gpu, tmp_path):
     cold = start(gpu, tmp_path / "cold")
     released_cache_in_place(tmp_path)
-    first, second = start(gpu, tmp_path, FAST_CUDNN), start(gpu, tmp_path)
-    assert first.winner == second.winner == "cudnn"  # the release had rejected it for good
+    first, second = start(gpu, tmp_path, FAST_MMA), start(gpu, tmp_path)
+    assert first.winner == second.winner == "mma"
     assert first.raced and not second.raced
     assert first.split_k_kernels == 2 * 3 < cold.split_k_kernels  # two for each convolution
     assert len(first.candidates) == len(cold.candidates)
@@ -192,7 +196,7 @@ def test_every_candidate_that_the_release_saved_still_builds(gpu, tmp_path):
     for outcome in (outcome for outcome in first.candidates if not outcome["rejection"]):
         cache = tmp_path / "each" / digest(repr(outcome).encode())
         import_cache(ARCHIVE, cache)
-        plant(cache, key_of(first), json.dumps([outcome]).encode())
+        plant(cache, key_of(first, released=True), json.dumps([outcome]).encode())
         started = start(gpu, cache)
         assert not started.raced and started.candidates == [outcome]
 
@@ -241,17 +245,18 @@ def test_imported_cache_starts_warm_and_follows_the_next_upgrade(gpu, upgraded, 
 
 @pytest.mark.parametrize("entry", ["cudnnBackendFinalize", "cudnnBackendExecute"])
 def test_failure_is_retried_after_a_wait_that_grows(gpu, tmp_path, entry):
+    again = functools.partial(start, gpu, tmp_path, device=AMPERE)
     failing = Rule(entry, error=CUDNN_FAILED)
-    first = start(gpu, tmp_path, failing)
-    assert first.winner != "cudnn" and not start(gpu, tmp_path, FAST_CUDNN).raced
+    first = again(failing)
+    assert first.winner != "cudnn" and not again(FAST_CUDNN).raced
     let_time_pass(tmp_path, first, 3600)
-    assert start(gpu, tmp_path, failing).raced
+    assert again(failing).raced
     let_time_pass(tmp_path, first, 3600)
-    assert not start(gpu, tmp_path, FAST_CUDNN).raced
+    assert not again(FAST_CUDNN).raced
     let_time_pass(tmp_path, first, 3600)
-    assert start(gpu, tmp_path, FAST_CUDNN).winner == "cudnn"
+    assert again(FAST_CUDNN).winner == "cudnn"
     let_time_pass(tmp_path, first, 10**8)
-    assert not start(gpu, tmp_path).raced
+    assert not again().raced
 
 
 @pytest.mark.parametrize("batch", [8, 7])
@@ -278,16 +283,20 @@ def test_wrong_candidate_stays_out_until_its_code_changes(gpu, upgraded, tmp_pat
 
 def test_kernels_key_has_the_options_that_nvrtc_gets(gpu):
     keys = [kernel["cache_key"] for kernel in gpu.query(gpu.load(), "compile_kernels", 2, 90, 1)]
-    (options,) = {source.rpartition("// options:")[2] for _, source in gpu.take_log()}
+    gpu.take_log()
+    gpu.run(gpu.load(tuning="off"), 1)
+    sources = (source for entry, source in gpu.take_log() if entry == "nvrtcCompileProgram")
+    (options,) = {source.rpartition("// options:")[2] for source in sources}
     assert "-arch=sm_90a" in options and keys and all(f"{options}\n" in key for key in keys)
 
 
 @pytest.mark.parametrize(("version", "cause"), [(91300, "9.14 or later"), (None, "has no cudnn")])
 def test_our_tactics_work_without_a_usable_cudnn(gpu, tmp_path, version, cause):
+    on_ampere = functools.partial(start, device=AMPERE)
     with fake_process(cudnn=version) as host:
-        first, second = start(host, tmp_path, FAST_MMA), start(host, tmp_path)
-        assert start(host, tmp_path, FAST_MMA, tactics=["cudnn"]).winner == "mma"
+        first, second = on_ampere(host, tmp_path, FAST_MMA), on_ampere(host, tmp_path)
+        assert on_ampere(host, tmp_path, FAST_MMA, tactics=["cudnn"]).winner == "mma"
         (note,) = host.standard_error().splitlines()
     assert first.winner == second.winner == "mma" and not second.raced
     assert "without cuDNN" in note and cause in note
-    assert start(gpu, tmp_path, FAST_CUDNN).winner == "cudnn"  # once it is installed
+    assert on_ampere(gpu, tmp_path, FAST_CUDNN).winner == "cudnn"  # once it is installed

@@ -45,7 +45,7 @@ class Cache:
         return None if size < 0 else buffer.raw[:size]
 
     def files(self):
-        return sorted(self.folder.glob("v1/*"))
+        return sorted(path for path in self.folder.glob("v1/*") if path.name != "only-new-entries")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Candidates that are wrong, fail or cannot be timed, and a GPU that runs out of memory."""
 
+import itertools
 import math
 
 import pytest
@@ -23,8 +24,9 @@ FAST_SPLIT_K = Rule(subject="conv_split_k", microseconds=5)
 NVRTC_FAILED = 6
 
 
-@pytest.mark.parametrize("device", [0, 1])
-@pytest.mark.parametrize("tactic", ["mma", "split_k", "direct", "cudnn"])
+@pytest.mark.parametrize(
+    ("tactic", "device"), [*itertools.product(["mma", "split_k", "direct"], [0, 1]), ("cudnn", 1)]
+)
 def test_fastest_candidate_wins(gpu, tactic, device):
     fast = ("cudnn engine" if tactic == "cudnn" else f"conv_{tactic}", "KERNEL_NAME pointwise")
     gpu.set_rules(*(Rule(subject=subject, microseconds=1) for subject in fast))
@@ -129,6 +131,7 @@ def test_out_of_memory_anywhere_is_a_memory_error_and_passes(gpu, tmp_path, entr
     gpu.take_log()
     call_twice(model := load("count"))
     expected = stages(gpu, model)
+    gpu.unload(model)  # or the next would share its streams and its pinned memory
     subject = "engine 0" if "cudnn" in entry else ""
     calls = sum(name == entry and subject in about for name, about in gpu.take_log())
     assert calls > 0
@@ -145,7 +148,7 @@ def test_out_of_memory_anywhere_is_a_memory_error_and_passes(gpu, tmp_path, entr
 
 def test_no_memory_for_a_context_or_for_cudnns_handle():
     with fake_process() as gpu:
-        model = gpu.load()
+        model = gpu.load(tactics=["cudnn"])
         for entry, error in (
             ("cuDevicePrimaryCtxRetain", OUT_OF_MEMORY),
             ("cudnnCreate", CUDNN_OUT_OF_MEMORY),

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.fake_gpu import LAUNCH_OUT_OF_RESOURCES, Rule, races, stages
+from support.fake_gpu import LAUNCH_OUT_OF_RESOURCES, OUT_OF_MEMORY, Rule, races, stages
 
 pytestmark = pytest.mark.xdist_group("fake_gpu")
 INVALID_VALUE = 1
@@ -52,11 +52,12 @@ def test_failed_update_of_the_graph_leaves_no_stale_address(gpu):
     assert gpu.read(result) == 2
 
 
-def test_first_run_that_fails_half_way_is_waited_for_and_can_be_repeated(gpu, tmp_path):
-    gpu.run(gpu.load(tmp_path), 1)
-    model = gpu.load(tmp_path)
-    gpu.set_rules(Rule(skip=2, times=1, error=LAUNCH_OUT_OF_RESOURCES))
-    with pytest.raises(RuntimeError, match="cuLaunchKernelEx"):
+@pytest.mark.parametrize("tactics", [[], ["cudnn"]])
+def test_first_run_that_fails_half_way_is_waited_for_and_can_be_repeated(gpu, tmp_path, tactics):
+    gpu.run(gpu.load(tmp_path, tactics), 1)
+    model = gpu.load(tmp_path, tactics)
+    gpu.set_rules(Rule("cuLaunchKernelEx", skip=2, times=1, error=LAUNCH_OUT_OF_RESOURCES))
+    with pytest.raises(RuntimeError, match=r"cuLaunchKernelEx|cuGraphAddKernelNode"):
         gpu.run(model, 2, stream=gpu.stream())
     assert gpu.run(model, 3, stream=gpu.stream()) == 3
 
@@ -72,7 +73,7 @@ def test_threads_streams_batch_sizes_and_devices_share_one_model(gpu, tmp_path):
     model = gpu.load(tmp_path)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(6)))
-    assert gpu.live_objects()["executable graph"] == 2 * 3
+    assert gpu.live_objects()["executable graph"] == 2 * 3 * 3  # a lane for each stream
 
 
 def test_each_device_is_tuned_for_itself(gpu, tmp_path):
@@ -98,7 +99,7 @@ def test_tuning_does_not_block_calls_at_tuned_sizes(gpu, entry):
         finally:
             gpu.release()
     assert [call.result() for call in tuning] == [2, 3]
-    assert gpu.live_objects()["executable graph"] == 2
+    assert gpu.live_objects()["executable graph"] == 1 + 2
 
 
 def test_callers_graph_outlasts_other_batch_sizes(gpu, tmp_path):
@@ -146,3 +147,56 @@ def test_tuning_and_freeing_leave_another_streams_capture_alone(gpu):
     gpu.unload(model)
     assert gpu.end_capture(captured)
     assert "module" not in gpu.live_objects()
+
+
+def test_streams_overlap_in_lanes_that_share_kernels_and_weights(gpu):
+    model, streams = gpu.load(), [gpu.stream() for _ in range(12)]
+    source, results = gpu.buffer(), [gpu.buffer() for _ in streams]
+    gpu.write(source, 5)
+    gpu.enqueue(model, source, results[0])
+    gpu.cuda(0, "cuStreamSynchronize", 0)
+    before = gpu.live_objects()
+    for stream, result in zip(streams, results, strict=True):
+        gpu.enqueue(model, source, result, stream=stream)
+    lanes = ("memory", "event", "graph", "executable graph")
+    assert gpu.live_objects() - before == dict.fromkeys(lanes, 7)
+    assert [gpu.read(r, stream=s) for r, s in zip(results, streams, strict=True)] == [5] * 12
+
+
+@pytest.mark.parametrize(("lanes_of_second", "ordered"), [(1, False), (0, True)])
+def test_second_stream_waits_for_the_first_only_if_it_gets_no_lane(gpu, lanes_of_second, ordered):
+    model, first, second = gpu.load(), gpu.stream(), gpu.stream()
+    source, result, other_source, other_result = (gpu.buffer() for _ in range(4))
+    gpu.enqueue(model, source, result, stream=first)
+    gpu.set_rules(Rule("cuMemAlloc", skip=lanes_of_second, error=OUT_OF_MEMORY))
+    gpu.enqueue(model, other_source, other_result, stream=second)
+    gpu.read(result, stream=second)  # a race, unless the second call was behind the first
+    assert (gpu.take_breaches() == []) == ordered
+
+
+def test_stream_takes_over_a_lane_that_has_fallen_idle(gpu):
+    model = gpu.load()
+    for tag in range(5):
+        stream = gpu.stream()
+        assert gpu.run(model, tag, stream=stream) == tag
+        gpu.cuda(0, "cuStreamSynchronize", stream)
+    assert gpu.live_objects()["executable graph"] == 1
+
+
+@pytest.mark.parametrize(("tactics", "captures"), [([], 0), (["cudnn"], 1)])
+def test_nothing_is_captured_but_the_first_lane_of_cudnns(gpu, tactics, captures):
+    """While a capture lasts, any thread that synchronizes the device gets an error."""
+    model = gpu.load(tactics=tactics)
+    for tag in range(3):
+        assert gpu.run(model, tag, stream=gpu.stream()) == tag
+    assert entries_called(gpu).count("cuStreamBeginCapture") == captures
+
+
+def test_host_arrays_go_through_a_bounded_stock_of_pinned_memory(gpu):
+    """The fake reports a chunk that is reused before its copy has been waited for."""
+    model = gpu.load(tactics=["mma"])
+    batch = 2**27 // gpu.image_bytes(model)
+    with ThreadPoolExecutor(3) as pool:
+        tags = list(pool.map(lambda tag: gpu.run_from_host(model, tag, batch), range(3)))
+    assert tags == [0, 1, 2]
+    assert 64 <= gpu.live_objects()["pinned memory"] <= 64 + 3 * 8

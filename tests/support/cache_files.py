@@ -5,7 +5,7 @@ import zlib
 
 
 def entries(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.glob("v1/*")}
+    return {path: path.stat().st_mtime_ns for path in folder.glob("v1/[0-9a-f]*")}
 
 
 def digest(data):

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import hashlib
 import json
+import math
 import multiprocessing.managers
 import os
 import re
@@ -122,10 +123,9 @@ class Host:
         self.held, self.released = threading.Event(), threading.Event()
         self.rules, self.log, self.models, self.owned = [], [], [], []
         self.captured_streams = set()
+        self.objects = ctypes.CDLL("libtvm_ffi.so")
         self.runtime = tvm_ffi.load_module(runtime)
-        program = PROGRAM.read_bytes()
-        (size,) = struct.unpack_from("<I", program, 12)
-        self.region = json.loads(program[16 : 16 + size])["regions"][0]
+        self.regions, self.shortcuts, self.arrays = [], [], []
 
     def _on_call(self, pointer):
         if getattr(self.own_call, "active", False):
@@ -171,6 +171,9 @@ class Host:
         self.held.clear()
         self.released.clear()
 
+    def add_rule(self, rule):
+        self.rules = [*self.rules, rule]
+
     def wait_until_held(self):
         return self.held.wait(60)
 
@@ -188,19 +191,33 @@ class Host:
     def live_objects(self):
         return Counter(self.driver.FakeLiveObjects().decode().splitlines())
 
+    def thread_count(self):
+        return len(os.listdir("/proc/self/task"))
+
     def standard_error(self):
         return os.pread(self.errors.fileno(), 2**20, 0).decode()
 
-    def load(self, cache="", tactics=()):
+    def load(self, cache="", tactics=(), tuning="wait", program=None):
         """A new copy of the program, as at the start of a process."""
-        settings = json.dumps({"cache_dir": str(cache), "tactics": tactics, "executor": "cuda"})
+        settings = json.dumps(
+            {"cache_dir": str(cache), "tactics": tactics, "executor": "cuda", "tuning": tuning}
+        )
         self.ffi.register_global_func("tvm_cudnn_int8.settings", lambda: settings, override=True)
         loader = self.ffi.get_global_func("ffi.Module.load_from_bytes.cudnn_int8_v1")
-        self.models.append(loader(PROGRAM.read_bytes()))
+        program = program or PROGRAM.read_bytes()
+        self.models.append(loader(program))
+        (size,) = struct.unpack_from("<I", program, 12)
+        self.regions.append(json.loads(program[16 : 16 + size])["regions"][0])
         return len(self.models) - 1
 
     def unload(self, model):
-        self.models[model] = None
+        """Through ctypes, which lets go of the GIL: background tuning needs it for the hook."""
+        module, self.models[model] = self.models[model], None
+        if module is not None:
+            handle = module.__ctypes_handle__()
+            self.objects.TVMFFIObjectIncRef(handle)
+            del module
+            self.objects.TVMFFIObjectDecRef(handle)
 
     def query(self, model, name, *arguments):
         return json.loads(self.models[model][f"cudnn_int8.{name}"](*arguments))
@@ -211,6 +228,9 @@ class Host:
     def buffer(self, device=0):
         return self._create(device, "cuMemAlloc_v2", "cuMemFree_v2", 2**20)
 
+    def buffers(self, count):
+        return [self.buffer() for _ in range(count)]
+
     def write(self, buffer, tag, device=0, stream=0):
         data = struct.pack("Q", tag)
         self.cuda(device, "cuMemcpyHtoDAsync_v2", buffer, data, len(data), stream)
@@ -220,14 +240,17 @@ class Host:
         self.cuda(device, "cuMemcpyDtoHAsync_v2", ctypes.byref(tag), buffer, 8, stream)
         return tag.value
 
-    def _shapes(self, batch):
-        return [(batch, *self.region[side][0]["shape"]) for side in ("inputs", "outputs")]
+    def image_bytes(self, model):
+        return 4 * math.prod(self.shapes(model, 1)[0])
+
+    def shapes(self, model, batch):
+        return [(batch, *self.regions[model][side][0]["shape"]) for side in ("inputs", "outputs")]
 
     def enqueue(self, model, source, result, batch=2, device=0, stream=0):
-        places = zip((source, result), self._shapes(batch), strict=True)
+        places = zip((source, result), self.shapes(model, batch), strict=True)
         arrays = [_DeviceArray(address, device, shape) for address, shape in places]
         with self.ffi.use_raw_stream(self.ffi.device("cuda", device), stream):
-            self.models[model][self.region["name"]](*map(self.ffi.from_dlpack, arrays))
+            self.models[model][self.regions[model]["name"]](*map(self.ffi.from_dlpack, arrays))
         context = ctypes.c_uint64()
         self.driver.cuCtxGetCurrent(ctypes.byref(context))
         assert not context.value, "the call left its context current"
@@ -242,11 +265,42 @@ class Host:
     def run_from_host(self, model, tag, batch=2):
         import numpy as np
 
-        arrays = [np.zeros(shape, np.float32) for shape in self._shapes(batch)]
+        arrays = [np.zeros(shape, np.float32) for shape in self.shapes(model, batch)]
         source, result = (array.ravel()[:2].view(np.uint64) for array in arrays)
         source[0] = tag
-        self.models[model][self.region["name"]](*arrays)
+        self.models[model][self.regions[model]["name"]](*arrays)
         return int(result[0])
+
+    def _tensor(self, address, shape, device=0):
+        array = _DeviceArray(address, device, shape)
+        self.arrays.append(array)
+        return self.ffi.from_dlpack(array)
+
+    def trace(self, model, source, result, runs=1, given=None, returned=None, sizes=None):
+        """Whether a shortcut is found for a main function that runs the region on these tensors.
+
+        Each is an address and a shape. `given` and `returned` are main's own, if they differ.
+        """
+        program, shape = self.models[model], [self.ffi.Shape(sizes)] if sizes else []
+
+        def main(_):
+            for _ in range(runs):
+                region = program[self.regions[model]["name"]]
+                region(self._tensor(*source), *shape, self._tensor(*result))
+            return self._tensor(*(returned or result))
+
+        program["cudnn_int8.trace"](self.shortcuts.append, main, self._tensor(*(given or source)))
+        self.cuda(0, "cuStreamSynchronize", 0)
+        return bool(self.shortcuts)
+
+    def shortcut(self, stream, *tensors):
+        """What the traced one returns, with a new tensor as its tag and shape."""
+        result = self.shortcuts[0](stream, *(self._tensor(*tensor) for tensor in tensors))
+        if not isinstance(result, self.ffi.Tensor):
+            return result
+        tag = self.read(result.data_ptr(), stream=stream)
+        self.cuda(0, "cuStreamSynchronize", stream)
+        return tag, tuple(result.shape)
 
     def begin_capture(self, stream):
         self.captured_streams.add(stream)
@@ -268,7 +322,12 @@ class Host:
         for device, stream in streams:
             if stream in self.captured_streams:  # a model cannot know when the caller's graphs end
                 self.cuda(device, "cuStreamSynchronize", stream)
+        self.shortcuts.clear()
+        for model in range(len(self.models)):
+            self.unload(model)
         self.models.clear()
+        self.regions.clear()
+        self.arrays.clear()
         for device, stream in [(0, 0), (1, 0), *streams]:
             self.cuda(device, "cuStreamSynchronize", stream)
         while self.owned:

@@ -13,7 +13,9 @@ import tvm
 import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
+from .destinations import Destinations, dtype_name
 from .exchange import library_of
+from .shortcuts import Shortcuts
 
 _OUT_OF_MEMORY = re.compile("out.of.memory", re.IGNORECASE)
 
@@ -27,8 +29,9 @@ def map_results(convert: Callable[[Any], Any], results: Any) -> Any:
 class HostCaller:
     """Takes numpy arrays and DLPack tensors. Results are of the same kind as the first."""
 
-    def __init__(self, module: tvm.runtime.Module) -> None:
-        self._module = module
+    def __init__(self, module: tvm.runtime.Module, device: tvm.runtime.Device) -> None:
+        self._module, self._device = module, device
+        self.shortcuts = Shortcuts(device)
         # A VM has one call stack, so each call in progress needs one. They share the engine.
         self._idle: list[Callable[..., Any]] = []
 
@@ -47,10 +50,15 @@ class HostCaller:
         finally:
             self._idle.append(main)
 
-    def __call__(self, tensors: Sequence[Any]) -> Any:
+    def __call__(self, tensors: Sequence[Any], out: Destinations | None = None) -> Any:
         arguments = [tvm.runtime.tensor(t) if isinstance(t, np.ndarray) else t for t in tensors]
         with self._main() as main:
             results = main(*arguments)
+        if out:
+            for result, tensor in out.paired_with(results):
+                target = tensor if isinstance(tensor, np.ndarray) else np.from_dlpack(tensor)
+                target[...] = np.from_dlpack(result).reshape(target.shape)
+            return None
         if tensors and not isinstance(tensors[0], np.ndarray):
             return map_results(library_of(tensors[0]).result, results)
         return map_results(lambda result: result.numpy(), results)
@@ -58,13 +66,19 @@ class HostCaller:
 
 class GpuCaller(HostCaller):
     def __init__(
-        self, module: tvm.runtime.Module, program: tvm_ffi.Module, device: tvm.runtime.Device
+        self,
+        module: tvm.runtime.Module,
+        program: tvm_ffi.Module,
+        device: tvm.runtime.Device,
+        is_one_region: bool,
     ) -> None:
-        super().__init__(module)
-        self._device = device
-        self._call, self._upload, self._download = (
-            program[f"cudnn_int8.{name}"] for name in ("call", "upload", "download")
+        super().__init__(module, device)
+        self._is_one_region = is_one_region
+        self._call, self._upload, self._download, self._copy, self._trace, self._borrow_stream = (
+            program[f"cudnn_int8.{name}"]
+            for name in ("call", "upload", "download", "copy", "trace", "borrow_stream")
         )
+        self._idle_streams: list[tuple[int, Any]] = []  # each handle, with what keeps it alive
 
     def _new_main(self) -> Callable[..., Any]:
         def load() -> Callable[..., Any]:
@@ -75,22 +89,55 @@ class GpuCaller(HostCaller):
         # They are copied on the default stream, which this waits for.
         return self._call(self._device.index, [0], None, True, load)
 
-    def __call__(self, tensors: Sequence[Any]) -> Any:
+    def __call__(self, tensors: Sequence[Any], out: Destinations | None = None) -> Any:
         device = self._device
-        foreign = [(library_of(t), t) for t in tensors if not isinstance(t, np.ndarray)]
+        given = [*tensors, *out.tensors] if out else tensors
+        foreign = [(library_of(t), t) for t in given if not isinstance(t, np.ndarray)]
         streams = list(dict.fromkeys(library.stream(t, device) for library, t in foreign))
-        streams = streams or [tvm_ffi.get_raw_stream(device)]
         waits = not all(library.follows_stream for library, _ in foreign)
-        first = library_of(tensors[0]) if foreign and foreign[0][1] is tensors[0] else None
+        if streams or (chosen := tvm_ffi.get_raw_stream(device)):
+            return self._run(tensors, out, streams or [chosen], waits)
+        # On the default stream, one thread's copies would wait for another's kernels.
+        try:
+            stream = self._idle_streams.pop()
+        except IndexError:
+            keeper = self._borrow_stream(device.index)
+            stream = keeper(), keeper
+        try:
+            return self._run(tensors, out, [stream[0]], waits)
+        finally:
+            self._idle_streams.append(stream)
+
+    def _run(
+        self, tensors: Sequence[Any], out: Destinations | None, streams: list[int], waits: bool
+    ) -> Any:
+        on_gpu = bool(tensors) and not isinstance(tensors[0], np.ndarray)
+        first = library_of(tensors[0]) if on_gpu else None
         loans = first and first.loans(tensors[0])
         arguments = [self._argument(tensor, streams[0]) for tensor in tensors]
+        traces = self._is_one_region and on_gpu and self.shortcuts.is_worth_tracing(tensors)
+        found: list[Callable[..., Any]] = []
         with self._main() as main:
+            function = (self._trace, found.append, main) if traces else (main,)
             lend = loans and loans.lend
-            results = self._call(device.index, streams, lend, waits, main, *arguments)
+            results = self._call(self._device.index, streams, lend, waits, *function, *arguments)
+        if out:
+            self._deliver(out.paired_with(results), streams, waits)
         if first is None:
-            return map_results(lambda result: self._to_numpy(result, streams[0]), results)
+            return None if out else map_results(lambda r: self._to_numpy(r, streams[0]), results)
         results = map_results(first.result, results)
-        return map_results(loans.own, results) if loans else results
+        results = map_results(loans.own, results) if loans else results
+        if traces:
+            self.shortcuts.learn(tensors, found[0] if found else None, results)
+        return results
+
+    def _deliver(self, pairs: list[tuple[Any, Any]], streams: list[int], waits: bool) -> None:
+        for result, tensor in pairs:
+            if isinstance(tensor, np.ndarray):
+                self._download(result, tensor.ctypes.data, streams[0])
+            else:
+                target = library_of(tensor).argument(tensor, streams[0])
+                self._call(self._device.index, streams, None, waits, self._copy, result, target)
 
     def _argument(self, tensor: Any, stream: int) -> Any:
         if not isinstance(tensor, np.ndarray):
@@ -99,18 +146,13 @@ class GpuCaller(HostCaller):
         return self._upload(tensor.ctypes.data, tensor.shape, dtype, self._device.index, stream)
 
     def _to_numpy(self, result: Any, stream: int) -> np.ndarray:
-        array = np.empty(result.shape, str(result.dtype).rpartition(".")[2])
+        array = np.empty(result.shape, dtype_name(result))
         self._download(result, array.ctypes.data, stream)
         return array
 
 
-@contextlib.contextmanager
-def memory_errors() -> Iterator[None]:
+def raise_if_out_of_memory(error: RuntimeError) -> None:
     """TVM and PyTorch report a full GPU as a RuntimeError, and TVM leaves CUDA's error pending."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not _OUT_OF_MEMORY.search(str(error)):
-            raise
+    if _OUT_OF_MEMORY.search(str(error)):
         ctypes.CDLL("libcudart.so.13").cudaGetLastError()
         raise MemoryError("the GPU is out of memory: use a smaller batch") from error

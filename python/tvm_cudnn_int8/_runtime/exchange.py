@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm_ffi
@@ -15,6 +16,7 @@ class Library:
     """For any DLPack producer. Its own streams are unknown, so a call waits for its work."""
 
     follows_stream = False
+    is_writable = True
 
     def __init__(self, kind: type) -> None:
         self._kind = kind
@@ -30,8 +32,16 @@ class Library:
         """Ready for work on the stream."""
         return tvm_ffi.from_dlpack(tensor.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM))
 
+    def arguments(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        """The same, for a library that follows its current stream."""
+        return tensors
+
     def loans(self, tensor: Any) -> TorchLoans | None:
         return None
+
+    def makers(self, results: Sequence[Any]) -> list[Callable[[], Any]]:
+        """Each makes an empty tensor like one of these, if the library allocates our results."""
+        return []
 
     def result(self, tensor: Any) -> Any:
         """Of the same kind as the caller's tensors."""
@@ -92,6 +102,12 @@ class _Torch(_WithCurrentStream):
     def loans(self, tensor: Any) -> TorchLoans:
         return TorchLoans(tensor)
 
+    def makers(self, results: Sequence[Any]) -> list[Callable[[], Any]]:
+        return [
+            functools.partial(self._package.empty, like.shape, dtype=like.dtype, device=like.device)
+            for like in results
+        ]
+
 
 class _Cupy(_WithCurrentStream):
     def dense(self, tensor: Any, alignment: int) -> Any:
@@ -105,8 +121,13 @@ class _Cupy(_WithCurrentStream):
         # Left alone, CuPy would order the default stream after its own, and so end a capture.
         return tvm_ffi.from_dlpack(tensor.__dlpack__(stream=-1))
 
+    def arguments(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        return [self.argument(tensor, 0) for tensor in tensors]
+
 
 class _Jax(Library):
+    is_writable = False
+
     def stream(self, tensor: Any, device: Any) -> int:
         """JAX has no current stream. This is the one that it keeps for other libraries."""
         (owner,) = tensor.devices()

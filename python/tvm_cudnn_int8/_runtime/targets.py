@@ -43,12 +43,25 @@ def _default_arch(model: str | None) -> str:
     return f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else OLDEST_ARCH
 
 
+def _config_of(target: tvm.target.Target | dict[str, Any] | str) -> dict[str, Any]:
+    if isinstance(target, str):
+        return json.loads(target) if target.lstrip().startswith("{") else _parse_flags(target)
+    return json.loads(str(target)) if isinstance(target, tvm.target.Target) else dict(target)
+
+
+def names_card(target: tvm.target.Target | dict[str, Any] | str) -> bool:
+    config = _config_of(target)
+    return "arch" in config or "tag" in config or bool(_arch_of_model(config.get("model", "")))
+
+
+def architecture_number(arch: str) -> int:
+    """90 for "sm_90a"."""
+    return int(re.sub(r"\D", "", arch))
+
+
 def cuda_target(target: tvm.target.Target | dict[str, Any] | str) -> tvm.target.Target:
     """A CUDA target with cuDNN among its libraries."""
-    if isinstance(target, str):
-        config = json.loads(target) if target.lstrip().startswith("{") else _parse_flags(target)
-    else:
-        config = json.loads(str(target)) if isinstance(target, tvm.target.Target) else dict(target)
+    config = _config_of(target)
     if tag := config.pop("tag", None):
         if tag not in tvm.target.list_tags():
             raise ValueError(f"TVM knows no target {tag!r}")

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
 import shutil
 import stat
+import time
 import zipfile
 import zlib
 from pathlib import Path
 
 from .._support.replacing import replacing
+from .._support.terminal import announce
 
 VERSION = "v1"
 _ENTRY = re.compile(r"[0-9a-f]{24}")
+_ONLY_NEW_ENTRIES = "only-new-entries"  # while it is there, the runtime looks for no older keys
+_LONGEST_WAIT_SECONDS = 600
 
 
 def entries(cache: Path) -> list[Path]:
@@ -33,13 +38,31 @@ def why_ignored(cache: Path) -> str | None:
     return None
 
 
+def _wait_for_tuning(cache: Path) -> None:
+    """A process holds a shared lock on the folder for as long as it tunes in the background."""
+    folder = os.open(cache, os.O_RDONLY)
+    try:
+        for tenth in range(10 * _LONGEST_WAIT_SECONDS):
+            try:
+                return fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if tenth == 0:
+                    announce("Waiting for a running model to finish tuning...")
+                time.sleep(0.1)
+            except OSError:  # this file system has no locks
+                return
+    finally:
+        os.close(folder)
+
+
 def export_cache(cache: Path, archive: Path) -> int:
     """Returns the number of entries."""
-    paths = entries(cache)
-    if not paths:
+    if not entries(cache):
         raise ValueError(f"the cache in {cache} is empty: run the model on the GPU first")
     if reason := why_ignored(cache):
         raise ValueError(f"the cache cannot be trusted, since {reason}")
+    _wait_for_tuning(cache)
+    paths = entries(cache)
     with (
         replacing(archive) as partial,
         zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as out,
@@ -65,6 +88,7 @@ def import_cache(archive: Path, cache: Path) -> int:
             names = _entry_names(source)
             # Readable by all, so that root can fill the cache of an image that others run.
             (cache / VERSION).mkdir(0o755, parents=True, exist_ok=True)
+            (cache / VERSION / _ONLY_NEW_ENTRIES).unlink(missing_ok=True)
             for name, member in zip(names, source.infolist(), strict=True):
                 with (
                     replacing(cache / VERSION / name) as partial,

@@ -64,7 +64,7 @@ def check_tactics(tactics: Collection[str], device: str) -> Iterator[Verdict]:
             expected = load(library, device="cpu")(x)
             for tactic in wanted:
                 try:
-                    with options(tactics=[tactic], cache_dir=folder):
+                    with options(tactics=[tactic], cache_dir=folder, tuning="wait"):
                         model = load(library, device=device)
                     yield judge(tactic, model, x, expected, probe.tolerance)
                 except RuntimeError as error:

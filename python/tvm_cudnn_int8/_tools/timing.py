@@ -45,7 +45,9 @@ def time_model(model: Model, batch: int | None, profile: bool = False) -> dict[s
         device.sync()
         return (time.perf_counter() - start) / calls
 
-    seconds_per_call(1)  # tunes
+    seconds_per_call(1)
+    model.wait_for_tuning()
+    seconds_per_call(1)  # builds the graph
     estimate = seconds_per_call(1)
     calls = max(1, round(_SAMPLE_SECONDS / estimate))
     samples = max(3, round(_TOTAL_SECONDS / (calls * estimate)))

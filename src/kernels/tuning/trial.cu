@@ -29,6 +29,13 @@ extern "C" __global__ void Fill(void* data, int64 count, int type, float unit, u
   }
 }
 
+// Holds a stream back while the host enqueues what follows.
+extern "C" __global__ void Pause(int64 clocks) {
+  if (GlobalThread() != 0) return;
+  for (const int64 start = clock64(); clock64() - start < clocks;) {
+  }
+}
+
 inline double Element(const void* data, int64 i, int type) {
   if (type == 0) return static_cast<const int8*>(data)[i];
   if (type == 1) return static_cast<const uint8*>(data)[i];

@@ -34,14 +34,19 @@ void StreamQueue::Library(const std::function<void(CUstream)>& enqueue) {
   after_own_kernel_ = false;
 }
 
-void UpdateQueue::Kernel(KernelCall& call) {
-  void* arguments[] = {&call.params, &call.maps};
+CUDA_KERNEL_NODE_PARAMS NodeOf(const KernelCall& call, void** arguments) {
   CUDA_KERNEL_NODE_PARAMS node{};
   node.func = call.function;
   node.gridDimX = call.blocks, node.gridDimY = node.gridDimZ = 1;
   node.blockDimX = call.threads, node.blockDimY = node.blockDimZ = 1;
   node.sharedMemBytes = call.shared_bytes;
   node.kernelParams = arguments;
+  return node;
+}
+
+void UpdateQueue::Kernel(KernelCall& call) {
+  void* arguments[] = {&call.params, &call.maps};
+  const CUDA_KERNEL_NODE_PARAMS node = NodeOf(call, arguments);
   CI8_CUDA(cuGraphExecKernelNodeSetParams, graph_, *next_++, &node);
 }
 
@@ -65,18 +70,6 @@ CapturedGraph::CapturedGraph(const std::function<void(StreamQueue&)>& enqueue) {
   CUgraphExec instance;
   CI8_CUDA(cuGraphInstantiate, &instance, source.get(), 0);
   executable = cuda::GraphExec(instance);
-}
-
-double TimeOnStream(CUstream stream, const std::function<void()>& enqueue) {
-  const cuda::Event start = cuda::CreateEvent(CU_EVENT_DEFAULT);
-  const cuda::Event stop = cuda::CreateEvent(CU_EVENT_DEFAULT);
-  CI8_CUDA(cuEventRecord, start.get(), stream);
-  enqueue();
-  CI8_CUDA(cuEventRecord, stop.get(), stream);
-  CI8_CUDA(cuEventSynchronize, stop.get());
-  float milliseconds;
-  CI8_CUDA(cuEventElapsedTime, &milliseconds, start.get(), stop.get());
-  return 1e3 * milliseconds;
 }
 
 }  // namespace ci8

@@ -17,6 +17,9 @@ struct KernelCall {
   TensorMaps maps;
 };
 
+// `arguments` must outlive the result.
+CUDA_KERNEL_NODE_PARAMS NodeOf(const KernelCall& call, void** arguments);
+
 class Queue {
  public:
   virtual ~Queue() = default;
@@ -77,8 +80,5 @@ class Drain {
  private:
   CUstream stream_;
 };
-
-// The GPU time that `enqueue`'s work takes on `stream`, in microseconds. Waits for it.
-double TimeOnStream(CUstream stream, const std::function<void()>& enqueue);
 
 }  // namespace ci8

@@ -60,6 +60,7 @@ void ReadEngineConfig(Descriptor& plan) {
 size_t cudnnGetCudartVersion() { return CUDA_VERSION; }
 
 size_t cudnnGetVersion() {
+  Announce("cudnnGetVersion");
   const char* version = std::getenv("FAKE_CUDNN_VERSION");
   return version ? std::atoi(version) : 91400;
 }

@@ -38,11 +38,29 @@ Work Store(CUdeviceptr address, uint64_t tag) {
   return {nullptr, {}, address, [tag] { return tag; }};
 }
 
+// The host touches pinned memory between any two copies, so it must have waited for the first.
+void NoteCopyWithHost(Machine& machine, const void* data, CUstream handle) {
+  if (!machine.pinned.count(data)) return;
+  Pinned& memory = machine.Find<Pinned>(machine.pinned[data]);
+  if (!machine.IsOver(memory.reads)) machine.Breach("pinned memory is reused during a copy");
+  Stream& stream = machine.FindStream(handle);
+  memory.reads[stream.id] = stream.clock[stream.id];
+}
+
+void RequirePossible(Machine& machine, CUfunction function, unsigned blocks, unsigned threads,
+                     int shared_bytes) {
+  if (blocks == 0 || threads == 0 || threads > 1024 ||
+      shared_bytes > machine.Find<Function>(function).most_shared_bytes) {
+    throw Misuse{CUDA_ERROR_INVALID_VALUE, "an impossible launch"};
+  }
+}
+
 Work KernelWork(Machine& machine, CUfunction handle, void** arguments, const Call& call) {
   const Function& function = machine.Find<Function>(handle);
   auto argument = [&](int index) { return *static_cast<CUdeviceptr*>(arguments[index]); };
   auto& tags = machine.tags;
   if (function.name == "Fill") return {function.module, {}, argument(0), [] { return 1000; }};
+  if (function.name == "Pause") return {function.module};
   if (function.name == "FindLargest") return {function.module, {argument(0)}};
   if (function.name == "Compare") {
     const CUdeviceptr actual = argument(0), expected = argument(1);
@@ -144,6 +162,23 @@ CUresult cuMemFree(CUdeviceptr address) {
   });
 }
 
+CUresult cuMemHostAlloc(void** data, size_t size, unsigned) {
+  return Offer("cuMemHostAlloc", [&](Machine& machine) {
+    machine.RequireSafeBesideCaptures();
+    void* handle;
+    Pinned& made = Create<Pinned>(machine, "pinned memory", &handle);
+    made.bytes.resize(size);
+    machine.pinned[*data = made.bytes.data()] = handle;
+  });
+}
+
+CUresult cuMemFreeHost(void* data) {
+  return Serve("cuMemFreeHost", [&](Machine& machine) {
+    machine.RequireSafeBesideCaptures();
+    machine.Destroy<Pinned>(machine.pinned.extract(data).mapped());
+  });
+}
+
 // Copies carry their first eight bytes, which are the tag.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream stream) {
   return Offer("cuMemcpyHtoDAsync", [&](Machine& machine) {
@@ -151,6 +186,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstre
     std::memcpy(&tag, from, std::min(size, sizeof tag));
     machine.FindBytes(to, size);
     machine.Enqueue(machine.FindStream(stream), Store(to, tag));
+    NoteCopyWithHost(machine, from, stream);
   });
 }
 
@@ -158,6 +194,7 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream str
   return Offer("cuMemcpyDtoHAsync", [&](Machine& machine) {
     machine.FindBytes(from, size);
     machine.Enqueue(NotCapturing(machine.FindStream(stream)), {nullptr, {from}});
+    NoteCopyWithHost(machine, to, stream);
     std::memset(to, 0, size);
     std::memcpy(to, &machine.tags[from], std::min(size, sizeof(uint64_t)));
   });
@@ -281,10 +318,47 @@ CUresult cuEventSynchronize(CUevent event) {
   });
 }
 
+CUresult cuEventQuery(CUevent event) {
+  bool over = false;
+  const CUresult result = Serve("cuEventQuery", [&](Machine& machine) {
+    machine.RequireSafeBesideCaptures();
+    over = machine.IsOver(machine.Find<Event>(event).clock);
+  });
+  return result || over ? result : CUDA_ERROR_NOT_READY;
+}
+
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent stop) {
   return Offer("cuEventElapsedTime", [&](Machine& machine) {
     *milliseconds =
         (machine.Find<Event>(stop).microseconds - machine.Find<Event>(start).microseconds) / 1e3;
+  });
+}
+
+CUresult cuGraphCreate(CUgraph* graph, unsigned) {
+  return Offer("cuGraphCreate", [&](Machine& machine) { Create<Graph>(machine, "graph", graph); });
+}
+
+// Graphs are chains. To a test's rules, adding a kernel is a launch, as it is under capture.
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph handle, const CUgraphNode* after,
+                              size_t count, const CUDA_KERNEL_NODE_PARAMS* params) {
+  const Call call = Announce("cuLaunchKernelEx", Machine::Get().SourceOf(params->func));
+  if (call.error) return static_cast<CUresult>(call.error);
+  return Serve("cuGraphAddKernelNode", [&](Machine& machine) {
+    RequirePossible(machine, params->func, params->gridDimX, params->blockDimX,
+                    params->sharedMemBytes);
+    Graph& graph = machine.Find<Graph>(handle);
+    graph.missing_edges += !graph.nodes.empty();
+    graph.missing_edges -= count == 1 && reinterpret_cast<size_t>(*after) == graph.nodes.size();
+    graph.nodes.push_back(KernelWork(machine, params->func, params->kernelParams, call));
+    *node = reinterpret_cast<CUgraphNode>(graph.nodes.size());
+  });
+}
+
+CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
+                                const CUgraphEdgeData*, size_t count) {
+  return Serve("cuGraphAddDependencies", [&](Machine& machine) {
+    machine.Find<Graph>(graph).missing_edges -=
+        count == 1 && reinterpret_cast<size_t>(*from) + 1 == reinterpret_cast<size_t>(*to);
   });
 }
 
@@ -295,6 +369,7 @@ CUresult cuGraphDestroy(CUgraph graph) {
 CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long) {
   return Offer("cuGraphInstantiate", [&](Machine& machine) {
     const Graph& source = machine.Find<Graph>(graph);
+    if (source.missing_edges) machine.Breach("the graph is not one chain");
     Graph& made = Create<Graph>(machine, "executable graph", executable);
     made.nodes = source.nodes;
     made.user_objects = source.user_objects;
@@ -399,11 +474,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   const Call call = Announce("cuLaunchKernelEx", Machine::Get().SourceOf(function));
   if (call.error) return static_cast<CUresult>(call.error);
   return Serve(call.entry, [&](Machine& machine) {
-    if (config->gridDimX == 0 || config->blockDimX == 0 || config->blockDimX > 1024 ||
-        static_cast<int>(config->sharedMemBytes) >
-            machine.Find<Function>(function).most_shared_bytes) {
-      throw Misuse{CUDA_ERROR_INVALID_VALUE, "an impossible launch"};
-    }
+    RequirePossible(machine, function, config->gridDimX, config->blockDimX, config->sharedMemBytes);
     machine.Enqueue(machine.FindStream(config->hStream),
                     KernelWork(machine, function, arguments, call));
   });

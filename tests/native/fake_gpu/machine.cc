@@ -3,8 +3,26 @@
 #include <algorithm>
 #include <atomic>
 
+// ThreadSanitizer's, if it is there.
+extern "C" {
+__attribute__((weak)) void AnnotateIgnoreSyncBegin(const char*, int);
+__attribute__((weak)) void AnnotateIgnoreSyncEnd(const char*, int);
+__attribute__((weak)) void AnnotateIgnoreWritesBegin(const char*, int);
+__attribute__((weak)) void AnnotateIgnoreWritesEnd(const char*, int);
+}
+
 namespace fake {
 namespace {
+
+// The machine's one lock would order the runtime's threads, and so hide their races.
+struct Unwatched {
+  Unwatched() {
+    if (AnnotateIgnoreSyncBegin) AnnotateIgnoreSyncBegin("", 0), AnnotateIgnoreWritesBegin("", 0);
+  }
+  ~Unwatched() {
+    if (AnnotateIgnoreSyncEnd) AnnotateIgnoreSyncEnd("", 0), AnnotateIgnoreWritesEnd("", 0);
+  }
+};
 
 std::atomic<void (*)(Call*)> hook{nullptr};
 
@@ -37,6 +55,7 @@ Machine::Machine() {
 }
 
 CUresult Machine::Serve(const char* entry, const std::function<void(Machine&)>& body) {
+  const Unwatched unwatched;
   std::lock_guard lock(mutex_);
   entry_ = entry;
   try {
@@ -89,6 +108,7 @@ Allocation& Machine::FindBytes(CUdeviceptr address, size_t size) {
 }
 
 std::string Machine::SourceOf(CUfunction handle) {
+  const Unwatched unwatched;
   std::lock_guard lock(mutex_);
   try {
     return Find<Module>(Find<Function>(handle).module).source;

@@ -52,6 +52,10 @@ struct Allocation : Object {
   size_t size;
 };
 
+struct Pinned : Object {
+  std::vector<char> bytes;
+};
+
 struct Module : Object {
   std::vector<CUfunction> functions;
   std::string source;
@@ -84,6 +88,7 @@ struct UserObject : Object {
 struct Graph : Object {
   std::vector<std::shared_ptr<void>> user_objects;
   std::vector<Work> nodes;
+  int missing_edges = 0;
 };
 
 struct Stream : Object {
@@ -137,6 +142,8 @@ class Machine {
 
   // Records the work under capture, and else runs it.
   void Enqueue(Stream& stream, Work work);
+  // Here, work ends only when the host waits for it.
+  bool IsOver(const Clock& clock) const { return Precede(clock, {}); }
   void HostWaitsFor(const Clock& clock) { Merge(done_, clock); }
   static void Merge(Clock& into, const Clock& other);
   // Allocating, freeing and waiting end every capture in the global mode, unless the thread opts
@@ -147,6 +154,7 @@ class Machine {
   std::string LiveObjects();
 
   std::map<CUdeviceptr, uint64_t> tags;
+  std::map<const void*, void*> pinned;  // each one's handle, by its bytes' address
 
  private:
   Machine();

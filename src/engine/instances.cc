@@ -1,0 +1,266 @@
+#include "engine/instances.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <system_error>
+
+#include "engine/prebuild.h"
+#include "support/error.h"
+#include "tuner/draft.h"
+#include "tuner/saved_picks.h"
+#include "tuner/tuner.h"
+
+namespace ci8 {
+namespace {
+
+using Tuning = Settings::Tuning;
+
+// Each batch size has arenas of its own.
+constexpr size_t kMostInstances = 8;
+// Kernels for a batch size this far off are replaced by an estimate before tuning begins.
+constexpr double kNearRatio = 2;
+// Those that sum floats cannot be replaced in the background, so they are borrowed only this far.
+constexpr double kFarRatio = 4;
+
+double Ratio(double first, double second) { return std::max(first / second, second / first); }
+
+}  // namespace
+
+Instances::Instances(const Region& region, const cuda::Device& device, Workshop& workshop)
+    : region_(region),
+      fingerprint_(Fingerprint(region)),
+      workshop_(workshop),
+      toolchain_(workshop.ToolchainOf(device)),
+      constants_(workshop.ConstantsOf(region, device)) {}
+
+Instances::~Instances() {
+  for (const Job& job : jobs_) job->Cancel();
+  for (const Job& job : jobs_) job->Stop();
+}
+
+Assignment Instances::AssignmentFor(int batch, const Settings& settings) const {
+  return {region_, batch, toolchain_, constants_->get(), settings};
+}
+
+std::string Instances::NameOf(int batch) const {
+  return Concat(fingerprint_, " ", device().ordinal(), " ", batch);
+}
+
+std::list<Instances::Entry>::iterator Instances::Find(int batch) {
+  return std::find_if(entries_.begin(), entries_.end(),
+                      [&](const Entry& entry) { return entry.batch == batch; });
+}
+
+std::shared_ptr<Instance> Instances::Use(int batch, bool capturing) {
+  std::lock_guard lock(mutex_);
+  const auto entry = Find(batch);
+  if (entry == entries_.end()) return nullptr;
+  entries_.splice(entries_.begin(), entries_, entry);
+  if (capturing && !std::exchange(entry->captured, true))
+    in_callers_graphs_.push_back(entry->instance);
+  return entry->instance;
+}
+
+void Instances::Run(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream) {
+  CUstreamCaptureStatus status;
+  CI8_CUDA(cuStreamIsCapturing, stream, &status);
+  const bool capturing = status != CU_STREAM_CAPTURE_STATUS_NONE;
+  std::shared_ptr<Instance> instance = Use(batch, capturing);
+  if (capturing) {
+    if (instance) return RunCaptured(*instance, arguments, stream);
+    throw UsageError(
+        Concat("the first call at batch ", batch, " compiles and allocates, which cannot ",
+               "happen under CUDA graph capture: call the model once before capturing"));
+  }
+  if (ever_captured_) captured_arenas_.FreeIdle();
+  if (!instance) {
+    std::lock_guard making(making_mutex_);
+    // The thread that this one waited for may have made the same size.
+    instance = Use(batch, false);
+    if (!instance) return MakeAndRun(batch, arguments, stream);
+  }
+  instance->Run(arguments, stream);
+}
+
+void Instances::RunCaptured(const Instance& instance, const std::vector<CUdeviceptr>& arguments,
+                            CUstream stream) {
+  ever_captured_ = true;
+  const Schedule& schedule = instance.schedule();
+  const auto arena = captured_arenas_.Take(schedule.arena_size(), device().ordinal(), stream);
+  Memory memory = schedule.MemoryIn(arena->address);
+  schedule.Bind(arguments, memory);
+  schedule.LaunchAll(memory, stream);
+}
+
+// From the nearest batch size whose kernels are loaded, or were built with the library.
+Instances::Borrowed Instances::Borrow(int batch) {
+  const Settings& settings = workshop_.settings();
+  Borrowed best{{}, INFINITY};
+  // With tuning off, nothing would replace them.
+  if (settings.tuning == Tuning::kBackground) {
+    std::lock_guard lock(mutex_);
+    for (const Entry& entry : entries_) {
+      if (const double ratio = Ratio(entry.batch, batch); ratio < best.ratio)
+        best = {entry.instance->schedule().stages().picks(), ratio};
+    }
+  }
+  for (const int built : PrebuiltBatches(region_)) {
+    const double ratio = Ratio(built, batch);
+    const auto text =
+        workshop_.prebuilt().Get(PrebuiltPicksKey(fingerprint_, built, toolchain_.gpu()));
+    if (text && ratio < best.ratio && settings.tactics.empty())
+      best = {ReadPicks(*text, region_, batch, toolchain_.gpu()), ratio};
+  }
+  std::vector<Pick> picks;
+  for (Pick& pick : best.picks) {
+    const Outcome& used = pick.choice.best();
+    if (used.uses_cudnn() || (best.ratio > kFarRatio && !IsExact(pick.task, used))) continue;
+    Outcome untimed{used.tactic, used.knobs};
+    untimed.differs = used.differs;
+    picks.push_back({{&region_, pick.task.span, batch}, {{untimed}}, pick.checked});
+  }
+  return {std::move(picks), best.ratio};
+}
+
+// Other threads see the instance only once its first run has worked.
+void Instances::MakeAndRun(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream) {
+  const BackgroundJob::Pause pause;
+  const Settings& settings = workshop_.settings();
+  const Assignment assignment = AssignmentFor(batch, settings);
+  bool redraft = false;
+  auto make_stages = [&]() -> Stages {
+    if (settings.tuning == Tuning::kWait) return Tune(assignment);
+    if (const auto kept = workshop_.Kept(NameOf(batch))) {
+      std::vector<Pick> picks = ReadPicks(*kept, region_, batch, toolchain_.gpu());
+      for (Pick& pick : picks) pick.checked = true;
+      return {BuildStages(assignment, std::move(picks)), false};
+    }
+    const Borrowed borrowed = Borrow(batch);
+    redraft = !borrowed.picks.empty() && borrowed.ratio > kNearRatio;
+    return Draft(assignment, borrowed.picks);
+  };
+  auto attempt = [&] {
+    const auto instance = std::make_shared<Instance>(assignment, make_stages());
+    instance->Run(arguments, stream);
+    const Stages& stages = instance->schedule().stages();
+    if (!stages.tuned) workshop_.Keep(NameOf(batch), WritePicks(stages.picks()));
+    std::lock_guard lock(mutex_);
+    entries_.push_front({batch, instance});
+    StartImproving(entries_.front(), redraft);
+  };
+  EvictBeyond(kMostInstances - 1);
+  try {
+    attempt();
+  } catch (const OutOfMemory&) {
+    if (!EvictBeyond(0)) throw;
+    attempt();
+  }
+}
+
+// Returns whether any went. If none is to be kept, memory is short, so it waits for their jobs.
+bool Instances::EvictBeyond(size_t kept) {
+  std::list<Entry> evicted;  // they wait for their last runs after the lock is released
+  {
+    std::lock_guard lock(mutex_);
+    size_t place = 0;
+    for (auto next = entries_.begin(); next != entries_.end();) {
+      const auto entry = next++;
+      if (place++ >= kept && !entry->captured) evicted.splice(evicted.end(), entries_, entry);
+    }
+  }
+  for (const Entry& entry : evicted) {
+    if (entry.job) kept ? entry.job->Cancel() : entry.job->Stop();
+  }
+  return !evicted.empty();
+}
+
+// Under mutex_.
+void Instances::StartImproving(Entry& entry, bool redraft) {
+  const Stages& stages = entry.instance->schedule().stages();
+  if (stages.tuned || workshop_.settings().tuning != Tuning::kBackground) return;
+  jobs_.remove_if([](const Job& job) { return job->ended(); });
+  auto work = [this, batch = entry.batch, running = stages.picks(), redraft,
+               announcement = workshop_.AnnounceTuning()](BackgroundJob& job) {
+    try {
+      Improve(job, batch, running, redraft);
+    } catch (const OutOfMemory&) {
+      // The caller needs the memory more, and its kernels work.
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "tvm_cudnn_int8: tuning in the background stopped: %s\n", error.what());
+    }
+  };
+  try {
+    entry.job = jobs_.emplace_back(std::make_shared<BackgroundJob>(work));
+  } catch (const std::system_error&) {
+    // There is no thread to be had, and the caller can still wait for tuning.
+  }
+}
+
+void Instances::Improve(BackgroundJob& job, int batch, std::vector<Pick> running, bool redraft) {
+  // A new graph of cuDNN's work would need a capture, at a time that the caller cannot foresee.
+  const bool can_swap = std::none_of(running.begin(), running.end(), [](const Pick& pick) {
+    return pick.choice.best().uses_cudnn();
+  });
+  for (const auto kind : {BackgroundJob::kDrafting, BackgroundJob::kTuning}) {
+    if (kind == BackgroundJob::kDrafting && !(redraft && can_swap)) continue;
+    const bool done = job.RunAs(kind, workshop_.settings(), [&](const Settings& settings) {
+      const cuda::Device::Scope scope(device());
+      const Assignment assignment = AssignmentFor(batch, settings);
+      Stages stages = kind == BackgroundJob::kDrafting ? Redraft(assignment, running)
+                                                       : Tune(assignment, &running);
+      running = stages.picks();
+      if (can_swap) Replace(assignment, std::move(stages), &job);
+    });
+    if (!done) return;
+  }
+}
+
+// A job replaces only the instance that it was started for.
+void Instances::Replace(const Assignment& assignment, Stages stages, const BackgroundJob* job) {
+  const std::string picks = WritePicks(stages.picks());
+  auto instance = std::make_shared<Instance>(assignment, std::move(stages));
+  {
+    std::lock_guard lock(mutex_);
+    const auto entry = Find(assignment.batch);
+    if (entry == entries_.end() || (job && entry->job.get() != job)) return;
+    if (!job && entry->job) std::exchange(entry->job, nullptr)->Cancel();
+    workshop_.Keep(NameOf(assignment.batch), picks);
+    std::swap(entry->instance, instance);
+    if (std::exchange(entry->captured, false)) return;
+  }
+  // Freeing the old one waits for the GPU, which is no job for a call that still holds it.
+  while (instance.use_count() > 1) {
+    assignment.settings.check_interrupt();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+void Instances::WaitForTuning() {
+  if (workshop_.settings().tuning == Tuning::kOff) return;
+  std::lock_guard waiting(waiting_mutex_);
+  const BackgroundJob::Pause pause;
+  std::vector<std::pair<int, Job>> untuned;
+  {
+    std::lock_guard lock(mutex_);
+    for (const Entry& entry : entries_) {
+      if (!entry.instance->schedule().stages().tuned) untuned.push_back({entry.batch, entry.job});
+    }
+  }
+  // This thread takes the work over, with every core, and with errors and Ctrl-C for the caller.
+  for (const auto& [batch, job] : untuned) {
+    if (job) job->Stop();
+    const Assignment assignment = AssignmentFor(batch, workshop_.settings());
+    Replace(assignment, Tune(assignment), nullptr);
+  }
+}
+
+std::string Instances::Profile() {
+  std::unique_lock lock(mutex_);
+  if (entries_.empty()) return "null";
+  const std::shared_ptr<Instance> last = entries_.front().instance;
+  lock.unlock();
+  return last->schedule().Profile();
+}
+
+}  // namespace ci8

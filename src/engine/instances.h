@@ -1,0 +1,76 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "engine/background.h"
+#include "engine/instance.h"
+#include "engine/workshop.h"
+
+namespace ci8 {
+
+// A region on one device: its weights, an instance for each recent batch size, and the jobs that
+// improve those. Any thread may use it, with the device current.
+class Instances {
+ public:
+  Instances(const Region& region, const cuda::Device& device, Workshop& workshop);
+  ~Instances();
+
+  const cuda::Device& device() const { return toolchain_.device(); }
+
+  // `arguments` are the inputs, then the outputs.
+  void Run(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream);
+
+  // Gives each instance the fastest kernels, even those that give other bits.
+  void WaitForTuning();
+
+  // Schedule::Profile for the last call, or "null".
+  std::string Profile();
+
+ private:
+  using Job = std::shared_ptr<BackgroundJob>;
+
+  struct Entry {
+    int batch;
+    std::shared_ptr<Instance> instance;
+    bool captured = false;  // a graph of the caller's holds its kernels
+    Job job = nullptr;
+  };
+
+  struct Borrowed {
+    std::vector<Pick> picks;
+    double ratio;  // of the two batch sizes, at least 1
+  };
+
+  std::list<Entry>::iterator Find(int batch);
+  std::shared_ptr<Instance> Use(int batch, bool capturing);
+  void RunCaptured(const Instance& instance, const std::vector<CUdeviceptr>& arguments,
+                   CUstream stream);
+  void MakeAndRun(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream);
+  Borrowed Borrow(int batch);
+  bool EvictBeyond(size_t kept);
+  void StartImproving(Entry& entry, bool redraft);
+  void Improve(BackgroundJob& job, int batch, std::vector<Pick> running, bool redraft);
+  void Replace(const Assignment& assignment, Stages stages, const BackgroundJob* job);
+  Assignment AssignmentFor(int batch, const Settings& settings) const;
+  std::string NameOf(int batch) const;
+
+  const Region& region_;
+  const std::string fingerprint_;
+  Workshop& workshop_;
+  Toolchain& toolchain_;
+  const std::shared_ptr<const cuda::Buffer> constants_;
+  // The caller may replay its graphs at any time, so each has an arena of its own.
+  cuda::StreamMemory captured_arenas_;
+  std::atomic<bool> ever_captured_{false};
+  std::mutex waiting_mutex_, making_mutex_;  // either is taken before mutex_, and never both
+  std::mutex mutex_;                         // guards all below; never held for long
+  std::list<Entry> entries_;                 // the most recently used first
+  std::vector<std::shared_ptr<Instance>> in_callers_graphs_;
+  std::list<Job> jobs_;  // each stays here until it has ended, so dropping one never waits
+};
+
+}  // namespace ci8

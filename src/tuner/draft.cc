@@ -1,0 +1,178 @@
+#include "tuner/draft.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <tuple>
+
+#include "tuner/estimate.h"
+#include "tuner/lineup.h"
+#include "tuner/tuner.h"
+
+namespace ci8 {
+namespace {
+
+class Drafter {
+ public:
+  Drafter(const Assignment& assignment, const std::vector<Pick>& borrowed,
+          const std::vector<Pick>* running)
+      : assignment_(assignment), borrowed_(borrowed), running_(running) {}
+
+  Stages Make() {
+    std::vector<Stage> earlier;  // their kernels stay loaded for the next attempt
+    for (;;) {
+      std::vector<Stage> stages;
+      for (Pick& pick : CheapestCover(assignment_.region, Options()))
+        stages.push_back({std::move(pick), nullptr});
+      if (stages.empty()) throw std::runtime_error("no tactic can run " + last_failure_);
+      BuildAndCheck(stages);
+      const bool tuned = known_.final && failed_.empty();
+      if (!NoteFailures(stages)) return {std::move(stages), tuned};
+      earlier = std::move(stages);
+    }
+  }
+
+ private:
+  using Attempt = std::tuple<int, int, std::string>;  // a span, and a tactic
+
+  bool Works(const Task& task, const std::string& tactic) const {
+    return !failed_.count({task.span.first, task.span.count, tactic});
+  }
+
+  std::vector<Option> Options() const {
+    std::vector<Option> options;
+    auto offer = [&](const Pick& pick, double cost) {
+      const bool works = Works(pick.task, pick.choice.best().tactic);
+      if (works) options.push_back({pick, cost});
+      return works;
+    };
+    auto offer_or_better = [&](const Pick& guess, double cost) {
+      for (const auto& [pick, microseconds] : known_.options) {
+        const auto [first, count] = pick.task.span;
+        if (first == guess.task.span.first && count == guess.task.span.count && offer(pick, cost))
+          return;
+      }
+      offer(guess, cost);
+    };
+    // Times can choose between fusing and not only once every task has one.
+    if (known_.all_timed) {
+      for (const Pick& pick : CheapestCover(assignment_.region, known_.options)) offer(pick, 0);
+      if (!running_ && !CheapestCover(assignment_.region, options).empty()) return options;
+    }
+    for (const Pick& pick : borrowed_) offer_or_better(pick, 1);
+    for (const auto& [pick, cost] : Estimate(
+             assignment_.region, assignment_.batch, assignment_.toolchain.gpu(),
+             assignment_.settings, [&](auto& task, auto& name) { return Works(task, name); })) {
+      offer_or_better(pick, cost);
+    }
+    return running_ ? WithSameBits(std::move(options), *running_) : options;
+  }
+
+  void Build(Stage& stage) const {
+    Outcome& outcome = stage.choice.outcomes[0];
+    const Tactic& tactic = FindTactic(outcome.tactic);
+    if (outcome.uses_cudnn() && outcome.knobs.empty())
+      outcome.knobs = tactic.Candidates(stage.task, assignment_.toolchain).at(0);
+    stage.runner = tactic.Build(stage.task, outcome.knobs, assignment_.toolchain);
+  }
+
+  bool IsBaseline(const Stage& stage) const {
+    const Tactic& plain = BaselineTactic(stage.task.layer());
+    return stage.choice.best().tactic == plain.name() &&
+           stage.choice.best().knobs == plain.Candidates(stage.task, assignment_.toolchain)[0];
+  }
+
+  // What fails is left with a rejection.
+  void BuildAndCheck(std::vector<Stage>& stages) const {
+    struct Check {
+      std::vector<Stage*> alike;
+      std::vector<std::unique_ptr<Runner>> baseline;
+    };
+    std::map<std::string, Check> checks;
+    std::vector<std::function<void()>> jobs;
+    for (Stage& stage : stages) {
+      if (!stage.checked && !IsBaseline(stage))
+        checks[stage.task.Signature() + stage.choice.ToJson()].alike.push_back(&stage);
+      stage.checked = true;
+      jobs.push_back([&] {
+        Try(stage.choice.outcomes[0], [&] {
+          try {
+            Build(stage);
+          } catch (const std::out_of_range&) {
+            throw Unsupported("it has no such candidate");
+          }
+        });
+      });
+    }
+    // Equal layers share a kernel, and a thread that took the second would only wait for the first.
+    std::set<std::string> seen;
+    std::vector<std::function<void()>> firsts, repeats;
+    for (size_t i = 0; i < stages.size(); ++i)
+      (seen.insert(stages[i].task.Signature()).second ? firsts : repeats).push_back(jobs[i]);
+    std::optional<TestData> data;
+    if (!checks.empty()) firsts.push_back([&] { data.emplace(assignment_.toolchain); });
+    for (auto& entry : checks) {
+      firsts.push_back([&, &check = entry.second] {
+        check.baseline = BuildBaseline(check.alike[0]->task, assignment_.toolchain);
+      });
+    }
+    firsts.insert(firsts.end(), repeats.begin(), repeats.end());
+    assignment_.InParallel(checks.empty() ? nullptr : "compiling kernels", firsts);
+
+    for (auto& [name, check] : checks) {
+      assignment_.settings.check_interrupt();
+      const Outcome outcome = Checked(*check.alike[0], check.baseline, *data);
+      for (Stage* stage : check.alike) {
+        if (stage->runner) stage->choice.outcomes[0] = outcome;
+      }
+    }
+  }
+
+  Outcome Checked(const Stage& stage, const std::vector<std::unique_ptr<Runner>>& baseline,
+                  const TestData& data) const {
+    Outcome outcome = stage.choice.best();
+    if (!stage.runner) return outcome;
+    NamingLayer(stage.task, [&] {
+      Trial trial(stage.task, baseline, data, assignment_.constants, assignment_.settings.tf32);
+      Try(outcome, [&] { outcome.differs = !trial.Check(*stage.runner); });
+      trial.CheckDeviceAlive(outcome.tactic);
+    });
+    if (running_ && outcome.usable() && outcome.differs) outcome.Settle("it gives other bits");
+    return outcome;
+  }
+
+  bool NoteFailures(const std::vector<Stage>& stages) {
+    bool any = false;
+    for (const Stage& stage : stages) {
+      const auto& [first, count] = stage.task.span;
+      const Outcome& outcome = stage.choice.best();
+      if (outcome.usable()) continue;
+      last_failure_ = Concat("layer '", stage.task.layer().name, "'\n  ", outcome.tactic, ": ",
+                             outcome.rejection);
+      any = true;
+      // A running pick is always offered.
+      if (!failed_.insert({first, count, outcome.tactic}).second)
+        throw std::runtime_error("cannot build " + last_failure_);
+    }
+    return any;
+  }
+
+  const Assignment& assignment_;
+  const std::vector<Pick>& borrowed_;
+  const std::vector<Pick>* const running_;
+  const Known known_ = RecallChoices(assignment_);
+  std::set<Attempt> failed_;
+  std::string last_failure_;
+};
+
+}  // namespace
+
+Stages Draft(const Assignment& assignment, const std::vector<Pick>& borrowed) {
+  return Drafter(assignment, borrowed, nullptr).Make();
+}
+
+Stages Redraft(const Assignment& assignment, const std::vector<Pick>& running) {
+  return {Drafter(assignment, {}, &running).Make().all, false};
+}
+
+}  // namespace ci8
