@@ -262,6 +262,12 @@ class Host:
         self.enqueue(model, source, result, batch, device, stream)
         return self.read(result, device, stream)
 
+    def enqueue_at_sizes(self, model, sizes, *tensors, stream=0):
+        """For a program with open sizes. Each tensor is an address and a shape."""
+        region = self.models[model][self.regions[model]["name"]]
+        with self.ffi.use_raw_stream(self.ffi.device("cuda", 0), stream):
+            region(self.ffi.Shape(sizes), *(self._tensor(*tensor) for tensor in tensors))
+
     def run_from_host(self, model, tag, batch=2):
         import numpy as np
 
