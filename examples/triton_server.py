@@ -45,6 +45,7 @@ class Endpoint:
     def warm_up(self) -> None:
         for size in self.sizes:
             self.model(*(np.zeros((size, *one.shape[1:]), one.dtype) for one in self.model.inputs))
+            self.model.wait_for_tuning()
 
     @batch
     def infer(self, **inputs: np.ndarray) -> dict[str, np.ndarray]:
