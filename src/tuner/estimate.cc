@@ -12,13 +12,14 @@ namespace {
 // Those made for a kind of layer come before the general ones. Any that is not named follows.
 constexpr const char* kLikeliestFirst[] = {
     "few_outputs", "few_inputs", "stem",  "depthwise_mma", "depthwise_staged",
-    "depthwise",   "split_k",    "wgmma", "mma",           "cudnn",
-    "fma"};
+    "depthwise",   "split_k",    "wgmma", "persistent",    "dp4a",
+    "mma",         "cudnn",      "fma"};
 constexpr double kWorthLoadingCudnn = 1e9;  // operations
 
 // Whether the task is of the size that the tactic is for.
 bool Suits(const std::string& tactic, const Task& task, const cuda::Gpu& gpu) {
   if (tactic == "split_k") return 2 * Tiles(task, 64, 64) <= gpu.multiprocessors;
+  if (tactic == "persistent") return !FindTactic(tactic).RarelyWins(task, gpu);
   if (tactic == "chain") return task.output_rows() >= 64 * 8 * gpu.multiprocessors;
   if (tactic == "cudnn") {
     return IsFloat(task.input().dtype) && task.input().channels > 8 &&
