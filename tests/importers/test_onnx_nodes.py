@@ -62,6 +62,7 @@ SAMPLE = [
     "attention_4d_causal_fp16",
     "attention_4d_causal_nonpad_negative_offset_structural_empty",
     "bitshift_right_int32_shift_ge_width",
+    "causal_conv_with_state_dilated_d2_l0_k3/constants",
     "constant_pad_negative_pads/constants",
     "dropout_default_mask",
     "dynamicquantizelinear_zero_input",

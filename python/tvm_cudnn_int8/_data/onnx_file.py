@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from .signature import Input
+from .signature import STATED_EMPTY, Input
 
 # By input name. A size of -1 is open, and so is a name, which stands for one size wherever it is.
 Shapes = Mapping[str, Sequence[int | str]]
@@ -67,7 +67,9 @@ def set_input_shapes(model: onnx.ModelProto, shapes: Shapes) -> None:
         del model.graph.value_info[:]  # what the model says of its other tensors may no longer hold
     for name, shape in inputs.items():
         for axis, dim in enumerate(shape.dim):
-            if dim.dim_value <= 0 and dim.dim_param in ("", "?"):
+            if axis and dim.HasField("dim_value") and dim.dim_value == 0:
+                dim.dim_param = STATED_EMPTY
+            elif dim.dim_value <= 0 and dim.dim_param in ("", "?"):
                 # Unnamed batch axes are taken to be one and the same.
                 dim.dim_param = re.sub(r"\W", "_", f"{name}_axis{axis}") if axis else "batch"
 

@@ -11,6 +11,9 @@ import numpy as np
 
 from .._support.memory import require_memory
 
+# TVM takes a size of 0 for an open one. This name keeps it from the engine, which refuses 0.
+STATED_EMPTY = "stated_empty"
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:

@@ -14,6 +14,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from .._data.signature import STATED_EMPTY
 from ..graph import ops
 from ..graph.ir.decline import Decline
 from ..graph.ir.op_graph import Multiple
@@ -84,7 +85,8 @@ class SizeReader:
         self.sizes = OpenSizes({})
         for input_name, shape in shapes:
             for size in shape:
-                if isinstance(size, tvm.ir.Var) and size not in {*batches, *self.variables}:
+                is_open = isinstance(size, tvm.ir.Var) and size.name != STATED_EMPTY
+                if is_open and size not in {*batches, *self.variables}:
                     name = size.name.lstrip(_OTHER) or "size"
                     while name in self.sizes.inputs:
                         name += "_"

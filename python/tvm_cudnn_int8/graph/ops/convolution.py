@@ -146,6 +146,7 @@ class Conv2d(Op):
             Cause.LAYOUT,
         )
         assert weights.shape
+        require(0 not in weights.shape, "it has an empty tensor")
         require(
             all(isinstance(n, int) for n in weights.shape),
             "its weights' shape is not known",
