@@ -38,7 +38,9 @@ def test_calls_swaps_evictions_and_exit_have_no_data_race(tmp_path):
         *(f"-isystem{site}/{h}/include" for h in HEADERS),
     ]
     (tmp_path / "generated.cc").write_text(generated_source())
-    ours = [p for p in ROOT.glob("src/**/*.cc") if not p.name.startswith(("ffi_", "tvm19_"))]
+    ours = [
+        p for p in ROOT.glob("src/**/*.cc") if not p.name.startswith(("ffi_", "tvm19_", "cudart"))
+    ]
     sources = [*ours, tmp_path / "generated.cc", ROOT / "tests/native/stress_threads.cc"]
 
     def compile_one(index):
