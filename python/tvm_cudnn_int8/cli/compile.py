@@ -19,8 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     where.add_argument(
         "--target",
         default="cuda -libs=cudnn",
-        help="a CUDA target: a tag such as nvidia/nvidia-t4, JSON, or 'cuda -model=t4 -libs=cudnn'. "
-        "If it names a card, the library carries that card's first kernels",
+        help="a CUDA target: a tag such as nvidia/nvidia-t4, JSON, or 'cuda -model=t4 -libs=cudnn'."
+        " If it names a card, the library carries that card's first kernels",
     )
     where.add_argument("--device", help="cpu compiles for the reference executor")
     common.add_pixel_options(parser)
