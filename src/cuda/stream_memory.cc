@@ -89,6 +89,8 @@ std::shared_ptr<StreamMemory::Block> StreamMemory::Take(int64_t bytes, int devic
   cuuint64_t capture = 0;
   CUgraph graph = nullptr;
   CI8_CUDA(cuStreamGetCaptureInfo, stream, &status, &capture, &graph, nullptr, nullptr, nullptr);
+  if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
+    Check(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "a call under capture");
   const bool capturing = status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
   // A destroyed stream's handle can come back while its work still runs. Its id cannot.
   auto stream_id = reinterpret_cast<unsigned long long>(stream);

@@ -117,9 +117,11 @@ def compile_with_planted_kernel(folder, tactics, victim, code):
     cubin = compile_cuda(
         f'extern "C" __global__ {code}', "cubin", f"sm_{architecture}", compiler="nvrtc"
     )
-    for kernel in model._query("compile_kernels", 2, architecture, 99):
-        if kernel["tactic"] == victim:
-            plant(folder, kernel["cache_key"], bytes(cubin))
+    with ci8.options(tactics=[victim]):
+        kernels = ci8.compile(net.module(y))._query("compile_kernels", 2, architecture, 99)
+    assert {kernel["tactic"] for kernel in kernels} == {victim}
+    for kernel in kernels:
+        plant(folder, kernel["cache_key"], bytes(cubin))
     return model, net.arrays[0], y.value
 
 

@@ -29,5 +29,5 @@ def test_many_tiles(backend, channels, filters, size, stride, zero_point, skip, 
         y = net.add(y, net.features(filters, 15, 19, zero_point=3, batch=batch))
     model, _ = check_exact(backend, net, net.in_arena(net.quantize(y, 2**-4)))
     if backend != "reference" and knob:
-        (stage,) = (stage for stage in stages_of(model) if stage["op"] == "conv")
+        (stage,) = (one for one in stages_of(model) if f",{channels}] -> conv" in one["signature"])
         assert any(c["knobs"][knob] for c in stage["candidates"] if not c["rejection"])

@@ -81,6 +81,7 @@ def test_cupy(run):
         cupy.cuda.Device().synchronize()
         with cupy.cuda.Stream(non_blocking=True) as stream:
             late = cupy.zeros_like(tensor)
+            model(late)  # a stream's first call may free idle memory, which waits for the device
             spin((1,), (1,), ())
             late.data.copy_from_device_async(flipped.data, late.nbytes, stream)
             result = model(late)

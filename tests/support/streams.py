@@ -1,6 +1,7 @@
 """Each library's way to put tensors on the GPU and to use streams, behind one interface."""
 
 import ctypes
+import gc
 import os
 import types
 
@@ -54,6 +55,7 @@ class Driver:
     def capture(self, stream, body):
         """The executable graph, and what `body` returned."""
         stream, graph = ctypes.c_void_p(stream), ctypes.c_void_p()
+        gc.collect()  # as PyTorch does: TVM's freeing an old model would end the capture
         self("cuStreamBeginCapture_v2", stream, 0)
         try:
             result = body()
