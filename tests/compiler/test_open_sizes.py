@@ -78,6 +78,22 @@ def test_quantized_network_has_the_layers_and_the_bits_of_one_compiled_for_its_s
             assert sorted(ops_of(compiled)) == sorted(ops_of(fixed))
 
 
+@pytest.mark.filterwarnings("ignore::tvm_cudnn_int8.DeclinedWarning")
+@pytest.mark.parametrize("new", ["length", 1])
+def test_a_decoders_cache_may_be_empty(new):
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["": 17]>
+        step (float[n, {new}, 2] x, float[n, past, 2] cache) => (float[n, total, 2] y)
+        <float[2, 2] w = {{1, 2, 3, 4}}> {{
+            keys = MatMul(x, w)  all = Concat<axis=1>(cache, keys)  y = MatMul(all, w)
+        }}"""
+    )
+    compiled = ci8.compile(model, device="cpu")
+    assert compiled.report.regions == 1
+    for past in (0, 5):
+        assert_right(compiled, model, {"n": 2, "length": 3, "past": past})
+
+
 @pytest.mark.parametrize(
     ("name", "sizes", "message"),
     [

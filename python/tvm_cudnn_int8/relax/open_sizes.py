@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -74,10 +74,24 @@ def _given(equalities: Equalities, size: int) -> int:
     return size
 
 
-class SizeReader:
-    """A variable on the first axis of an input is a batch. One on any other is an open size."""
+def _extended_sizes(function: relax.Function) -> Iterator[Any]:
+    """Those along which an input is joined to more, as a decoder's cache is. They start at 0."""
+    for block in function.body.blocks:
+        for binding in block.bindings:
+            if _op_of(binding) == "concat" and isinstance(binding.value.args[0], relax.Tuple):
+                for part in binding.value.args[0].fields:
+                    if any(map(part.same_as, function.params)) and (shape := _shape_of(part)):
+                        yield shape[int(binding.value.attrs.axis or 0)]
 
-    def __init__(self, params: Sequence[relax.Var] = (), names: Mapping[str, str] | None = None):
+
+class SizeReader:
+    """A variable on the first axis of an input is a batch. One on any other is an open size.
+
+    A region takes no empty tensor, so a size that starts at 0 is left to TVM.
+    """
+
+    def __init__(self, main: relax.Function | None = None, names: Mapping[str, str] | None = None):
+        params, extended = (main.params, {*_extended_sizes(main)}) if main else ((), set())
         shapes = [((names or {}).get(one.name, one.name), _shape_of(one)) for one in params]
         firsts = (size for _, shape in shapes for size in shape[:1])
         batches = {var for size in firsts for var in tirx.analysis.undefined_vars(size)}
@@ -86,7 +100,7 @@ class SizeReader:
         for input_name, shape in shapes:
             for size in shape:
                 is_open = isinstance(size, tvm.ir.Var) and size.name != STATED_EMPTY
-                if is_open and size not in {*batches, *self.variables}:
+                if is_open and size not in {*batches, *extended, *self.variables}:
                     name = size.name.lstrip(_OTHER) or "size"
                     while name in self.sizes.inputs:
                         name += "_"

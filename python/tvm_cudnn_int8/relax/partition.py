@@ -82,7 +82,7 @@ def _main_of(mod: tvm.IRModule) -> relax.Function | None:
 
 
 def _read_sizes(main: relax.Function | None, names: Mapping[str, Any]) -> SizeReader:
-    reader = SizeReader(main.params if main else (), names.get("inputs"))
+    reader = SizeReader(main, names.get("inputs"))
     for block in main.body.blocks if main and reader.variables else ():
         for binding in block.bindings:
             reader.learn(binding, names.get("nodes", {}).get(binding.var.name, binding.var.name))
