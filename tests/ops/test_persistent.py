@@ -28,6 +28,7 @@ def test_many_tiles(backend, channels, filters, size, stride, zero_point, skip, 
     if skip:
         y = net.add(y, net.features(filters, 15, 19, zero_point=3, batch=batch))
     model, _ = check_exact(backend, net, net.in_arena(net.quantize(y, 2**-4)))
-    if backend != "reference" and knob:
+    halo_fits = size < 5 or backend == "persistent@80"
+    if backend != "reference" and knob and halo_fits:
         (stage,) = (one for one in stages_of(model) if f",{channels}] -> conv" in one["signature"])
         assert any(c["knobs"][knob] for c in stage["candidates"] if not c["rejection"])
