@@ -171,7 +171,8 @@ def test_ray_example(photos, device, tmp_path):
 @pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(photos, tmp_path):
     """It is built from the sdist, and gets nothing but its own dependencies."""
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    ours = "PYTHONPATH", "CMAKE_ARGS"
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
 
     def call(program, arguments):
         return run(program, *arguments.split(), cwd=tmp_path, env=environment)

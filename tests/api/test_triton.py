@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import venv
 from pathlib import Path
 
@@ -30,6 +31,13 @@ def python(tmp_path):
     return program
 
 
+@pytest.fixture
+def home():
+    """PyTriton's sockets go here, and a socket's path holds only 107 bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield folder
+
+
 def network():
     """Its second output is 1 over the size of the batch that it ran in."""
     model = small_resnet()
@@ -40,7 +48,7 @@ def network():
 
 
 @pytest.mark.slow
-def test_32_clients_get_their_own_answers_beside_a_bad_request(python, tmp_path):
+def test_32_clients_get_their_own_answers_beside_a_bad_request(python, home, tmp_path):
     pixels = np.uint8(np.clip(128 + 60 * images(32), 0, 255))
     np.save(tmp_path / "x.npy", pixels.transpose(0, 2, 3, 1))
     model = ci8.compile(network(), device="cpu", pixels="nhwc", mean=0.5, std=0.25)
@@ -48,7 +56,7 @@ def test_32_clients_get_their_own_answers_beside_a_bad_request(python, tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
 
-    environment = {**os.environ, "PYTHONPATH": "", "PYTRITON_HOME": str(tmp_path)}
+    environment = {**os.environ, "PYTHONPATH": "", "PYTRITON_HOME": home}
     place = {"cwd": tmp_path, "env": environment}
     serve = [python, ROOT / "examples" / "triton_server.py", "model.so", "--port", port]
     drive = [python, ROOT / "tests" / "support" / "triton_clients.py", port]
