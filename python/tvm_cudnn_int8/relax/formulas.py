@@ -9,7 +9,19 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..graph.ir.symbolic.algebra import apply, equal, less, maximum, minimum, select, truncated
+from ..graph.ir.symbolic.algebra import (
+    apply,
+    equal,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    maximum,
+    minimum,
+    not_equal,
+    select,
+    truncated,
+)
 from ..graph.ir.symbolic.expr import needs_fixed_size
 
 
@@ -21,11 +33,11 @@ _OF_ANY: dict[str, Callable[..., Any]] = {
     "Min": minimum,
     "Max": maximum,
     "LT": less,
-    "GT": lambda a, b: less(b, a),
-    "LE": lambda a, b: 1 - less(b, a),
-    "GE": lambda a, b: 1 - less(a, b),
+    "GT": greater,
+    "LE": less_equal,
+    "GE": greater_equal,
     "EQ": equal,
-    "NE": lambda a, b: 1 - equal(a, b),
+    "NE": not_equal,
     "And": operator.mul,
     "Or": maximum,
 }

@@ -134,3 +134,19 @@ def split_outside(at: int) -> tuple[int, int]:
     if isinstance(at, Expr) and (one := only_atom(at)) and one.op == "select" and one.args[2] == -1:
         return one.args[0], one.args[1]
     return less(-1, at), at
+
+
+def greater(a: Any, b: Any) -> Any:
+    return less(b, a)
+
+
+def less_equal(a: Any, b: Any) -> Any:
+    return 1 - less(b, a)
+
+
+def greater_equal(a: Any, b: Any) -> Any:
+    return 1 - less(a, b)
+
+
+def not_equal(a: Any, b: Any) -> Any:
+    return 1 - equal(a, b)
