@@ -42,12 +42,21 @@ int DeviceOf(const DLTensor& tensor) {
   throw UsageError("tensors must be on a CUDA device or the CPU");
 }
 
-Call CheckArguments(const Region& region, const std::vector<const DLTensor*>& tensors) {
+bool IsEmpty(const DLTensor* tensor) {
+  return std::count(tensor->shape, tensor->shape + tensor->ndim, 0) > 0;
+}
+
+void CheckCount(const Region& region, const std::vector<const DLTensor*>& tensors) {
   const size_t inputs = region.inputs.size();
   if (tensors.size() != inputs + region.outputs.size()) {
     throw UsageError(Concat(region.name, " takes ", inputs, " inputs and ", region.outputs.size(),
                             " outputs, and got ", tensors.size(), " tensors"));
   }
+}
+
+Call CheckArguments(const Region& region, const std::vector<const DLTensor*>& tensors) {
+  CheckCount(region, tensors);
+  const size_t inputs = region.inputs.size();
   auto port_of = [&](size_t i) -> const Port& {
     return i < inputs ? region.inputs[i] : region.outputs[i - inputs];
   };

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstring>
 #include <filesystem>
 
@@ -76,9 +77,14 @@ void LoadedProgram::Run(size_t region, const std::vector<const DLTensor*>& tenso
 void LoadedProgram::RunAtSizes(size_t region, const Sizes& sizes,
                                const std::vector<const DLTensor*>& tensors,
                                CUstream (*stream_of)(int)) {
-  const int device = tensors.empty() ? Call::kHost : DeviceOf(*tensors[0]);
+  const Region& example = program_.regions()[region];
+  CheckCount(example, tensors);
+  if (std::all_of(tensors.begin() + example.inputs.size(), tensors.end(), IsEmpty)) return;
+  std::vector<const DLTensor*> filled;
+  std::remove_copy_if(tensors.begin(), tensors.end(), std::back_inserter(filled), IsEmpty);
+  const int device = DeviceOf(*filled[0]);
   sized_.at(region).Run(sizes, device, device == Call::kHost ? nullptr : stream_of(device),
-                        [&](const Region& bound) { return CheckArguments(bound, tensors); });
+                        [&](const Region& bound) { return CheckArguments(bound, filled); });
 }
 
 const OpenSizes* LoadedProgram::FindSizeCheck(const std::string& name) const {

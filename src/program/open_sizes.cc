@@ -56,7 +56,7 @@ class Filling {
     std::vector<int64_t> shape;
     double count = 1;
     for (const Json& size : List(json.at("shape"))) {
-      count *= shape.emplace_back(Integer(size, 1, INT32_MAX));
+      count *= shape.emplace_back(Integer(size, 0, INT32_MAX));
     }
     work_ += count * (1 + formulas_.VaryingIn(result).size());
     const int64_t offset = tables_.size();
@@ -64,7 +64,7 @@ class Filling {
             "a table is too large");
     const int64_t bytes = count * SizeOf(dtype);
     tables_.resize(offset + RoundUp(bytes, kConstantAlignment));
-    formulas_.Tabulate(result, scalars_, shape, dtype, tables_.data() + offset);
+    if (bytes > 0) formulas_.Tabulate(result, scalars_, shape, dtype, tables_.data() + offset);
     return {{"offset", offset}, {"size", bytes}, {"made", true}};
   }
 
@@ -133,8 +133,8 @@ void OpenSizes::Check(const Sizes& sizes) const {
     throw UsageError(Concat("expected ", names_.size(), " open sizes, and got ", sizes.size()));
   }
   for (int i = 0; i < static_cast<int>(sizes.size()); ++i) {
-    if (sizes[i] < 1 || sizes[i] > kMaxExtent) {
-      throw UsageError(Concat(Refusal(sizes, {i}), ": it must be from 1 to ", kMaxExtent));
+    if (sizes[i] < 0 || sizes[i] > kMaxExtent) {
+      throw UsageError(Concat(Refusal(sizes, {i}), ": it must be from 0 to ", kMaxExtent));
     }
   }
   const std::vector<double> results = formulas_.Evaluate(sizes);
@@ -153,16 +153,16 @@ OpenRegion::OpenRegion(Json json, std::string_view constants, const OpenSizes& s
 
 OpenRegion::~OpenRegion() = default;
 
-Region OpenRegion::Fill(const Sizes& sizes) const {
+Region OpenRegion::Fill(const Sizes& sizes, bool may_be_empty) const {
   Filling filling(formulas_, sizes);
   const Json filled = filling.Filled(*json_);
-  return ReadRegion(filled, constants_, filling.TakeTables());
+  return ReadRegion(filled, constants_, filling.TakeTables(), may_be_empty);
 }
 
 Region OpenRegion::Bind(const Sizes& sizes) const {
   sizes_.Check(sizes);
   try {
-    return Fill(sizes);
+    return Fill(sizes, true);
   } catch (const Damaged& error) {
     std::vector<int> all(sizes.size());
     std::iota(all.begin(), all.end(), 0);

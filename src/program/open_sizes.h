@@ -48,12 +48,13 @@ class OpenRegion {
   ~OpenRegion();
 
   // An ordinary region, validated as any other. Throws a UsageError for sizes that it cannot take.
+  // It has no port for an empty tensor.
   Region Bind(const Sizes& sizes) const;
   // The same, for the example, where a failure means that the program is damaged.
-  Region BindExample() const { return Fill(sizes_.example()); }
+  Region BindExample() const { return Fill(sizes_.example(), false); }
 
  private:
-  Region Fill(const Sizes& sizes) const;
+  Region Fill(const Sizes& sizes, bool may_be_empty) const;
 
   const std::unique_ptr<const nlohmann::json> json_;
   const std::string_view constants_;

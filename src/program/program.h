@@ -56,6 +56,7 @@ struct Tensor {
   Constant data = {};
   bool is_bool = false;  // for the caller; to layers it is uint8
 
+  bool empty() const { return height == 0 || width == 0 || channels == 0; }
   bool in_arena() const { return storage == Storage::kArena; }
   bool is_port() const { return storage == Storage::kNhwc || storage == Storage::kNchw; }
   bool is_slice() const { return host >= 0; }

@@ -1,8 +1,11 @@
 // Turns saved bytes into a Program.
 #include "program/read.h"
 
+#include <algorithm>
 #include <cstring>
+#include <functional>
 
+#include "program/empty_tensors.h"
 #include "program/open_sizes.h"
 #include "support/checksum.h"
 
@@ -23,10 +26,11 @@ Tensor ReadTensor(const Json& json, const Region& region, int64_t tensors) {
   tensor.is_bool = json.at("dtype") == "bool";
   tensor.dtype = tensor.is_bool ? DType::kUInt8 : OneOf<DType>(json.at("dtype"), kDTypeNames);
   tensor.storage = OneOf<Storage>(json.at("storage"), kStorageNames);
-  tensor.height = Integer(json.at("height"), 1, kMaxExtent);
-  tensor.width = Integer(json.at("width"), 1, kMaxExtent);
-  tensor.channels = Integer(json.at("channels"), 1, kMaxExtent);
-  Require(tensor.pixels() <= INT32_MAX / tensor.padded_channels(), "a tensor is too large");
+  tensor.height = Integer(json.at("height"), 0, kMaxExtent);
+  tensor.width = Integer(json.at("width"), 0, kMaxExtent);
+  tensor.channels = Integer(json.at("channels"), 0, kMaxExtent);
+  Require(tensor.pixels() <= INT32_MAX / std::max(tensor.padded_channels(), 1),
+          "a tensor is too large");
   tensor.batched = json.value("batched", true) && tensor.storage != Storage::kConstant;
   if (tensor.storage == Storage::kConstant) {
     tensor.data = ReadRange(json.at("data"), region);
@@ -44,15 +48,17 @@ std::vector<Port> ReadPorts(const Json& json, const Region& region) {
     Port& port = ports.emplace_back();
     port.tensor = TensorIndex(entry.at("tensor"), region);
     for (const Json& size : List(entry.at("shape"))) {
-      port.shape.push_back(Integer(size, 1, kMaxExtent));
+      port.shape.push_back(Integer(size, 0, kMaxExtent));
     }
   }
+  Require(!ports.empty(), "a region lacks inputs or outputs");
   return ports;
 }
 
 }  // namespace
 
-Region saved::ReadRegion(const Json& json, std::string_view constants, std::vector<char> made) {
+Region saved::ReadRegion(const Json& json, std::string_view constants, std::vector<char> made,
+                         bool may_be_empty) {
   Region region;
   region.made = std::move(made);
   region.name = json.at("name").get<std::string>();
@@ -67,12 +73,17 @@ Region saved::ReadRegion(const Json& json, std::string_view constants, std::vect
   for (Tensor& tensor : region.tensors) {
     if (tensor.is_slice()) tensor.host_channels = region.tensors[tensor.host].channels;
   }
-  for (const Json& layer : List(json.at("layers"))) {
-    region.layers.push_back(ReadLayer(layer, region));
-  }
   region.inputs = ReadPorts(json.at("inputs"), region);
   region.outputs = ReadPorts(json.at("outputs"), region);
+  const Json& layers = List(json.at("layers"));
+  if (std::any_of(region.tensors.begin(), region.tensors.end(), std::mem_fn(&Tensor::empty))) {
+    Require(may_be_empty, "a tensor is empty");
+    ReadNeededLayers(layers, region);
+  } else {
+    for (const Json& layer : layers) region.layers.push_back(ReadLayer(layer, region));
+  }
   Validate(region);
+  FillEmptyTensors(region);
   return region;
 }
 

@@ -76,7 +76,8 @@ inline int TensorIndex(const Json& value, const Region& region) {
 
 Step ReadStep(const Json& json, const Region& region);
 Layer ReadLayer(const Json& json, const Region& region);
-// `constants` are the whole program's.
-Region ReadRegion(const Json& json, std::string_view constants, std::vector<char> made = {});
+// `constants` are the whole program's. Only open sizes can make a tensor empty.
+Region ReadRegion(const Json& json, std::string_view constants, std::vector<char> made = {},
+                  bool may_be_empty = false);
 
 }  // namespace ci8::saved

@@ -36,7 +36,7 @@ void ReadWeights(const Json& json, const Region& region, Layer& conv) {
 
 Mode ReadMode(const Json& json) {
   Mode mode;
-  mode.size = Integer(json.at("size"), 1, INT32_MAX);
+  mode.size = Integer(json.at("size"), 0, INT32_MAX);
   if (json.contains("table")) {
     mode.table = Integer(json.at("table"), 0, INT32_MAX / 2);
   } else {

@@ -9,9 +9,9 @@ namespace {
 
 using Op = Layer::Op;
 
-void ValidateConvAxis(const Axis& axis, int input, int output) {
+bool AxisFits(const Axis& axis, int input, int output) {
   const int64_t slack = int64_t{input} + axis.pad_before + axis.pad_after - axis.extent();
-  Require(slack >= 0 && output == slack / axis.stride + 1, "a convolution has a wrong output size");
+  return slack >= 0 && output == slack / axis.stride + 1;
 }
 
 void ValidateGivenWeights(const Region& region, const Layer& conv) {
@@ -41,8 +41,7 @@ void ValidateConv(const Region& region, const Layer& layer) {
   Require(input.aligned() && input.dtype != DType::kInt32, "a convolution has a wrong input");
   Require(input.channels % layer.groups == 0 && output.channels % layer.groups == 0,
           "groups do not divide the channels");
-  ValidateConvAxis(layer.window.y, input.height, output.height);
-  ValidateConvAxis(layer.window.x, input.width, output.width);
+  Require(WindowsFit(layer.window, input, output), "a convolution has a wrong output size");
   const int64_t depth = int64_t{layer.window.taps()} * GroupDepth(layer, input);
   Require(depth <= INT32_MAX, "a filter is too large");
   Require(layer.corrections.size == (layer.zero_point ? 4 * output.padded_channels() : 0),
@@ -227,8 +226,8 @@ class Written {
 
 void ValidatePorts(const Region& region) {
   std::vector<int> ports(region.tensors.size());
+  Require(!region.outputs.empty(), "every result is empty");
   for (const auto* list : {&region.inputs, &region.outputs}) {
-    Require(!list->empty(), "a region lacks inputs or outputs");
     for (const Port& port : *list) {
       const Tensor& tensor = region.tensors[port.tensor];
       double elements = 1;
@@ -243,6 +242,11 @@ void ValidatePorts(const Region& region) {
 }
 
 }  // namespace
+
+bool WindowsFit(const Window& window, const Tensor& input, const Tensor& output) {
+  return AxisFits(window.y, input.height, output.height) &&
+         AxisFits(window.x, input.width, output.width);
+}
 
 void Validate(const Region& region) {
   for (const Tensor& tensor : region.tensors) ValidateTensor(region, tensor);

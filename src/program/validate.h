@@ -24,6 +24,9 @@ inline bool Holds(const Tensor& tensor, int zero_point) {
   return tensor.dtype == DType::kUInt8 ? zero_point >= 0 : zero_point == 0;
 }
 
+// Whether the output has a place for each of a convolution's windows, and no more.
+bool WindowsFit(const Window& window, const Tensor& input, const Tensor& output);
+
 void ValidateRearrange(const Region& region, const Layer& layer);
 void ValidateEmbedding(const Region& region, const Layer& layer);
 void ValidateReduce(const Region& region, const Layer& layer);

@@ -39,6 +39,7 @@ void ValidateView(const Region& region, const View& view, size_t rank, bool may_
   for (const std::vector<Mode>& modes : view.axes) {
     int64_t size = 1;
     for (const Mode& mode : modes) {
+      Require(mode.size > 0, "a view is empty");
       Require((size *= mode.size) <= INT32_MAX, "a view is too large");
       reads &= Reach(region, view, mode, may_leave, low, high);
     }

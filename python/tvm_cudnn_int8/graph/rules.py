@@ -12,8 +12,8 @@ import numpy as np
 from .ir.op_graph import Multiple, Node, OpGraph, Value
 from .ir.symbolic.algebra import equal, less
 from .ir.symbolic.arrays import OpenArray
-from .ir.symbolic.expr import Expr, evaluate, extreme, leaves, only_atom
-from .ops import REDUCTIONS, Einsum, Identity, Take, Where
+from .ir.symbolic.expr import Expr, atom, evaluate, extreme, leaves, only_atom
+from .ops import REDUCTIONS, Conv2dTranspose, Einsum, Identity, Sum, Take, Where
 from .patterns.algebra import made_by
 
 # Sizes to try as examples. Small ones come first, since a large one may pass the engine's limits.
@@ -22,7 +22,7 @@ _EXAMPLES = np.concatenate([np.arange(32, 4097), np.arange(31, 0, -1)])
 
 class Rule(NamedTuple):
     holds: int  # a formula that is 1 or 0
-    text: str
+    text: str  # empty if only the example must keep it
 
 
 def _plain(size: int) -> str:
@@ -43,6 +43,12 @@ def must_equal(name: str, first: int, second: int) -> Rule:
 
 def _at_least(name: str, size: int, low: int) -> Rule:
     return Rule(less(low - 1, size), f"{name} needs {_plain(size)} to be at least {low}")
+
+
+def _not_negative(name: str, size: int) -> Iterator[Rule]:
+    """The algebra takes each open size to be at least 1, and so would drop this rule."""
+    if not evaluate(size, lambda _: np.float64(0)) >= 0:
+        yield _at_least(name, size, 0)._replace(holds=atom("less", -1, size))
 
 
 def _sizes(value: Value) -> Iterator[int]:
@@ -69,15 +75,16 @@ def _rules_of_take(node: Node, op: Take) -> Iterator[Rule]:
 
 
 def rules_of(graph: OpGraph, claimed: set[Node]) -> Iterator[Rule]:
-    """TVM's ops can take an empty tensor, and a region cannot."""
+    """A tensor may be empty, unless a filter of ours misses its input. The example has none."""
     ports = {value.producer for node in claimed for value in node.activations()}
     for node in graph.nodes:
-        low = int(node in claimed or node in ports or bool(node.output.constant))
-        yield from (
-            _at_least(node.name, size, low)
-            for size in _sizes(node.output)
-            if isinstance(size, Expr)
-        )
+        has_window = node.op.is_convolution and not isinstance(node.op, Conv2dTranspose)
+        for size in _sizes(node.output):
+            if isinstance(size, Expr):
+                yield _at_least(node.name, size, int(has_window and node in claimed))
+                yield from _not_negative(node.name, size)
+                if node in claimed or node in ports or node.output.constant:
+                    yield Rule(less(0, size), "")
         if isinstance(node.op, Take):
             yield from _rules_of_take(node, node.op)
 
@@ -91,8 +98,8 @@ class OpenSizes:
 
     def require(self, rules: Iterable[Rule]) -> None:
         for holds, text in rules:
-            if holds != 1:
-                self.rules.setdefault(holds, text)
+            if holds != 1 and not self.rules.get(holds):
+                self.rules[holds] = text
 
     def drop_guard(self, node: Node) -> None:
         """Makes a rule of where(count > 0, a reduction over that count, its empty value)."""
@@ -108,7 +115,9 @@ class OpenSizes:
                 return
             if math.prod(_sizes(maker.inputs[0])) % test.args[1] != 0:
                 return
-            self.require([_at_least(node.name, test.args[1], 1)])
+            rule = _at_least(node.name, test.args[1], 1)
+            # The engine's sum over nothing is 0 too.
+            self.require([rule._replace(text="") if isinstance(maker.op, Einsum | Sum) else rule])
         elif not holds:
             return
         node.op, node.inputs = Identity(), [result]

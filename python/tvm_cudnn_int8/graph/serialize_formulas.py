@@ -77,7 +77,9 @@ class FormulaWriter:
 
 def serialize_sizes(sizes: OpenSizes, example: Sequence[int]) -> Json:
     writer = FormulaWriter(list(sizes.inputs), lambda _: {})
-    rules = [{"holds": writer.place(holds), "text": text} for holds, text in sizes.rules.items()]
+    rules = [
+        {"holds": writer.place(holds), "text": text} for holds, text in sizes.rules.items() if text
+    ]
     named = zip(sizes.inputs.items(), example, strict=True)
     return {
         "sizes": [{"name": name, "input": own, "example": n} for (name, own), n in named],

@@ -75,7 +75,7 @@ def _given(equalities: Equalities, size: int) -> int:
 
 
 def _extended_sizes(function: relax.Function) -> Iterator[Any]:
-    """Those along which an input is joined to more, as a decoder's cache is. They start at 0."""
+    """Those along which an input is joined to more, as a decoder's cache is."""
     for block in function.body.blocks:
         for binding in block.bindings:
             if _op_of(binding) == "concat" and isinstance(binding.value.args[0], relax.Tuple):
@@ -87,7 +87,7 @@ def _extended_sizes(function: relax.Function) -> Iterator[Any]:
 class SizeReader:
     """A variable on the first axis of an input is a batch. One on any other is an open size.
 
-    A region takes no empty tensor, so a size that starts at 0 is left to TVM.
+    A size that grows with every call is left to TVM, since each size costs a first call.
     """
 
     def __init__(self, main: relax.Function | None = None, names: Mapping[str, str] | None = None):
