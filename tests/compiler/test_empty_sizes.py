@@ -58,7 +58,7 @@ def test_an_empty_sequence_gives_what_onnxruntime_gives(name, backend):
 def test_a_result_that_has_no_value_is_refused(pick):
     model = network(f"a = MatMul(x, w)  b = {pick}  y = MatMul(b, w)")
     compiled = ci8.compile(model, device="cpu")
-    with pytest.raises(ValueError, match="'x' cannot have length 0.*b has no value for an empty"):
+    with pytest.raises(ValueError, match=r"'x' cannot have length 0.*b has no value for an empty"):
         compiled(**random_inputs(model, length=0, other=2))
 
 

@@ -106,6 +106,7 @@ def test_a_decoders_cache_may_be_empty(new):
         ("encoder", {"length": 41}, "input 'ids' cannot have length 41: .* at most 40"),
         ("space to depth", {"height": 4, "width": 7}, "cannot have width 7: p needs .* 6 or 8$"),
         ("patches", {"height": 4, "width": 9}, "cannot have height 4: y needs .* at least 1.* 5$"),
+        ("skip after padding", {"height": 1, "width": 4}, "height 1: d needs .* at least 1"),
         ("transposed", {"height": 4, "width": 0}, "cannot have width 0: y needs .* at least 0"),
     ],
 )

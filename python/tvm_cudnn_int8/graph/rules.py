@@ -13,7 +13,7 @@ from .ir.op_graph import Multiple, Node, OpGraph, Value
 from .ir.symbolic.algebra import equal, less
 from .ir.symbolic.arrays import OpenArray
 from .ir.symbolic.expr import Expr, atom, evaluate, extreme, leaves, only_atom
-from .ops import REDUCTIONS, Conv2dTranspose, Einsum, Identity, Sum, Take, Where
+from .ops import REDUCTIONS, AveragePool2d, Einsum, Identity, MaxPool2d, Sum, Take, Where
 from .patterns.algebra import made_by
 
 # Sizes to try as examples. Small ones come first, since a large one may pass the engine's limits.
@@ -75,10 +75,13 @@ def _rules_of_take(node: Node, op: Take) -> Iterator[Rule]:
 
 
 def rules_of(graph: OpGraph, claimed: set[Node]) -> Iterator[Rule]:
-    """A tensor may be empty, unless a filter of ours misses its input. The example has none."""
+    """A tensor may be empty, though not in the example.
+
+    Runtimes disagree on a window that is larger than its input, so that is refused.
+    """
     ports = {value.producer for node in claimed for value in node.activations()}
     for node in graph.nodes:
-        has_window = node.op.is_convolution and not isinstance(node.op, Conv2dTranspose)
+        has_window = node.op.is_convolution or isinstance(node.op, MaxPool2d | AveragePool2d)
         for size in _sizes(node.output):
             if isinstance(size, Expr):
                 yield _at_least(node.name, size, int(has_window and node in claimed))
