@@ -1,6 +1,8 @@
 #include "cuda/nvrtc.h"
 
 #include <nvrtc.h>
+#include <signal.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <deque>
@@ -92,9 +94,24 @@ const Nvrtc& NvrtcFor(int architecture) {
              "]', or put CUDA's libraries on LD_LIBRARY_PATH"));
 }
 
+// Up to 13.0, NVRTC takes these signals over while it first compiles. Two copies that did so at
+// once would restore each other's handlers, and the next SIGTERM or Ctrl-C would crash the process.
+void CompileForTheFirstTime(const Nvrtc& nvrtc, const std::vector<const char*>& options) {
+  static std::mutex mutex;
+  std::lock_guard lock(mutex);
+  std::map<int, struct sigaction> actions{{SIGINT, {}}, {SIGTERM, {}}, {SIGXFSZ, {}}};
+  for (auto& [number, action] : actions) sigaction(number, nullptr, &action);
+  nvrtcProgram empty;
+  nvrtc.Check(nvrtc.nvrtcCreateProgram(&empty, "", "empty.cu", 0, nullptr, nullptr));
+  nvrtc.nvrtcCompileProgram(empty, options.size(), options.data());
+  nvrtc.nvrtcDestroyProgram(&empty);
+  for (const auto& [number, action] : actions) sigaction(number, &action, nullptr);
+}
+
 // NVRTC holds one lock while it parses, which is a fifth of its time, so one copy of it keeps only
 // a few threads busy. Further threads get further copies.
-std::shared_ptr<const Nvrtc> LeastBusyCopy(const Nvrtc& original) {
+std::shared_ptr<const Nvrtc> LeastBusyCopy(const Nvrtc& original,
+                                           const std::vector<const char*>& options) {
   constexpr int kThreadsForCopy = 4;
   constexpr size_t kMostCopies = 4;
   struct Copy {
@@ -104,7 +121,11 @@ std::shared_ptr<const Nvrtc> LeastBusyCopy(const Nvrtc& original) {
   };
   static std::mutex mutex;
   static auto* all = new std::map<const Nvrtc*, std::deque<Copy>>;
+  // Each copy lifts the limit on the stack as it parses, and may put back what another had set.
+  static int all_users = 0;
+  static rlimit stack;
   std::unique_lock lock(mutex);
+  if (all_users++ == 0) getrlimit(RLIMIT_STACK, &stack);
   std::deque<Copy>& copies = (*all)[&original];
   auto least = std::min_element(copies.begin(), copies.end(),
                                 [](const Copy& a, const Copy& b) { return a.users < b.users; });
@@ -116,12 +137,14 @@ std::shared_ptr<const Nvrtc> LeastBusyCopy(const Nvrtc& original) {
   lock.unlock();
   std::call_once(copy.loading, [&] {
     if (!is_first) copy.nvrtc = Bind(LoadAnotherCopy(original.path));
+    // The file may have been upgraded since the original was loaded.
+    if (!copy.nvrtc || copy.nvrtc->version != original.version) copy.nvrtc = &original;
+    CompileForTheFirstTime(*copy.nvrtc, options);
   });
-  // The file may have been upgraded since the original was loaded.
-  const bool serves = copy.nvrtc && copy.nvrtc->version == original.version;
-  return {serves ? copy.nvrtc : &original, [&copy](const Nvrtc*) {
+  return {copy.nvrtc, [&copy](const Nvrtc*) {
             std::lock_guard lock(mutex);
             --copy.users;
+            if (--all_users == 0) setrlimit(RLIMIT_STACK, &stack);
           }};
 }
 
@@ -131,11 +154,11 @@ struct Compiled {
 
 Compiled Compile(const std::string& source, const std::vector<SourceFile>& includes, Target target,
                  const std::vector<std::string>& given) {
-  const auto copy = LeastBusyCopy(NvrtcFor(target.architecture));
-  const Nvrtc& nvrtc = *copy;
   std::vector<const char*> names, texts, options;
   for (const SourceFile& file : includes) names.push_back(file.name), texts.push_back(file.text);
   for (const std::string& option : given) options.push_back(option.c_str());
+  const auto copy = LeastBusyCopy(NvrtcFor(target.architecture), options);
+  const Nvrtc& nvrtc = *copy;
   nvrtcProgram program;
   nvrtc.Check(nvrtc.nvrtcCreateProgram(&program, source.c_str(), "layer.cu", names.size(),
                                        texts.data(), names.data()));

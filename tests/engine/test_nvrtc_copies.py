@@ -25,3 +25,30 @@ def test_copies_compile_alike_and_share_their_code(tmp_path):
         assert all(512 * copy.st_blocks < copy.st_size / 8 for copy in copies())
     """
     run_python(code, tmp_path)
+
+
+def test_copies_leave_the_signal_handlers_and_the_stack_limit_alone(tmp_path):
+    """sm_61 takes CUDA 12's NVRTC, which like 13.0's handles signals as it first compiles."""
+    code = """
+        import ctypes, resource, signal, sys
+        sys.modules["torch"] = None
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy
+        from support.programs import Layers
+        layers = Layers()
+        layers.output(layers.input(numpy.zeros((1, 64, 32), numpy.float32)))
+
+        def state():
+            found = [resource.getrlimit(resource.RLIMIT_STACK)]
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGXFSZ):
+                action = (ctypes.c_uint64 * 19)()
+                ctypes.CDLL(None).sigaction(number, None, action)
+                found.append((action[0], action[17] & 0x10000004))  # SA_RESTART and SA_SIGINFO
+            return found
+
+        before = state()
+        with ThreadPoolExecutor(20) as pool:
+            list(pool.map(layers.compile_kernels, [61] * 20))
+        assert state() == before, (before, state())
+    """
+    run_python(code, tmp_path)
