@@ -58,6 +58,29 @@ def test_the_virtual_machine_exports(fusion, tmp_path):
     np.testing.assert_array_equal(machine.run(X).numpy(), convolving.conv2d(X, W))
 
 
+def test_a_library_carries_the_kernels_that_were_added(device, tmp_path):
+    built = build(MODULE, device)
+    with pytest.raises(ValueError, match="as in 'sm_90'"):
+        ci8.relay.add_kernels(built, "h100")
+    ci8.relay.add_kernels(built, "sm_90")
+    built.export_library(tmp_path / "model.so")
+    with ci8.options(executor=building.executor_for(device)):
+        loaded = tvm.runtime.load_module(tmp_path / "model.so")
+    for lib, lacks_some in ((loaded, False), (build(MODULE, device).module, True)):
+        assert any(query(one, "build_kernels", 90) for one in programs_in(lib)) == lacks_some
+    np.testing.assert_array_equal(building.run(loaded, {"x": X}, device), convolving.conv2d(X, W))
+
+
+@pytest.mark.gpu
+def test_waiting_for_tuning_takes_timed_kernels(tmp_path):
+    with ci8.options(tuning="background", cache_dir=tmp_path):
+        built = build(MODULE, "cuda")
+    building.run(built, {"x": X}, "cuda")
+    ci8.relay.wait_for_tuning(built)
+    assert all(stage["microseconds"] > 0 for stage in building.profile_of(built))
+    np.testing.assert_array_equal(building.run(built, {"x": X}, "cuda"), convolving.conv2d(X, W))
+
+
 def test_the_aot_executor_is_refused():
     with pytest.raises(ValueError, match="not the AOT executor"):
         relay.build(MODULE, building.TARGET, executor=relay.backend.Executor("aot"))

@@ -24,6 +24,7 @@ from .single_op import OPS, QNN_OPS, single_op
 from .translate import op_name
 
 _FIELD = "relay_report"
+_NOT_OURS = "it was not built for a target with -libs=cudnn"
 _UNREACHED = Reason("no region reaches it", Cause.ISOLATED)
 _UNFUSED = Reason("fusion is off", Cause.FUSION_OFF)
 
@@ -114,16 +115,22 @@ def as_program(summary: Report) -> bytes:
     return serialize_program({}, runtime.executor_in_force() or "cuda", {_FIELD: summary.to_dict()})
 
 
+def programs_of(built: Any) -> list[tvm.runtime.Module]:
+    root = built if isinstance(built, tvm.runtime.Module) else built.module
+    # Each host module imports the same programs.
+    if programs := {program.handle.value: program for program in runtime.programs_in(root)}:
+        return list(programs.values())
+    raise ValueError(_NOT_OURS)
+
+
 def report(built: Any) -> Report:
     """What was offloaded, and why the rest was not.
 
     Args:
         built: what `relay.build` or `relay.vm.compile` returned, or an exported library, loaded.
     """
-    root = built if isinstance(built, tvm.runtime.Module) else built.module
-    # Each host module imports the same programs.
-    programs = {program.handle.value: program for program in runtime.programs_in(root)}.values()
+    programs = programs_of(built)
     for program in programs:
         if fields := query(program, "metadata").get(_FIELD):
             return saved_report(fields, programs)
-    raise ValueError("it was not built for a target with -libs=cudnn")
+    raise ValueError(_NOT_OURS)
