@@ -41,6 +41,13 @@ class Shortcut:
         return tuple(map(library.result, results)) if self._is_tuple else library.result(results)
 
 
+def _key(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    key: tuple[Any, ...] = ()
+    for tensor in tensors:  # a generator would add a microsecond to each call
+        key += type(tensor), tensor.shape
+    return key
+
+
 class Shortcuts:
     def __init__(self, device: Any) -> None:
         self._device = device
@@ -48,27 +55,21 @@ class Shortcuts:
         self._known: dict[tuple[Any, ...], Shortcut | None] = {}
 
     def find(self, tensors: Sequence[Any]) -> Shortcut | None:
-        key: list[Any] = []
         for tensor in tensors:
             if type(tensor) not in self._kinds or getattr(tensor, "requires_grad", False):
                 return None
-            key += type(tensor), tensor.shape
-        return self._known.get(tuple(key))
+        return self._known.get(_key(tensors))
 
     def is_worth_tracing(self, tensors: Sequence[Any]) -> bool:
         return (
             len({type(tensor) for tensor in tensors}) == 1
             and library_of(tensors[0]).follows_stream
-            and self._key(tensors) not in self._known
+            and _key(tensors) not in self._known
         )
 
     def learn(self, tensors: Sequence[Any], run: Callable[..., Any] | None, results: Any) -> None:
         if len(self._known) >= _MOST_SHAPES:
             self._known.clear()
         library = library_of(tensors[0])
-        self._known[self._key(tensors)] = run and Shortcut(run, library, self._device, results)
+        self._known[_key(tensors)] = run and Shortcut(run, library, self._device, results)
         self._kinds.add(type(tensors[0]))
-
-    @staticmethod
-    def _key(tensors: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(part for tensor in tensors for part in (type(tensor), tensor.shape))
