@@ -1,7 +1,8 @@
-"""Times what a service meets: first calls, new batch sizes, host arrays and threads. Needs a GPU.
+"""Times what a service meets: first calls, new sizes, host arrays and threads. Needs a GPU.
 
-The network is the seeded int8 ResNet50. Each start is timed in a process of its own, with an empty
-cache, from `load` to the first result. Its timed results must have the CPU reference's bits.
+The network is the seeded int8 ResNet50, and for open sizes also YOLOv8n, SegFormer-B0 and BERT.
+Each start is timed in a process of its own, with an empty cache, from `load` to the first result.
+ResNet50's timed results must have the CPU reference's bits.
 """
 
 import argparse
@@ -21,6 +22,7 @@ os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
 
 import numpy as np
 import tvm
+from harness import open_sizes
 from harness.checking import sample_images
 
 import tvm_cudnn_int8 as ci8
@@ -209,6 +211,13 @@ def main() -> None:
     parser.add_argument("--libraries", type=Path, help="a folder to keep and reuse the builds in")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--also", type=Path, nargs="+", default=[], help="libraries to start too")
+    parser.add_argument(
+        "--open-sizes",
+        nargs="*",
+        choices=open_sizes.SHAPES,
+        default=list(open_sizes.SHAPES),
+        help="the networks to run at several sizes",
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.libraries or Path(scratch)
@@ -221,6 +230,15 @@ def main() -> None:
             "Tuned": in_fresh_process(steady, folder),
             **{path.name: in_fresh_process(first_call_of, path) for path in arguments.also},
         }
+        for name in arguments.open_sizes:
+            if not (folder / f"{name}_named.so").exists():
+                in_fresh_process(open_sizes.build, name, folder)
+            for title, measure, *more in (
+                ("with an empty cache", open_sizes.first_calls, "any"),
+                ("saved for this card", open_sizes.first_calls, "named"),
+                ("tuned", open_sizes.tuned),
+            ):
+                results[f"Open {name}, {title}"] = in_fresh_process(measure, name, folder, *more)
     for title, figures in results.items():
         print(f"\n| {title} | |\n|---|---|")
         for name, value in figures.items():

@@ -6,6 +6,7 @@ Each producer writes the model at `stem` plus its suffix, and returns its output
 import io
 import logging
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from unittest import mock
 
@@ -24,7 +25,9 @@ def _as_arrays(result: torch.Tensor | tuple[torch.Tensor, ...]) -> Outputs:
     return [output.numpy() for output in as_tuple(result)]
 
 
-def export_onnx(network: torch.nn.Module, images: np.ndarray) -> onnx.ModelProto:
+def export_onnx(
+    network: torch.nn.Module, images: np.ndarray, open_axes: Mapping[int, str] = {}
+) -> onnx.ModelProto:
     stream = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the older exporter is deprecated, and ten times as fast
@@ -33,7 +36,7 @@ def export_onnx(network: torch.nn.Module, images: np.ndarray) -> onnx.ModelProto
             (torch.from_numpy(images[:1]),),
             stream,
             input_names=["images"],
-            dynamic_axes={"images": {0: "batch"}},
+            dynamic_axes={"images": {0: "batch", **open_axes}},
             opset_version=17,
             dynamo=False,
         )
