@@ -73,18 +73,12 @@ ffi::Tensor EmptyOnHost(ffi::ShapeView shape, DLDataType dtype) {
   return TensorAt(data.get(), data, shape, dtype, kHost);
 }
 
-bool IsCapturing(CUstream stream) {
-  CUstreamCaptureStatus status;
-  CI8_CUDA(cuStreamIsCapturing, stream, &status);
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
 CUdeviceptr AddressOf(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
 
 const cuda::Device& ForCopyWithHost(int ordinal, CUstream stream) {
   const cuda::Device& device = cuda::Device::Get(ordinal);
   const cuda::Device::Scope scope(device);
-  if (IsCapturing(stream)) {
+  if (cuda::IsCapturing(stream)) {
     throw UsageError(
         "this call copies between the host and the GPU, which cannot happen under CUDA graph "
         "capture: pass tensors that are on the GPU, to a model that runs no op on the host");
@@ -140,7 +134,7 @@ void CallForModel(ffi::PackedArgs arguments, ffi::Any* result) {
   const auto streams = arguments[1].cast<ffi::Array<int64_t>>();
   const CUstream stream = AsStream(streams[0]);
   const cuda::Device::Scope scope(cuda::Device::Get(call.device));
-  const bool capturing = IsCapturing(stream);
+  const bool capturing = cuda::IsCapturing(stream);
   const size_t ordered = capturing ? 0 : streams.size();
 
   struct InForce {
@@ -290,6 +284,15 @@ ffi::Optional<ffi::Function> FindStreamFunction(const std::string& name,
     return WithHostTensor(Stock(name));
   }
   if (name == "cudnn_int8.call") return Packed(CallForModel);
+  if (name == "cudnn_int8.free") {
+    // Outside the scope, freeing memory or kernels would end any capture in CUDA's global mode.
+    return ffi::Function::FromTyped([](int device, ffi::Function drop) {
+      Translated([&] {
+        const cuda::Device::Scope scope(cuda::Device::Get(device));
+        drop();
+      });
+    });
+  }
   if (name == "cudnn_int8.copy") {
     return ffi::Function::FromTyped(
         [](ffi::Tensor from, ffi::Tensor to) { Translated([&] { CopyOnGpu(from, to); }); });

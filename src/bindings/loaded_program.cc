@@ -50,12 +50,8 @@ LoadedProgram::LoadedProgram(std::string bytes, Settings settings)
   kind_ = KindOf(version);
   for (const Region& region : program_.regions()) executors_.emplace_back(region, workshop_);
   for (size_t index = 0; index < executors_.size(); ++index) {
-    auto make = [this](const Region& bound) {
-      return std::make_unique<Executor>(bound, workshop_);
-    };
-    if (const OpenRegion* open = program_.open_region(index)) {
-      sized_.try_emplace(index, *open, workshop_.settings().executor != "reference", make);
-    }
+    if (const OpenRegion* open = program_.open_region(index))
+      sized_.try_emplace(index, *open, workshop_);
   }
 }
 

@@ -115,4 +115,10 @@ Event CreateEvent(unsigned flags) {
   return Event(event);
 }
 
+bool IsCapturing(CUstream stream) {
+  CUstreamCaptureStatus status;
+  CI8_CUDA(cuStreamIsCapturing, stream, &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 }  // namespace ci8::cuda

@@ -102,6 +102,7 @@ Buffer Allocate(int64_t bytes);
 Buffer Upload(const void* data, int64_t bytes, int64_t spare = 0);
 Stream CreateStream();
 Event CreateEvent(unsigned flags);
+bool IsCapturing(CUstream stream);
 
 inline void* Pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
 

@@ -29,7 +29,8 @@ void Executor::RunOnGpu(int ordinal, int batch, const std::vector<CUdeviceptr>& 
 
 Instances& Executor::InstancesOn(const cuda::Device& device) {
   std::lock_guard lock(mutex_);
-  return devices_.try_emplace(device.ordinal(), region_, device, workshop_).first->second;
+  return devices_.try_emplace(device.ordinal(), region_, device, workshop_, any_size_)
+      .first->second;
 }
 
 void Executor::WaitForTuning() {

@@ -24,7 +24,9 @@ struct Call {
 // back. Any thread may call it. Destroying it stops its tuning.
 class Executor {
  public:
-  Executor(const Region& region, Workshop& workshop) : region_(region), workshop_(workshop) {}
+  // A region with open sizes is for one device, which `any_size` is for too.
+  Executor(const Region& region, Workshop& workshop, AnySizeKernels* any_size = nullptr)
+      : region_(region), workshop_(workshop), any_size_(any_size) {}
 
   void Run(const Call& call);
 
@@ -43,6 +45,7 @@ class Executor {
 
   const Region& region_;
   Workshop& workshop_;
+  AnySizeKernels* const any_size_;
   std::mutex mutex_;  // guards devices_, which only grows
   std::map<int, Instances> devices_;
   std::atomic<Instances*> last_device_{nullptr};

@@ -7,6 +7,7 @@
 
 #include "engine/prebuild.h"
 #include "support/error.h"
+#include "tactics/common/any_size.h"
 #include "tuner/draft.h"
 #include "tuner/saved_picks.h"
 #include "tuner/tuner.h"
@@ -27,10 +28,12 @@ double Ratio(double first, double second) { return std::max(first / second, seco
 
 }  // namespace
 
-Instances::Instances(const Region& region, const cuda::Device& device, Workshop& workshop)
+Instances::Instances(const Region& region, const cuda::Device& device, Workshop& workshop,
+                     AnySizeKernels* any_size)
     : region_(region),
       fingerprint_(Fingerprint(region)),
       workshop_(workshop),
+      any_size_(any_size),
       toolchain_(workshop.ToolchainOf(device)),
       constants_(workshop.ConstantsOf(region, device)) {}
 
@@ -63,9 +66,7 @@ std::shared_ptr<Instance> Instances::Use(int batch, bool capturing) {
 }
 
 void Instances::Run(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream) {
-  CUstreamCaptureStatus status;
-  CI8_CUDA(cuStreamIsCapturing, stream, &status);
-  const bool capturing = status != CU_STREAM_CAPTURE_STATUS_NONE;
+  const bool capturing = cuda::IsCapturing(stream);
   std::shared_ptr<Instance> instance = Use(batch, capturing);
   if (capturing) {
     if (instance) return RunCaptured(*instance, arguments, stream);
@@ -123,6 +124,17 @@ Instances::Borrowed Instances::Borrow(int batch) {
   return {std::move(picks), best.ratio};
 }
 
+// What tuning has found at a batch size nearby, and otherwise kernels for any size.
+std::vector<Pick> Instances::BorrowAtOpenSize(const Assignment& assignment) {
+  std::vector<Pick> picks = any_size_->PicksFor(assignment);
+  const Borrowed nearest = Borrow(assignment.batch);
+  for (const Pick& pick : nearest.picks) {
+    if (nearest.ratio <= kNearRatio && !pick.choice.best().knobs.count(kAnySize))
+      picks.insert(picks.begin(), pick);
+  }
+  return picks;
+}
+
 // Other threads see the instance only once its first run has worked.
 void Instances::MakeAndRun(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream) {
   const BackgroundJob::Pause pause;
@@ -136,9 +148,10 @@ void Instances::MakeAndRun(int batch, const std::vector<CUdeviceptr>& arguments,
       for (Pick& pick : picks) pick.checked = true;
       return {BuildStages(assignment, std::move(picks)), false};
     }
+    if (any_size_) return Draft(assignment, [&] { return BorrowAtOpenSize(assignment); });
     const Borrowed borrowed = Borrow(batch);
     redraft = !borrowed.picks.empty() && borrowed.ratio > kNearRatio;
-    return Draft(assignment, borrowed.picks);
+    return Draft(assignment, [&] { return borrowed.picks; });
   };
   auto attempt = [&] {
     const auto instance = std::make_shared<Instance>(assignment, make_stages());
@@ -178,12 +191,16 @@ bool Instances::EvictBeyond(size_t kept) {
 // Under mutex_.
 void Instances::StartImproving(Entry& entry, bool redraft) {
   const Stages& stages = entry.instance->schedule().stages();
-  if (stages.tuned || workshop_.settings().tuning != Tuning::kBackground) return;
+  // A size that the cache had served needed no kernels for any size, but the next one may.
+  const bool prepares = any_size_ && !any_size_->ready();
+  if ((stages.tuned && !prepares) || workshop_.settings().tuning != Tuning::kBackground) return;
   jobs_.remove_if([](const Job& job) { return job->ended(); });
-  auto work = [this, batch = entry.batch, running = stages.picks(), redraft,
+  auto work = [this, batch = entry.batch, running = stages.picks(), redraft, prepares,
+               tuned = stages.tuned,
                announcement = workshop_.AnnounceTuning()](BackgroundJob& job) {
     try {
-      Improve(job, batch, running, redraft);
+      if (prepares) PrepareForAnySize(job, batch);
+      if (!tuned) Improve(job, batch, running, redraft);
     } catch (const OutOfMemory&) {
       // The caller needs the memory more, and its kernels work.
     } catch (const std::exception& error) {
@@ -195,6 +212,13 @@ void Instances::StartImproving(Entry& entry, bool redraft) {
   } catch (const std::system_error&) {
     // There is no thread to be had, and the caller can still wait for tuning.
   }
+}
+
+void Instances::PrepareForAnySize(BackgroundJob& job, int batch) {
+  job.RunAs(BackgroundJob::kDrafting, workshop_.settings(), [&](const Settings& settings) {
+    const cuda::Device::Scope scope(device());
+    any_size_->PicksFor(AssignmentFor(batch, settings));
+  });
 }
 
 void Instances::Improve(BackgroundJob& job, int batch, std::vector<Pick> running, bool redraft) {

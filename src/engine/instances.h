@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/any_size_kernels.h"
 #include "engine/background.h"
 #include "engine/instance.h"
 #include "engine/workshop.h"
@@ -16,7 +17,9 @@ namespace ci8 {
 // improve those. Any thread may use it, with the device current.
 class Instances {
  public:
-  Instances(const Region& region, const cuda::Device& device, Workshop& workshop);
+  // `any_size` is null unless the region has open sizes.
+  Instances(const Region& region, const cuda::Device& device, Workshop& workshop,
+            AnySizeKernels* any_size);
   ~Instances();
 
   const cuda::Device& device() const { return toolchain_.device(); }
@@ -51,8 +54,10 @@ class Instances {
                    CUstream stream);
   void MakeAndRun(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream);
   Borrowed Borrow(int batch);
+  std::vector<Pick> BorrowAtOpenSize(const Assignment& assignment);
   bool EvictBeyond(size_t kept);
   void StartImproving(Entry& entry, bool redraft);
+  void PrepareForAnySize(BackgroundJob& job, int batch);
   void Improve(BackgroundJob& job, int batch, std::vector<Pick> running, bool redraft);
   void Replace(const Assignment& assignment, Stages stages, const BackgroundJob* job);
   Assignment AssignmentFor(int batch, const Settings& settings) const;
@@ -61,6 +66,7 @@ class Instances {
   const Region& region_;
   const std::string fingerprint_;
   Workshop& workshop_;
+  AnySizeKernels* const any_size_;
   Toolchain& toolchain_;
   const std::shared_ptr<const cuda::Buffer> constants_;
   // The caller may replay its graphs at any time, so each has an arena of its own.

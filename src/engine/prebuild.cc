@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "engine/any_size_kernels.h"
 #include "jit/revision.h"
 #include "jit/sources.h"
 #include "support/error.h"
@@ -41,7 +42,7 @@ class Sources {
   void Add(const Tactic& any, const Task& task, const Knobs& knobs) {
     const auto* tactic = dynamic_cast<const KernelTactic*>(&any);
     if (!tactic) return;  // cuDNN needs the GPU
-    const KernelSpec spec = tactic->Specify(task, knobs, gpu_);
+    const KernelSpec spec = tactic->SpecOf(task, knobs, gpu_);
     Add(spec);
     for (const KernelSpec& earlier : spec.earlier) Add(earlier);
     if (task.main().given_weights >= 0 && spec.layout)
@@ -52,6 +53,15 @@ class Sources {
   const Prebuilt& prebuilt_;
   std::set<std::string> seen_;
 };
+
+void AddForAnySize(const OpenRegion& open, const cuda::Gpu& gpu, Sources& sources,
+                   Prebuilt& prebuilt) {
+  const auto [sample, sets] = AnySizeKernels::Estimate(open, gpu, {});
+  for (size_t set = 0; set < sets.size(); ++set) {
+    for (const Pick& pick : ReadPicks(sets[set].picks, sample, 1, gpu)) sources.Add(pick);
+    prebuilt.Put(AnySizeKernels::KeyOf(sample, set, gpu), sets[set].picks);
+  }
+}
 
 }  // namespace
 
@@ -67,7 +77,10 @@ std::string PrebuiltPicksKey(const std::string& fingerprint, int batch, const cu
 int Prebuild(const Program& program, const cuda::Gpu& gpu, Prebuilt& prebuilt) {
   Sources sources(gpu, prebuilt);
   for (size_t index = 0; index < program.regions().size(); ++index) {
-    if (program.open_region(index)) continue;
+    if (const OpenRegion* open = program.open_region(index)) {
+      AddForAnySize(*open, gpu, sources, prebuilt);
+      continue;
+    }
     const Region& region = program.regions()[index];
     int64_t most_pixels = 1;
     for (const Tensor& tensor : region.tensors)

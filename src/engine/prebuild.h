@@ -16,7 +16,7 @@ std::vector<int> PrebuiltBatches(const Region& region);
 std::string PrebuiltPicksKey(const std::string& fingerprint, int batch, const cuda::Gpu& gpu);
 
 // Adds the estimate's picks, their kernels and those that check them. Returns how many it compiled.
-// A region with open sizes gets none, since its kernels depend on them.
+// A region with open sizes gets those of AnySizeKernels.
 int Prebuild(const Program& program, const cuda::Gpu& gpu, Prebuilt& prebuilt);
 
 }  // namespace ci8

@@ -1,6 +1,7 @@
 #include "engine/sized_executors.h"
 
 #include <algorithm>
+#include <system_error>
 
 #include "support/error.h"
 
@@ -9,15 +10,12 @@ namespace {
 
 // Each has arenas of its own.
 constexpr size_t kMostSizes = 16;
-// Kernels read tables in whole words.
-constexpr int64_t kOverread = 3;
+constexpr size_t kMostBeingFreed = 16;
 
 bool IsCapturing(int device, CUstream stream) {
   if (device == Call::kHost) return false;
   const cuda::Device::Scope scope(cuda::Device::Get(device));
-  CUstreamCaptureStatus status;
-  CI8_CUDA(cuStreamIsCapturing, stream, &status);
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  return cuda::IsCapturing(stream);
 }
 
 }  // namespace
@@ -37,27 +35,50 @@ std::shared_ptr<SizedExecutors::Bound> SizedExecutors::Make(const Sizes& sizes, 
   // The thread that this one waited for may have made the same.
   if (auto found = Find(sizes, device)) return found;
   const auto bound = std::make_shared<Bound>(Bound{sizes, device, open_.Bind(sizes)});
-  EvictBeyond(kMostSizes - 1);
-  if (Region& region = bound->region; on_gpu_ && !region.made.empty()) {
+  MakeRoom();
+  if (on_gpu_) {
     const cuda::Device::Scope scope(cuda::Device::Get(device));
-    bound->made = cuda::Upload(region.made.data(), region.made.size(), kOverread);
-    region.made_on_device = bound->made.get();
+    bound->made = UploadTables(bound->region);
   }
-  bound->executor = make_executor_(bound->region);
+  AnySizeKernels& any_size = any_size_.try_emplace(device, open_, workshop_).first->second;
+  bound->executor = std::make_unique<Executor>(bound->region, workshop_,
+                                               bound->region.any_size ? &any_size : nullptr);
   std::lock_guard lock(mutex_);
   return bound_.emplace_front(bound);
 }
 
-// Returns whether any went. One that is running goes when its call ends.
-bool SizedExecutors::EvictBeyond(size_t kept) {
-  std::list<std::shared_ptr<Bound>> evicted;  // they wait for their last runs, with no lock held
+// One that is running goes when its call ends.
+std::list<std::shared_ptr<SizedExecutors::Bound>> SizedExecutors::EvictBeyond(size_t kept) {
+  std::list<std::shared_ptr<Bound>> evicted;
   std::lock_guard lock(mutex_);
   size_t place = 0;
   for (auto next = bound_.begin(); next != bound_.end();) {
     const auto bound = next++;
     if (place++ >= kept && !(*bound)->captured) evicted.splice(evicted.end(), bound_, bound);
   }
-  return !evicted.empty();
+  return evicted;
+}
+
+// Freeing a size waits for the GPU, and for the kernels that its tuning is compiling. So it is done
+// on a thread of its own.
+void SizedExecutors::MakeRoom() {
+  auto evicted = EvictBeyond(kMostSizes - 1);
+  if (evicted.empty() || !on_gpu_) return;
+  freeing_.remove_if([](const BackgroundJob& job) { return job.ended(); });
+  if (freeing_.size() == kMostBeingFreed) freeing_.pop_front();
+  try {
+    freeing_.emplace_back([evicted = std::move(evicted)](BackgroundJob&) {});
+  } catch (const std::system_error&) {
+    // There is no thread to be had, so this one has freed them.
+  }
+}
+
+// Returns whether there was anything to free.
+bool SizedExecutors::FreeAll() {
+  std::lock_guard making(making_mutex_);
+  const bool any = !EvictBeyond(0).empty() || !freeing_.empty();
+  freeing_.clear();
+  return any;
 }
 
 void SizedExecutors::RunOnce(const Sizes& sizes, int device, CUstream stream,
@@ -87,7 +108,7 @@ void SizedExecutors::Run(const Sizes& sizes, int device, CUstream stream,
   try {
     RunOnce(sizes, device, stream, make_call);
   } catch (const OutOfMemory&) {
-    if (!EvictBeyond(0)) throw;
+    if (!FreeAll()) throw;
     RunOnce(sizes, device, stream, make_call);
   }
 }

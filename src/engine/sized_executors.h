@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 
@@ -14,11 +15,10 @@ namespace ci8 {
 // its own, and the most recent are kept. Any thread may call it.
 class SizedExecutors {
  public:
-  using MakeExecutor = std::function<std::unique_ptr<Executor>(const Region&)>;
   using MakeCall = std::function<Call(const Region&)>;
 
-  SizedExecutors(const OpenRegion& open, bool on_gpu, MakeExecutor make_executor)
-      : open_(open), on_gpu_(on_gpu), make_executor_(std::move(make_executor)) {}
+  SizedExecutors(const OpenRegion& open, Workshop& workshop)
+      : open_(open), workshop_(workshop), on_gpu_(workshop.settings().executor != "reference") {}
 
   // `device` is where the caller's tensors are, as in Call.
   void Run(const Sizes& sizes, int device, CUstream stream, const MakeCall& make_call);
@@ -39,13 +39,17 @@ class SizedExecutors {
   std::shared_ptr<Bound> Find(const Sizes& sizes, int device);
   std::shared_ptr<Bound> Make(const Sizes& sizes, int device);
   void RunOnce(const Sizes& sizes, int device, CUstream stream, const MakeCall& make_call);
-  bool EvictBeyond(size_t kept);
+  std::list<std::shared_ptr<Bound>> EvictBeyond(size_t kept);
+  void MakeRoom();
+  bool FreeAll();
 
   const OpenRegion& open_;
+  Workshop& workshop_;
   const bool on_gpu_;
-  const MakeExecutor make_executor_;
-  std::mutex making_mutex_;  // taken before mutex_
-  std::mutex mutex_;         // guards the list, and `captured`
+  std::mutex making_mutex_;                 // guards the next two; taken before mutex_
+  std::map<int, AnySizeKernels> any_size_;  // by device
+  std::list<BackgroundJob> freeing_;        // the oldest first
+  std::mutex mutex_;                        // guards the list, and `captured`
   std::list<std::shared_ptr<Bound>> bound_;
 };
 

@@ -4,11 +4,18 @@
 #include <cctype>
 #include <cmath>
 
+#include "kernels/common/params.h"
 #include "program/view.h"
 #include "support/error.h"
 
 namespace ci8 {
 namespace {
+
+// An open size stands as $name=value$, until Append gives it a place among the arguments.
+template <class Name>
+std::string Size(int64_t value, Name name) {
+  return name ? Concat("$", name, "=", value, "$") : Concat(value);
+}
 
 std::string TypeOf(const Tensor& tensor) {
   const char* storage = tensor.aligned()                   ? "kArena"
@@ -16,28 +23,35 @@ std::string TypeOf(const Tensor& tensor) {
                                                            : "kNhwc";
   const int tail =
       !tensor.aligned() && tensor.ends_host() ? tensor.pitch() - tensor.host_channels : 0;
-  return Concat("Tensor<", NameOf(tensor.dtype), ", ", storage, ", ", tensor.height, ", ",
-                tensor.width, ", ", tensor.channels, ", ", tensor.pitch(), ", ", tail, ", ",
-                tensor.batched, ">");
+  return Concat("Tensor<", NameOf(tensor.dtype), ", ", storage, ", ",
+                Size(tensor.height, tensor.open.height), ", ",
+                Size(tensor.width, tensor.open.width), ", ",
+                Size(tensor.channels, tensor.open.channels), ", ",
+                Size(tensor.pitch(), tensor.open.pitch), ", ", tail, ", ", tensor.batched, ">");
 }
 
 std::string TypeOf(const Axis& axis) {
-  return Concat("Axis<", axis.size, ", ", axis.stride, ", ", axis.dilation, ", ", axis.pad_before,
-                ", ", axis.pad_after, ">");
+  return Concat("Axis<", Size(axis.size, axis.open.size), ", ", axis.stride, ", ", axis.dilation,
+                ", ", Size(axis.pad_before, axis.open.pad_before), ", ",
+                Size(axis.pad_after, axis.open.pad_after), ">");
 }
 
 std::string TypeOf(const Region& region, const View& view, size_t index) {
   Tensor tensor = region.tensors[view.tensor];
   // Such a constant lies as an arena tensor does, so it can be read in vectors.
-  if (tensor.storage == Storage::kConstant && tensor.channels % kChannelAlignment == 0) {
+  if (tensor.storage == Storage::kConstant && tensor.channels % kChannelAlignment == 0 &&
+      !tensor.open.channels) {
     tensor.storage = Storage::kArena;
   }
-  std::string type = Concat("View<", index, ", ", TypeOf(tensor), ", ", tensor.batched, ", ",
-                            view.pixel, ", ", view.channel, ", ", view.pixel_table.table);
+  std::string type =
+      Concat("View<", index, ", ", TypeOf(tensor), ", ", tensor.batched, ", ",
+             Size(view.pixel, view.open.pixel), ", ", Size(view.channel, view.open.channel), ", ",
+             Size(view.pixel_table.table, view.pixel_table.open.table));
   for (size_t axis = 0; axis < view.axes.size(); ++axis) {
     type += Concat(", ViewAxis<", RunLength(region, view, axis));
-    for (const auto& [size, pixel, channel, table] : view.axes[axis]) {
-      type += Concat(", Mode<", size, ", ", pixel, ", ", channel, ", ", table, ">");
+    for (const auto& [size, pixel, channel, table, open] : view.axes[axis]) {
+      type += Concat(", Mode<", Size(size, open.size), ", ", Size(pixel, open.pixel), ", ",
+                     Size(channel, open.channel), ", ", Size(table, open.table), ">");
     }
     type += ">";
   }
@@ -157,6 +171,11 @@ SourceBuilder& SourceBuilder::Define(const char* name, int64_t value) {
   return Append(Concat("constexpr int ", name, " = ", value, ";"));
 }
 
+SourceBuilder& SourceBuilder::DefineSize(const char* name, int64_t value, bool open) {
+  if (!open) return Define(name, value);
+  return Append(Concat("constexpr auto ", name, " = SizeOf<", Size(value, name), ">();"));
+}
+
 SourceBuilder& SourceBuilder::Define(const char* alias, const Tensor& tensor) {
   return Append(Concat("using ", alias, " = ", TypeOf(tensor), ";"));
 }
@@ -182,9 +201,10 @@ SourceBuilder& SourceBuilder::Define(const WeightLayout& layout) {
 SourceBuilder& SourceBuilder::Define(const char* alias, const Steps& chain) {
   std::string types;
   for (size_t i = 0; i < chain.steps.size(); ++i) types += ", " + StepType(chain, i);
-  if (IsFloat(chain.to.dtype) && chain.to.channels % kChannelAlignment &&
+  if (IsFloat(chain.to.dtype) &&
+      (chain.to.open.channels || chain.to.channels % kChannelAlignment) &&
       std::any_of(chain.steps.begin(), chain.steps.end(), MayOverflow)) {
-    types += Concat(", ZeroPadding<", chain.to.channels, ">");
+    types += Concat(", ZeroPadding<", Size(chain.to.channels, chain.to.open.channels), ">");
   }
   return Append(
       Concat("template <int V> using ", alias, " = Chain<V, ", chain.first_param, types, ">;"));
@@ -213,13 +233,30 @@ SourceBuilder& SourceBuilder::DefineViews(const Region& region, const Layer& lay
   return Append(Concat("using Views = ViewList<", names, ">;"));
 }
 
+// Any that find no room stay constants.
+std::string SourceBuilder::Argument(const std::string& name, int value) {
+  const size_t index =
+      std::find(size_names_.begin(), size_names_.end(), name) - size_names_.begin();
+  if (index == kMaxKernelSizes) return Concat(value);
+  if (index == sizes_.size()) size_names_.push_back(name), sizes_.push_back(value);
+  return Concat("kOpen + ", index);
+}
+
 SourceBuilder& SourceBuilder::Append(const std::string& code) {
-  text_ += code + "\n";
+  size_t done = 0;
+  for (size_t start; (start = code.find('$', done)) != code.npos;) {
+    const size_t equals = code.find('=', start), end = code.find('$', equals);
+    text_ += code.substr(done, start - done);
+    text_ += Argument(code.substr(start, equals - start), std::atoi(&code[equals + 1]));
+    done = end + 1;
+  }
+  text_ += code.substr(done) + "\n";
   return *this;
 }
 
 std::string SourceBuilder::Build(const std::string& file, int feature_level) const {
-  return Concat("#define FEATURE_LEVEL ", feature_level, "\n#define KERNEL_NAME ", file,
+  return Concat(sizes_.empty() ? "" : "#define HAS_OPEN_SIZES\n", "#define FEATURE_LEVEL ",
+                feature_level, "\n#define KERNEL_NAME ", file,
                 "\n#include \"epilogue.cuh\"\nnamespace ci8 {\n", text_, "}\n#include \"", file,
                 ".cu\"\n");
 }

@@ -17,9 +17,12 @@ Bound KindOfBound(float at);
 
 // Writes the definitions that specialize a kernel of this folder for one layer. Shapes and the
 // order of steps become types. Scales and the batch stay arguments, so similar layers share code.
+// So do the sizes that have marks, as sizes.cuh explains.
 class SourceBuilder {
  public:
   SourceBuilder& Define(const char* name, int64_t value);
+  // A number that is an argument if `open`.
+  SourceBuilder& DefineSize(const char* name, int64_t value, bool open);
   SourceBuilder& Define(const char* alias, const Tensor& tensor);
   SourceBuilder& Define(const Window& window);
   SourceBuilder& Define(const Knobs& knobs);
@@ -46,8 +49,15 @@ class SourceBuilder {
   // The whole source, with the kernel of `file`.cu under the name `file`.
   std::string Build(const std::string& file, int feature_level) const;
 
+  // For KernelParams::sizes.
+  const std::vector<int>& sizes() const { return sizes_; }
+
  private:
+  std::string Argument(const std::string& name, int value);
+
   std::string text_;
+  std::vector<std::string> size_names_;
+  std::vector<int> sizes_;
 };
 
 }  // namespace ci8

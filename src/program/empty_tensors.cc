@@ -7,9 +7,9 @@ namespace ci8 {
 namespace {
 
 Constant Make(const void* data, int64_t size, Region& region) {
-  const int64_t offset = region.made.size();
-  region.made.resize(offset + saved::kConstantAlignment);
-  std::memcpy(region.made.data() + offset, data, size);
+  const int64_t offset = region.made->size();
+  region.made->resize(offset + saved::kConstantAlignment);
+  std::memcpy(region.made->data() + offset, data, size);
   return {offset, size, true};
 }
 

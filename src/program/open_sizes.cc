@@ -79,6 +79,57 @@ std::string_view OwnConstants(const Json& region, std::string_view constants) {
   return constants.substr(range.offset, range.size);
 }
 
+const Json& Field(const Json& json, const char* key) {
+  static const Json missing;
+  return json.contains(key) ? json.at(key) : missing;
+}
+
+Mark MarkOf(const Json& json, const char* key) {
+  const Json& formula = Field(Field(json, key), "formula");
+  return formula.is_number_integer() ? formula.get<int>() + 1 : 0;
+}
+
+void MarkMode(const Json& json, Mode& mode) {
+  mode.open = {MarkOf(json, "size"), MarkOf(json, "pixel"), MarkOf(json, "channel"),
+               MarkOf(json, "table")};
+}
+
+void MarkView(const Json& json, View& view) {
+  view.open = {MarkOf(json, "pixel"), MarkOf(json, "channel")};
+  MarkMode(Field(json, "pixel_table"), view.pixel_table);
+  for (size_t axis = 0; axis < view.axes.size(); ++axis) {
+    for (size_t i = 0; i < view.axes[axis].size(); ++i)
+      MarkMode(json.at("axes").at(axis).at(i), view.axes[axis][i]);
+  }
+}
+
+void MarkAxis(const Json& json, Axis& axis) {
+  axis.open = {MarkOf(json, "size"), MarkOf(json, "pad_before"), MarkOf(json, "pad_after")};
+}
+
+// `json` is what the region was read from, before it was filled.
+Region Marked(const Json& json, Region region) {
+  const Json& tensors = json.at("tensors");
+  for (size_t i = 0; i < region.tensors.size(); ++i) {
+    Tensor& tensor = region.tensors[i];
+    const Mark channels = MarkOf(tensors.at(i), "channels");
+    // Rounded up, a pitch is another number than the channels.
+    const Mark padded = -MarkOf(tensors.at(region.HostOf(i)), "channels");
+    tensor.open = {MarkOf(tensors.at(i), "height"), MarkOf(tensors.at(i), "width"), channels,
+                   tensor.in_arena() ? padded : channels};
+  }
+  for (size_t i = 0; i < region.layers.size(); ++i) {
+    const Json& saved = json.at("layers").at(i);
+    Layer& layer = region.layers[i];
+    MarkAxis(Field(Field(saved, "window"), "y"), layer.window.y);
+    MarkAxis(Field(Field(saved, "window"), "x"), layer.window.x);
+    for (size_t view = 0; view < layer.views.size(); ++view)
+      MarkView(saved.at("views").at(view), layer.views[view]);
+    MarkView(Field(saved, "result"), layer.result);
+  }
+  return region;
+}
+
 }  // namespace
 
 OpenSizes::OpenSizes(const Json& json)
@@ -106,26 +157,35 @@ std::string OpenSizes::Refusal(const Sizes& sizes, const std::vector<int>& which
   return text.empty() ? "the model cannot take these sizes" : text;
 }
 
-// Below and above, by the rules that concern this size alone.
-std::string OpenSizes::Nearest(Sizes sizes, int which) const {
-  const int64_t given = sizes[which];
-  auto fits = [&](int64_t size) {
-    sizes[which] = size;
+// The first value after sizes[which], by steps of `step`, that keeps the rules on this size alone.
+std::optional<int64_t> OpenSizes::Next(Sizes sizes, int which, int step) const {
+  for (int64_t distance = 1; distance <= kFarthestAdvice && (sizes[which] += step) > 0;
+       ++distance) {
     const std::vector<double> results = formulas_.Evaluate(sizes);
-    return std::all_of(rules_.begin(), rules_.end(), [&](const Rule& rule) {
+    const bool fits = std::all_of(rules_.begin(), rules_.end(), [&](const Rule& rule) {
       return results[rule.holds] == 1 || rule.sizes != std::vector<int>{which};
     });
-  };
+    if (fits) return sizes[which];
+  }
+  return std::nullopt;
+}
+
+std::string OpenSizes::Nearest(const Sizes& sizes, int which) const {
   std::string found;
   for (const int step : {-1, 1}) {
-    for (int64_t size = given + step; size > 0 && std::abs(size - given) <= kFarthestAdvice;
-         size += step) {
-      if (!fits(size)) continue;
-      found += Concat(found.empty() ? "" : " or ", size);
-      break;
-    }
+    if (const auto size = Next(sizes, which, step))
+      found += Concat(found.empty() ? "" : " or ", *size);
   }
   return found.empty() ? "" : ". The nearest that it can have is " + found;
+}
+
+Sizes OpenSizes::UpTo(int64_t most) const {
+  Sizes sizes = example_;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    sizes[i] = most + 1;
+    sizes[i] = Next(sizes, i, -1).value_or(example_[i]);
+  }
+  return sizes;
 }
 
 void OpenSizes::Check(const Sizes& sizes) const {
@@ -159,10 +219,29 @@ Region OpenRegion::Fill(const Sizes& sizes, bool may_be_empty) const {
   return ReadRegion(filled, constants_, filling.TakeTables(), may_be_empty);
 }
 
+Region OpenRegion::BindUpTo(int64_t most) const {
+  for (; most > 1; most /= 2) {
+    try {
+      if (Region region = Bind(sizes_.UpTo(most)); region.any_size) return region;
+    } catch (const UsageError&) {
+      // A rule on several sizes, or a limit of the engine, is broken.
+    }
+  }
+  Region example = BindExample();
+  example.any_size = std::make_shared<const Region>(Marked(*json_, example));
+  return example;
+}
+
 Region OpenRegion::Bind(const Sizes& sizes) const {
   sizes_.Check(sizes);
   try {
-    return Fill(sizes, true);
+    Region region = Fill(sizes, true);
+    // An empty tensor may have changed its layers.
+    if (region.layers.size() == json_->at("layers").size() &&
+        region.tensors.size() == json_->at("tensors").size()) {
+      region.any_size = std::make_shared<const Region>(Marked(*json_, region));
+    }
+    return region;
   } catch (const Damaged& error) {
     std::vector<int> all(sizes.size());
     std::iota(all.begin(), all.end(), 0);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,8 @@ class OpenSizes {
   const std::string& name() const { return name_; }
   // Sizes that keep every rule.
   const Sizes& example() const { return example_; }
+  // Each as near to `most` as the rules on it alone allow.
+  Sizes UpTo(int64_t most) const;
 
   // Throws a UsageError that names the input, the rule, and sizes nearby that keep it.
   void Check(const Sizes& sizes) const;
@@ -31,7 +34,8 @@ class OpenSizes {
     std::vector<int> sizes;
   };
 
-  std::string Nearest(Sizes sizes, int which) const;
+  std::optional<int64_t> Next(Sizes sizes, int which, int step) const;
+  std::string Nearest(const Sizes& sizes, int which) const;
 
   std::string name_;
   std::vector<std::string> names_, inputs_;
@@ -50,6 +54,8 @@ class OpenRegion {
   // An ordinary region, validated as any other. Throws a UsageError for sizes that it cannot take.
   // It has no port for an empty tensor.
   Region Bind(const Sizes& sizes) const;
+  // The same, for some sizes that it can take, as near to `most` as are easily found.
+  Region BindUpTo(int64_t most) const;
   // The same, for the example, where a failure means that the program is damaged.
   Region BindExample() const { return Fill(sizes_.example(), false); }
 

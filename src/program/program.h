@@ -46,6 +46,10 @@ struct Constant {
 enum class Storage { kArena, kNhwc, kNchw, kConstant };
 inline constexpr const char* kStorageNames[] = {"arena", "nhwc", "nchw", "constant"};
 
+// In a region's twin for any size, the numbers that follow from open sizes have marks. A mark is 0
+// for a fixed number, and equal marks mean equal numbers.
+using Mark = int;
+
 struct Tensor {
   DType dtype;
   Storage storage;
@@ -55,6 +59,10 @@ struct Tensor {
   int host = -1, first_channel = 0, host_channels = 0;
   Constant data = {};
   bool is_bool = false;  // for the caller; to layers it is uint8
+  struct {
+    Mark height, width, channels, pitch;
+    bool pixels() const { return height || width; }
+  } open = {};
 
   bool empty() const { return height == 0 || width == 0 || channels == 0; }
   bool in_arena() const { return storage == Storage::kArena; }
@@ -79,7 +87,11 @@ struct Tensor {
   int64_t offset_in_host() const { return first_channel * SizeOf(dtype); }
 
   // An arena tensor of this shape that is no slice.
-  Tensor Whole(DType type) const { return {type, Storage::kArena, height, width, channels}; }
+  Tensor Whole(DType type) const {
+    Tensor whole{type, Storage::kArena, height, width, channels};
+    whole.open = {open.height, open.width, open.channels, -open.channels};
+    return whole;
+  }
   bool SameShape(const Tensor& other) const {
     return height == other.height && width == other.width && channels == other.channels;
   }
@@ -122,9 +134,12 @@ struct Step {
 // How a window moves along one axis.
 struct Axis {
   int size = 1, stride = 1, dilation = 1, pad_before = 0, pad_after = 0;
+  struct {
+    Mark size, pad_before, pad_after;
+  } open = {};
 
   int extent() const { return (size - 1) * dilation + 1; }
-  bool padded() const { return pad_before != 0 || pad_after != 0; }
+  bool padded() const { return pad_before || pad_after || open.pad_before || open.pad_after; }
 };
 
 struct Window {
@@ -138,6 +153,11 @@ struct Window {
 struct Mode {
   int size = 1, pixel = 0, channel = 0;
   int table = -1;  // its first entry
+  struct {
+    Mark size, pixel, channel, table;
+  } open = {};
+
+  bool varies() const { return size > 1 || open.size; }
 };
 
 // A tensor, read as an array with other axes. An element is (stored - zero_point) * scale.
@@ -148,6 +168,9 @@ struct View {
   Constant tables;                      // int32 pairs of pixel and channel; pixel -1 is outside
   // If it has a table, the sum of the pixel offsets is an index into that, which gives the pixel.
   Mode pixel_table;
+  struct {
+    Mark pixel, channel;
+  } open = {};
 
   bool looks_up_pixels() const { return pixel_table.table >= 0; }
 
@@ -155,6 +178,12 @@ struct View {
     int64_t count = 1;
     for (const Mode& mode : axes[axis]) count *= mode.size;
     return count;
+  }
+  bool is_open(int axis) const {
+    for (const Mode& mode : axes[axis]) {
+      if (mode.open.size) return true;
+    }
+    return false;
   }
 };
 
@@ -222,8 +251,11 @@ struct Region {
   const char* constants = nullptr;
   int64_t constants_size = 0;
   // The tables that depend on open sizes, and where the engine has put them on its device.
-  std::vector<char> made;
+  std::shared_ptr<std::vector<char>> made;
   uint64_t made_on_device = 0;
+  // If it has open sizes, none of them 0: the same region with marks, for kernels that serve any
+  // size.
+  std::shared_ptr<const Region> any_size;
 
   // The tensor that owns this one's memory.
   int HostOf(int tensor) const {
@@ -232,7 +264,7 @@ struct Region {
 
   template <class T>
   const T* Data(Constant constant) const {
-    return reinterpret_cast<const T*>((constant.made ? made.data() : constants) + constant.offset);
+    return reinterpret_cast<const T*>((constant.made ? made->data() : constants) + constant.offset);
   }
 };
 

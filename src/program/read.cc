@@ -60,7 +60,7 @@ std::vector<Port> ReadPorts(const Json& json, const Region& region) {
 Region saved::ReadRegion(const Json& json, std::string_view constants, std::vector<char> made,
                          bool may_be_empty) {
   Region region;
-  region.made = std::move(made);
+  region.made = std::make_shared<std::vector<char>>(std::move(made));
   region.name = json.at("name").get<std::string>();
   region.batch = json.at("batch").is_null() ? 0 : Integer(json.at("batch"), 1, kMaxPixels);
   const Constant range = ReadRange(json.at("constants"), constants.size());

@@ -56,7 +56,7 @@ inline Constant ReadRange(const Json& json, int64_t available) {
 
 inline Constant ReadRange(const Json& json, const Region& region) {
   const bool made = json.value("made", false);
-  Constant range = ReadRange(json, made ? region.made.size() : region.constants_size);
+  Constant range = ReadRange(json, made ? region.made->size() : region.constants_size);
   range.made = made;
   return range;
 }

@@ -22,10 +22,12 @@ Place OffsetOf(const Region& region, const View& view, int axis, int64_t index) 
 int RunLength(const Region& region, const View& view, int axis) {
   const Mode& fastest = view.axes[axis].back();
   if (fastest.table >= 0 || fastest.pixel != 0 || fastest.channel != 1) return 1;
+  if (fastest.open.size || fastest.open.pixel || view.open.channel) return 1;
   int64_t length = std::gcd(std::gcd(kChannelAlignment, fastest.size), view.channel);
   for (const std::vector<Mode>& modes : view.axes) {
     for (const Mode& mode : modes) {
-      const int digits = mode.table < 0 ? std::min(mode.size, 2) : mode.size;
+      if (mode.open.channel) return 1;
+      const int digits = mode.table < 0 ? 1 + mode.varies() : mode.size;
       for (int digit = 0; digit < digits && &mode != &fastest; ++digit) {
         length = std::gcd(length, OffsetOf(region, view, mode, digit).channel);
       }

@@ -57,7 +57,9 @@ class AttentionMma final : public KernelTactic {
   }
 
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
-    const Sizes sizes(task);
+    Sizes sizes(task);
+    const bool open = task.layer().views[0].is_open(1) || task.layer().views[1].is_open(1);
+    if (task.layer().views[1].is_open(1)) sizes.keys = INT32_MAX;
     const int tiles = CeilDiv(sizes.queries, 16);
     const bool is_wide = sizes.padded_width > 64 || sizes.depth_bytes > 128;
     const bool is_narrow = sizes.padded_width <= 32 && sizes.depth_bytes <= 64;
@@ -74,9 +76,9 @@ class AttentionMma final : public KernelTactic {
                             {"resident", is_wide ? 1 : resident}});
     };
     // Small blocks end soonest, while each has a multiprocessor to itself.
-    offer(std::min(tiles, 4), 16, 1, 64, is_narrow && sizes.keys <= 64 ? 8 : 3);
+    offer(open ? 4 : std::min(tiles, 4), 16, 1, 64, is_narrow && sizes.keys <= 64 ? 8 : 3);
     const bool wgmma = gpu.has_wgmma() && !sizes.integers;
-    if (tiles <= 4) return candidates;
+    if (open || tiles <= 4) return candidates;
     if (sizes.groups * CeilDiv(tiles, 4) <= gpu.multiprocessors) {
       // A warp then has nothing but its own instructions to hide their latency with.
       if (!is_wide && sizes.HeldKeys(4, 128, gpu) >= sizes.keys) offer(4, 16, 1, 128, 1);

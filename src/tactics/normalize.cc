@@ -14,11 +14,16 @@ constexpr int kMostSlices = 128;
 
 int VectorOf(const Task& task) { return 16 / SizeOf(task.input().dtype); }
 int64_t PlaneOf(const Task& task) { return task.layer().over_pixels ? task.input().pixels() : 1; }
+bool HasOpenPlane(const Task& task) {
+  return task.layer().over_pixels && task.input().open.pixels();
+}
 
 std::vector<Knobs> ProposeRows(const Task& task, const cuda::Gpu& gpu) {
   const int groups = task.layer().groups, channels = task.input().channels;
   const int span = task.input().padded_channels() / groups;
-  if (PlaneOf(task) > 1 || (groups > 1 && (channels % kChannelAlignment || span % 4))) return {};
+  if (PlaneOf(task) > 1 || HasOpenPlane(task) ||
+      (groups > 1 && (channels % kChannelAlignment || span % 4)))
+    return {};
   const Rows rows{task.output_rows() * groups, span, std::gcd(span, VectorOf(task))};
   std::vector<Knobs> proposed = ProposeTeams(rows, 4, 4, gpu);
   // Blocks that stay fetch their constants once, and many short blocks are slow to start.
@@ -87,7 +92,7 @@ KernelSpec SpecifyPlanes(const Task& task, const Knobs& knobs) {
     spec.threads = knobs.at("threads");
     DefineNorm(spec.definitions, task)
         .Define(knobs)
-        .Define("kPlane", PlaneOf(task))
+        .DefineSize("kPlane", PlaneOf(task), HasOpenPlane(task))
         .Define("kSegment", segment)
         .Define("kMeasures", measures)
         .Define("kApplies", applies);

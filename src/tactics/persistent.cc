@@ -40,7 +40,7 @@ int EarlyOperandRegisters(const Task& task, const Shape& shape) {
 
 bool CanUseHalo(const Task& task) {
   const auto& [y, x] = task.layer().window;
-  return y.size * x.size > 1 && y.stride == 1 && x.stride == 1 &&
+  return y.size * x.size > 1 && y.stride == 1 && x.stride == 1 && !task.input().open.pixels() &&
          task.output().height == task.input().height && task.output().width == task.input().width;
 }
 

@@ -39,7 +39,9 @@ Share ShareOf(const Tensor& input, const Tensor& output, const Layer& layer, int
   if (!by_channel || !input.aligned() || !output.aligned()) {
     return {std::max(4, 16 / SizeOf((output.in_arena() ? output : input).dtype)), 1};
   }
-  const int64_t each = elements / (kBusyThreads * gpu.multiprocessors);
+  const int64_t each = output.open.pixels() || output.open.channels
+                           ? 8
+                           : elements / (kBusyThreads * gpu.multiprocessors);
   if (each >= 32 && layer.op == Layer::Op::kPointwise && SizeOf(input.dtype) == 1)
     return {8, each >= 64 ? 8 : 4};
   return {4, each >= 16 ? 4 : each >= 8 ? 2 : 1};

@@ -16,22 +16,25 @@ struct Walk {
   bool split_is_fastest;
   int along = 1, across = 1;
   int64_t slots, length;
+  bool is_open;  // the length
 
   explicit Walk(const Task& task) {
     View view = task.layer().views[0];
     const int channels = task.output().channels, widest = 16 / SizeOf(task.input().dtype);
-    length = view.size(1);
+    length = view.size(1), is_open = view.is_open(1);
     auto distance = [&](int axis) {
       const Mode& fastest = view.axes[axis].back();
-      const Place step = OffsetOf(*task.region, view, axis, fastest.size > 1);
+      const bool moves = fastest.table < 0 ? fastest.varies() : fastest.size > 1;
+      const Place step = OffsetOf(*task.region, view, fastest, moves);
       const int64_t pixel = task.input().storage == Storage::kNchw ? 1 : task.input().pitch();
       const int64_t channel = task.input().storage == Storage::kNchw ? task.input().pixels() : 1;
-      return fastest.size > 1 ? std::abs(step.pixel * pixel + step.channel * channel) : INT64_MAX;
+      return moves ? std::abs(step.pixel * pixel + step.channel * channel) : INT64_MAX;
     };
     split_is_fastest = distance(1) <= distance(0);
     // A ragged last load stays within the padded channels.
     if (view.axes[1].size() == 1 && view.axes[1][0].table < 0 && split_is_fastest) {
       view.axes[1][0].size = RoundUp(length, kChannelAlignment);
+      view.axes[1][0].open.size = 0;
     }
     const int run = std::gcd(RunLength(*task.region, view, split_is_fastest),
                              split_is_fastest ? widest : std::gcd(widest, channels));
@@ -45,10 +48,15 @@ struct Walk {
     return kThreads / (across > 1 ? 4 : 16);
   }
 
+  int64_t FewestSlices(int split) const {
+    return CeilDiv(CeilDiv(length, along), split * kMostLoads);
+  }
+
   // The walk of a second kernel over the partial results.
   Walk Resumed(int64_t slices) const {
     Walk walk = *this;
     walk.split_is_fastest = true, walk.along = walk.across = 1, walk.length = slices;
+    walk.is_open = false;
     return walk;
   }
 };
@@ -83,7 +91,7 @@ KernelSpec SpecifyWalk(const Task& task, const Walk& walk, int split, int64_t sl
       .Define("kAlong", walk.along)
       .Define("kAcross", walk.across)
       .Define("kSlots", walk.slots)
-      .Define("kLength", walk.length)
+      .DefineSize("kLength", walk.length, walk.is_open)
       .Define("kSlices", slices)
       .Define("kResumes", resumes);
   return spec;
@@ -106,7 +114,7 @@ class Reduce final : public KernelTactic {
                                     walk.split_is_fastest ? std::min<int64_t>(loads, 4) : 1);
     std::vector<Knobs> proposed;
     auto propose = [&](int split, int64_t slices) {
-      slices = std::max({slices, CeilDiv(loads, split * kMostLoads), int64_t{1}});
+      slices = std::max(slices, walk.FewestSlices(split));
       const Knobs knobs{{"split", split}, {"slices", slices}};
       if (!std::count(proposed.begin(), proposed.end(), knobs)) proposed.push_back(knobs);
     };
@@ -123,8 +131,10 @@ class Reduce final : public KernelTactic {
 
   KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
     const Walk walk(task);
-    const int64_t slices = knobs.at("slices");
-    const KernelSpec first = SpecifyWalk(task, walk, knobs.at("split"), slices, false);
+    // The knobs may have been made for another size.
+    const int first_split = SplitFor(knobs.at("split"), walk.WidestSplit());
+    const int64_t slices = std::max(knobs.at("slices"), walk.FewestSlices(first_split));
+    const KernelSpec first = SpecifyWalk(task, walk, first_split, slices, false);
     if (slices == 1) return first;
     const Walk resumed = walk.Resumed(slices);
     const int split = SplitFor(CeilDiv(slices, kFewestLoads), resumed.WidestSplit());

@@ -15,6 +15,7 @@ class Softmax final : public KernelTactic {
   std::vector<Knobs> Propose(const Task& task, const cuda::Gpu& gpu) const override {
     const Rows rows{task.output_rows(), task.output().padded_channels(),
                     16 / SizeOf(task.input().dtype)};
+    if (task.input().open.channels) return {{{"vector", rows.vector}, {"lanes", 32}}};
     std::vector<Knobs> proposed = ProposeTeams(rows, 1, 2, gpu);
     if (proposed.empty()) proposed.push_back({{"vector", rows.vector}, {"lanes", 1024}});
     return proposed;

@@ -98,12 +98,13 @@ class Stem final : public KernelTactic {
     const Region& region = *task.region;
     const auto [prologue, conv, pool] = Parts(task);
     const Tensor& unpooled = region.tensors[conv->output];
+    const Window pooling = pool ? pool->window : Window{};
     KernelSpec spec = SpecifyStaged("stem", task, knobs);
     spec.definitions.Define("kPooled", pool != nullptr)
-        .Define("kPoolTop", pool ? pool->window.y.pad_before : 0)
-        .Define("kPoolLeft", pool ? pool->window.x.pad_before : 0)
-        .Define("kConvHeight", unpooled.height)
-        .Define("kConvWidth", unpooled.width)
+        .DefineSize("kPoolTop", pooling.y.pad_before, pooling.y.open.pad_before)
+        .DefineSize("kPoolLeft", pooling.x.pad_before, pooling.x.open.pad_before)
+        .DefineSize("kConvHeight", unpooled.height, unpooled.open.height)
+        .DefineSize("kConvWidth", unpooled.width, unpooled.open.width)
         .Append(knobs.at("wgmma") ? "#define USE_WGMMA 1" : "#define USE_WGMMA 0");
     spec.ReadWeightsAs(SavedLayout(region, *conv));
     spec.grid_unit = CeilDiv(task.output().padded_channels(), knobs.at("channels"));

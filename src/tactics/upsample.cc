@@ -12,7 +12,10 @@ class Upsample final : public KernelTactic {
   int Takes(const Region& region, int first, const cuda::Gpu&) const override {
     const Layer& layer = region.layers[first];
     const Tensor &input = region.tensors[layer.input], &output = region.tensors[layer.output];
-    return layer.op == Layer::Op::kInterpolate && input.aligned() && output.height > input.height;
+    // Open heights that grow at all other sizes may be equal at the smallest.
+    const bool grows =
+        output.height > input.height || (output.open.height && output.height == input.height);
+    return layer.op == Layer::Op::kInterpolate && input.aligned() && grows;
   }
 
   // Short strips fill the GPU at a small batch, and long ones load less.

@@ -93,7 +93,7 @@ struct Geometry {
 bool CanUseHalo(const Task& task, const Geometry& geometry) {
   const auto& [y, x] = task.layer().window;
   return y.size * x.size > 1 && y.size * x.size <= 25 && y.stride == 1 && x.stride == 1 &&
-         task.output().height <= geometry.halo_height &&
+         !task.input().open.pixels() && task.output().height <= geometry.halo_height &&
          task.output().width <= geometry.halo_width && geometry.input_rows <= 1024 &&
          geometry.tiles * geometry.rows <= kMaxPixels;
 }
@@ -142,7 +142,9 @@ std::optional<Knobs> FitRings(const Task& task, const Shape& shape, Weights weig
   Geometry geometry(task, knobs);
   if (geometry.weight_boxes % boxes || (geometry.halo && !CanUseHalo(task, geometry)))
     return std::nullopt;
-  const int64_t visits = CeilDiv(geometry.tiles, gpu.multiprocessors * shape.blocks);
+  const int64_t visits =
+      std::max<int64_t>(CeilDiv(geometry.tiles, gpu.multiprocessors * shape.blocks),
+                        task.input().open.pixels() ? 3 : 1);
   const int budget =
       std::min(gpu.shared_per_block, gpu.shared_per_multiprocessor / shape.blocks - 1024) -
       TableBytes(task.layer());
@@ -274,6 +276,7 @@ class Wgmma final : public KernelTactic {
     if (geometry.halo && !CanUseHalo(task, geometry))
       throw Unsupported("too many pixels for a halo");
     const BorderCorrections borders(*task.region, task.layer());
+    const bool open = task.input().open.pixels();
     KernelSpec spec;
     spec.file = "conv_wgmma";
     // Only whole warpgroups can give up registers.
@@ -281,14 +284,14 @@ class Wgmma final : public KernelTactic {
     spec.definitions
         .DefineLayer(*task.region, task.layer(), geometry.operand_stages ? StageableStep(task) : -1)
         .Define(knobs)
-        .Define("kHaloHeight", geometry.halo_height)
-        .Define("kHaloWidth", geometry.halo_width)
+        .Define("kHaloHeight", geometry.halo ? geometry.halo_height : 0)
+        .Define("kHaloWidth", geometry.halo ? geometry.halo_width : 0)
         .Define("kStagedSize", StagedSize(task))
         .Define("kInputRows", geometry.input_rows)
-        .Define("kFirstInnerY", borders.y.first_inner)
-        .Define("kLastInnerY", borders.y.last_inner)
-        .Define("kFirstInnerX", borders.x.first_inner)
-        .Define("kLastInnerX", borders.x.last_inner);
+        .DefineSize("kFirstInnerY", borders.y.first_inner, open)
+        .DefineSize("kLastInnerY", borders.y.last_inner, open)
+        .DefineSize("kFirstInnerX", borders.x.first_inner, open)
+        .DefineSize("kLastInnerX", borders.x.last_inner, open);
     spec.ReadWeightsAs(geometry.layout);
     if (BorderCorrections::AreNeeded(task.layer())) {
       spec.make_corrections = [borders] { return borders.Make(); };

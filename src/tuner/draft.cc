@@ -14,9 +14,14 @@ namespace {
 
 class Drafter {
  public:
-  Drafter(const Assignment& assignment, const std::vector<Pick>& borrowed,
-          const std::vector<Pick>* running)
-      : assignment_(assignment), borrowed_(borrowed), running_(running) {}
+  using Borrow = std::function<std::vector<Pick>()>;
+
+  Drafter(const Assignment& assignment, Known known, Borrow borrow,
+          const std::vector<Pick>* running = nullptr)
+      : assignment_(assignment),
+        known_(std::move(known)),
+        borrow_(std::move(borrow)),
+        running_(running) {}
 
   Stages Make() {
     std::vector<Stage> earlier;  // their kernels stay loaded for the next attempt
@@ -29,6 +34,54 @@ class Drafter {
       const bool tuned = known_.final && failed_.empty();
       if (!NoteFailures(stages)) return {std::move(stages), tuned};
       earlier = std::move(stages);
+    }
+  }
+
+  // What fails is left with a rejection.
+  void BuildAndCheck(std::vector<Stage>& stages) const {
+    struct Check {
+      std::vector<Stage*> alike;
+      std::vector<std::unique_ptr<Runner>> baseline;
+    };
+    std::map<std::string, Check> checks;
+    std::vector<std::function<void()>> jobs;
+    for (Stage& stage : stages) {
+      if (!stage.checked && !IsBaseline(stage))
+        checks[stage.task.Signature() + stage.choice.ToJson()].alike.push_back(&stage);
+      stage.checked = true;
+      jobs.push_back([&] {
+        Try(stage.choice.outcomes[0], [&] {
+          try {
+            Build(stage);
+          } catch (const std::out_of_range&) {
+            throw Unsupported("it has no such candidate");
+          }
+        });
+      });
+    }
+    // Equal layers share a kernel, and a thread that took the second would only wait for the first.
+    std::set<std::string> seen;
+    std::vector<std::function<void()>> firsts, repeats;
+    for (size_t i = 0; i < stages.size(); ++i)
+      (seen.insert(stages[i].task.Signature() + stages[i].choice.ToJson()).second ? firsts
+                                                                                  : repeats)
+          .push_back(jobs[i]);
+    std::optional<TestData> data;
+    if (!checks.empty()) firsts.push_back([&] { data.emplace(assignment_.toolchain); });
+    for (auto& entry : checks) {
+      firsts.push_back([&, &check = entry.second] {
+        check.baseline = BuildBaseline(check.alike[0]->task, assignment_.toolchain);
+      });
+    }
+    firsts.insert(firsts.end(), repeats.begin(), repeats.end());
+    assignment_.InParallel(checks.empty() ? nullptr : "compiling kernels", firsts);
+
+    for (auto& [name, check] : checks) {
+      assignment_.settings.check_interrupt();
+      const Outcome outcome = Checked(*check.alike[0], check.baseline, *data);
+      for (Stage* stage : check.alike) {
+        if (stage->runner) stage->choice.outcomes[0] = outcome;
+      }
     }
   }
 
@@ -59,8 +112,10 @@ class Drafter {
       for (const Pick& pick : CheapestCover(assignment_.region, known_.options)) offer(pick, 0);
       if (!running_ && !CheapestCover(assignment_.region, options).empty()) return options;
     }
-    for (const Pick& pick : borrowed_) offer_or_better(pick, 1);
-    for (const auto& [pick, cost] : Estimate(
+    for (const Pick& pick : borrow_()) offer_or_better(pick, 1);
+    if (!running_ && !CheapestCover(assignment_.region, options).empty()) return options;
+    const auto estimate = assignment_.region.any_size && !running_ ? EstimateForAnySize : Estimate;
+    for (const auto& [pick, cost] : estimate(
              assignment_.region, assignment_.batch, assignment_.toolchain.gpu(),
              assignment_.settings, [&](auto& task, auto& name) { return Works(task, name); })) {
       offer_or_better(pick, cost);
@@ -80,52 +135,6 @@ class Drafter {
     const Tactic& plain = BaselineTactic(stage.task.layer());
     return stage.choice.best().tactic == plain.name() &&
            stage.choice.best().knobs == plain.Candidates(stage.task, assignment_.toolchain)[0];
-  }
-
-  // What fails is left with a rejection.
-  void BuildAndCheck(std::vector<Stage>& stages) const {
-    struct Check {
-      std::vector<Stage*> alike;
-      std::vector<std::unique_ptr<Runner>> baseline;
-    };
-    std::map<std::string, Check> checks;
-    std::vector<std::function<void()>> jobs;
-    for (Stage& stage : stages) {
-      if (!stage.checked && !IsBaseline(stage))
-        checks[stage.task.Signature() + stage.choice.ToJson()].alike.push_back(&stage);
-      stage.checked = true;
-      jobs.push_back([&] {
-        Try(stage.choice.outcomes[0], [&] {
-          try {
-            Build(stage);
-          } catch (const std::out_of_range&) {
-            throw Unsupported("it has no such candidate");
-          }
-        });
-      });
-    }
-    // Equal layers share a kernel, and a thread that took the second would only wait for the first.
-    std::set<std::string> seen;
-    std::vector<std::function<void()>> firsts, repeats;
-    for (size_t i = 0; i < stages.size(); ++i)
-      (seen.insert(stages[i].task.Signature()).second ? firsts : repeats).push_back(jobs[i]);
-    std::optional<TestData> data;
-    if (!checks.empty()) firsts.push_back([&] { data.emplace(assignment_.toolchain); });
-    for (auto& entry : checks) {
-      firsts.push_back([&, &check = entry.second] {
-        check.baseline = BuildBaseline(check.alike[0]->task, assignment_.toolchain);
-      });
-    }
-    firsts.insert(firsts.end(), repeats.begin(), repeats.end());
-    assignment_.InParallel(checks.empty() ? nullptr : "compiling kernels", firsts);
-
-    for (auto& [name, check] : checks) {
-      assignment_.settings.check_interrupt();
-      const Outcome outcome = Checked(*check.alike[0], check.baseline, *data);
-      for (Stage* stage : check.alike) {
-        if (stage->runner) stage->choice.outcomes[0] = outcome;
-      }
-    }
   }
 
   Outcome Checked(const Stage& stage, const std::vector<std::unique_ptr<Runner>>& baseline,
@@ -158,21 +167,44 @@ class Drafter {
   }
 
   const Assignment& assignment_;
-  const std::vector<Pick>& borrowed_;
+  const Known known_;
+  const Borrow borrow_;
   const std::vector<Pick>* const running_;
-  const Known known_ = RecallChoices(assignment_);
   std::set<Attempt> failed_;
   std::string last_failure_;
 };
 
 }  // namespace
 
-Stages Draft(const Assignment& assignment, const std::vector<Pick>& borrowed) {
-  return Drafter(assignment, borrowed, nullptr).Make();
+Stages Draft(const Assignment& assignment, const std::function<std::vector<Pick>()>& borrow) {
+  return Drafter(assignment, RecallChoices(assignment), borrow).Make();
+}
+
+std::vector<Stages> DraftEach(const Assignment& assignment, std::vector<std::vector<Pick>> sets) {
+  // Together, so that they keep all cores busy and share their checks.
+  std::vector<Stage> tried;
+  for (const std::vector<Pick>& picks : sets) {
+    for (const Pick& pick : picks) tried.push_back({pick, nullptr});
+  }
+  Drafter(assignment, {}, nullptr).BuildAndCheck(tried);
+  std::vector<Stages> drafts;
+  auto next = tried.begin();
+  for (std::vector<Pick>& picks : sets) {
+    for (Pick& pick : picks) {
+      if (next->choice.best().usable()) pick = *next;
+      ++next;
+    }
+    drafts.push_back(Drafter(assignment, {}, [&] { return picks; }).Make());
+  }
+  return drafts;
 }
 
 Stages Redraft(const Assignment& assignment, const std::vector<Pick>& running) {
-  return {Drafter(assignment, {}, &running).Make().all, false};
+  return {Drafter(
+              assignment, RecallChoices(assignment), [] { return std::vector<Pick>(); }, &running)
+              .Make()
+              .all,
+          false};
 }
 
 }  // namespace ci8

@@ -1,15 +1,20 @@
 // A schedule for a first call, made without timing anything.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "tuner/assignment.h"
 
 namespace ci8 {
 
-// Each task takes the cache's choice, or else the pick of `borrowed`, whose kernels are at hand, or
-// else an estimate. Code that is new to this GPU is checked against the baseline first.
-Stages Draft(const Assignment& assignment, const std::vector<Pick>& borrowed);
+// Each task takes the cache's choice, or else the pick of `borrow`, whose kernels are at hand, or
+// else an estimate. Code that is new to this GPU is checked against the baseline first. `borrow` is
+// not called if the cache has it all.
+Stages Draft(const Assignment& assignment, const std::function<std::vector<Pick>()>& borrow);
+
+// One schedule for each set of picks, whatever the cache has.
+std::vector<Stages> DraftEach(const Assignment& assignment, std::vector<std::vector<Pick>> sets);
 
 // The same with nothing borrowed, but for what must stay to keep the bits that `running` gives.
 Stages Redraft(const Assignment& assignment, const std::vector<Pick>& running);

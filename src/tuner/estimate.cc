@@ -4,6 +4,7 @@
 #include <iterator>
 #include <map>
 
+#include "tactics/common/any_size.h"
 #include "tactics/common/kernel_tactic.h"
 
 namespace ci8 {
@@ -72,6 +73,30 @@ std::vector<Option> Estimate(const Region& region, int batch, const cuda::Gpu& g
     }
   }
   return options;
+}
+
+std::vector<Option> EstimateForAnySize(const Region& region, int batch, const cuda::Gpu& gpu,
+                                       const Settings& settings, const TacticFilter& works) {
+  auto is_worth_it = [&](const Task& task, const std::string& name) {
+    const Tactic &tactic = FindTactic(name), &plain = BaselineTactic(task.layer());
+    return works(task, name) && (name == "cudnn" || ServesAnySize(tactic, task) ||
+                                 !ServesAnySize(plain, {task.region, {task.span.first, 1}, batch}));
+  };
+  std::vector<Option> options = Estimate(*region.any_size, batch, gpu, settings, is_worth_it);
+  for (auto& [pick, cost] : options) {
+    Outcome& outcome = pick.choice.outcomes[0];
+    if (ServesAnySize(FindTactic(outcome.tactic), pick.task)) outcome.knobs[kAnySize] = 1;
+    pick.task.region = &region;
+  }
+  return options;
+}
+
+bool NeedsCudnn(const Pick& pick, const cuda::Gpu& gpu, const Settings& settings) {
+  const Task& task = pick.task;
+  const std::string& tactic = pick.choice.best().tactic;
+  const bool is_slow = (tactic == "fma" || tactic == "direct") && Suits("cudnn", task, gpu);
+  return (is_slow || !settings.Allows(tactic)) && settings.Allows("cudnn") &&
+         FindTactic("cudnn").Takes(*task.region, task.span.first, gpu);
 }
 
 }  // namespace ci8

@@ -19,4 +19,12 @@ constexpr double kEstimateCost = 100;
 std::vector<Option> Estimate(const Region& region, int batch, const cuda::Gpu& gpu,
                              const Settings& settings, const TacticFilter& works);
 
+// The same for a region with open sizes. It prefers kernels that take those as arguments.
+std::vector<Option> EstimateForAnySize(const Region& region, int batch, const cuda::Gpu& gpu,
+                                       const Settings& settings, const TacticFilter& works);
+
+// Whether a first call should wait for cuDNN's plan: it is far faster, or the user has asked for
+// it.
+bool NeedsCudnn(const Pick& pick, const cuda::Gpu& gpu, const Settings& settings);
+
 }  // namespace ci8

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "support/checksum.h"
+#include "tactics/common/any_size.h"
 
 namespace ci8 {
 
@@ -32,8 +33,10 @@ std::vector<Pick> ReadPicks(const std::string& text, const Region& region, int b
     outcome.differs = saved.at(5);
     if (span.first < 0 || span.count < 1 || span.first >= static_cast<int>(region.layers.size()))
       continue;
+    const Region* seen = outcome.knobs.count(kAnySize) ? region.any_size.get() : &region;
     for (const Tactic* tactic : AllTactics()) {
-      if (tactic->name() == outcome.tactic && tactic->Takes(region, span.first, gpu) == span.count)
+      if (seen && tactic->name() == outcome.tactic &&
+          tactic->Takes(*seen, span.first, gpu) == span.count)
         picks.push_back({{&region, span, batch}, {{outcome}}, false});
     }
   }

@@ -9,6 +9,8 @@ import pytest
 import tvm_cudnn_int8 as ci8
 from support.fake_gpu import kernels, stages
 from support.net import Net
+from support.open_size_cases import CASES
+from support.texts import by_onnxruntime, random_inputs
 
 pytestmark = pytest.mark.xdist_group("fake_gpu")
 
@@ -41,6 +43,19 @@ def test_any_other_card_compiles_its_own(gpu, built, library, device):
     model = gpu.load(tuning="off", program=saved_program(built[0] / f"{library}.so"))
     assert gpu.run(model, 7, device=device) == 7
     assert "trial" in kernels(gpu.take_log(), "nvrtcCompileProgram")
+
+
+def test_no_size_of_an_open_model_compiles_on_the_named_card(gpu, tmp_path):
+    network, sizes = CASES["segmenter"]
+    quantized = ci8.quantize(network, random_inputs(network, n=8, height=16, width=16))
+    ci8.compile(quantized, "cuda -arch=sm_90").save(tmp_path / "open.so")
+    model = gpu.load(tuning="off", program=saved_program(tmp_path / "open.so"))
+    buffers = gpu.buffers(2)
+    for one in [*sizes[:3], {"n": 1, "height": 100, "width": 300}]:
+        feeds = random_inputs(network, **one)
+        shapes = feeds["x"].shape, by_onnxruntime(network, feeds)[0].shape
+        gpu.enqueue_at_sizes(model, shapes[0][2:], *zip(buffers, shapes, strict=True))
+    assert not kernels(gpu.take_log(), "nvrtcCompileProgram")
 
 
 def test_damaged_kernels_are_refused(gpu, built):

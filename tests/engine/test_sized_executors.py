@@ -1,12 +1,14 @@
 """A region with open sizes keeps an executor for each of its recent sizes."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.fake_gpu import ROOT
+from support.fake_gpu import ROOT, Rule, kernels, stages
 
 pytestmark = pytest.mark.xdist_group("fake_gpu")
+COMPILE = "nvrtcCompileProgram"
 PROGRAM = (ROOT / "tests/fixtures/program_v3_open.bin").read_bytes()
 
 
@@ -16,13 +18,73 @@ def run(gpu, model, buffers, height, stream=0):
     gpu.enqueue_at_sizes(model, (height, 4), *zip(buffers, shapes, strict=True), stream=stream)
 
 
-def test_many_sizes_leave_device_objects_bounded(gpu):
-    model, buffers = gpu.load(tuning="off", program=PROGRAM), gpu.buffers(2)
-    counts = []
-    for height in range(10, 70):
+def runs_kernels_for_any_size(gpu, model):
+    return {"any_size" in stage["candidates"][0]["knobs"] for stage in stages(gpu, model).values()}
+
+
+def soon(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.slow)])
+def test_many_sizes_leave_device_objects_and_the_cache_bounded(gpu, count, tmp_path):
+    model, buffers = gpu.load(tmp_path, tuning="off", program=PROGRAM), gpu.buffers(2)
+    for height in range(10, 26):
         run(gpu, model, buffers, height)
-        counts.append(gpu.live_objects().total())
-    assert counts[0] < counts[15] and max(counts[30:]) <= 1.1 * counts[15]
+    objects, files = gpu.live_objects().total(), set(tmp_path.rglob("*"))
+    for height in range(26, 10 + count):
+        run(gpu, model, buffers, height)
+    assert soon(lambda: gpu.live_objects().total() <= objects)
+    assert set(tmp_path.rglob("*")) == files
+
+
+def test_a_new_size_compiles_and_checks_nothing(gpu):
+    model, buffers = gpu.load(tuning="off", program=PROGRAM), gpu.buffers(2)
+    run(gpu, model, buffers, 9)
+    assert "trial" in kernels(gpu.take_log(), COMPILE)
+    for height in (1, 2, 16, 333, 3000):
+        run(gpu, model, buffers, height)
+        assert runs_kernels_for_any_size(gpu, model) == {True}
+    log = gpu.take_log()
+    assert not kernels(log, (COMPILE, "cuModuleLoadData"))
+    assert "trial" not in kernels(log, "cuLaunchKernelEx")
+
+
+def test_new_sizes_wait_for_no_tuning_even_to_evict_it(gpu):
+    model, buffers = gpu.load(tuning="background", program=PROGRAM), gpu.buffers(2)
+    gpu.set_rules(Rule("cuEventElapsedTime", hold=True))
+    run(gpu, model, buffers, 9)
+    assert gpu.wait_until_held()
+    for height in range(10, 30):
+        run(gpu, model, buffers, height)
+    gpu.release()
+
+
+def test_a_tuned_size_starts_from_the_cache_and_prepares_for_others(gpu, tmp_path):
+    buffers = gpu.buffers(2)
+    run(gpu, gpu.load(tmp_path, program=PROGRAM), buffers, 9)
+    model = gpu.load(tmp_path, tuning="background", program=PROGRAM)
+    gpu.set_rules(Rule(COMPILE, "HAS_OPEN_SIZES", hold=True))
+    run(gpu, model, buffers, 9)
+    assert runs_kernels_for_any_size(gpu, model) == {False}
+    assert gpu.wait_until_held()
+    gpu.release()
+    run(gpu, model, buffers, 10)
+
+
+def test_a_faulty_kernel_for_any_size_never_runs_for_the_caller(gpu):
+    def tactics_with(*rules):
+        gpu.set_rules(*rules)
+        model = gpu.load(tuning="off", program=PROGRAM)
+        run(gpu, model, gpu.buffers(2), 9)
+        assert runs_kernels_for_any_size(gpu, model) == {True}
+        return {stage["tactic"] for stage in stages(gpu, model).values()}
+
+    assert "fma" in tactics_with()
+    assert "fma" not in tactics_with(Rule(subject="KERNEL_NAME conv_fma", wrong=True))
 
 
 def test_a_captured_size_stays_and_a_new_one_cannot_be_captured(gpu):

@@ -57,7 +57,8 @@ def test_calls_swaps_evictions_and_exit_have_no_data_race(tmp_path):
     link = ["-Wl,--no-as-needed", *fakes, f"-Wl,-rpath,{build()}", "-o", program]
     subprocess.run([*compiler, *objects, *link], check=True)
     # Older sanitizers cannot start in an address space that is fully randomized.
-    command = ["setarch", "-R", program, PROGRAM, tmp_path / "cache"]
+    open_program = PROGRAM.with_name("program_v3_open.bin")
+    command = ["setarch", "-R", program, PROGRAM, tmp_path / "cache", open_program]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout == "0 wrong; breaches: []; tuned at exit: 0\n"

@@ -1,5 +1,6 @@
 // Calls one program from many threads while it tunes, for ThreadSanitizer. It runs on the fake
-// driver, and returns from main with tuning under way. Usage: stress_threads PROGRAM CACHE
+// driver, and returns from main with tuning under way.
+// Usage: stress_threads PROGRAM CACHE PROGRAM_WITH_OPEN_SIZES
 #include <unistd.h>
 
 #include <atomic>
@@ -45,6 +46,15 @@ class Caller {
     wrong += output[0] != tag;
   }
 
+  // For the fixture that joins an image's pixels to those of a map of half its size.
+  void AtHeight(int64_t height) {
+    int64_t from[] = {1, 3, height, 4}, to[] = {1, 8, height * 4 + (height + 1) / 2 * 2};
+    const DLDataType floats{kDLFloat, 32, 1};
+    const DLTensor input{cuda::Pointer(input_.get()), {kDLCUDA, 0}, 4, floats, from, nullptr, 0};
+    const DLTensor output{cuda::Pointer(output_.get()), {kDLCUDA, 0}, 3, floats, to, nullptr, 0};
+    program_.RunAtSizes(0, {height, 4}, {&input, &output}, [](int) { return own_stream; });
+  }
+
   void Captured(int batch) {
     CUgraph graph;
     CI8_CUDA(cuStreamBeginCapture, own_stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
@@ -88,6 +98,12 @@ bool IsTuned(LoadedProgram& program) {
   return Ask(program, "profile").find("\"tuned\":true") != std::string::npos;
 }
 
+std::string Contents(const char* path) {
+  std::ostringstream file;
+  file << std::ifstream(path, std::ios::binary).rdbuf();
+  return file.str();
+}
+
 template <class Work>
 void OnThreads(int count, Work work) {
   std::vector<std::thread> threads;
@@ -98,9 +114,7 @@ void OnThreads(int count, Work work) {
 }  // namespace
 
 int main(int, char** arguments) {
-  std::ostringstream file;
-  file << std::ifstream(arguments[1], std::ios::binary).rdbuf();
-  const std::string bytes = file.str();
+  const std::string bytes = Contents(arguments[1]);
   const auto* parsed = new Program(bytes);
   const Region& region = parsed->regions()[0];
   Settings settings;
@@ -127,6 +141,18 @@ int main(int, char** arguments) {
       if (index == 0) return usleep(200'000), void(Ask(program, "wait_for_tuning"));
       Caller caller(program, region);
       for (uint64_t tag = 1; tag <= 24; ++tag) caller.OnGpu(tag % 4 ? 2 : 9 + index + tag / 4, tag);
+    });
+  }
+  // The second load finds tuned sizes in the cache, and prepares for others behind them.
+  for (int load = 0; load < 2; ++load) {
+    LoadedProgram program(Contents(arguments[3]), settings);
+    OnThreads(5, [&](int index) {
+      Caller caller(program, region);
+      for (int turn = 0; turn < 24; ++turn) {
+        caller.AtHeight(turn % 3 ? 2 + 7 * index + turn : 1);
+        if (turn % 6 == 0) usleep(100'000);  // tuning starts only in a pause
+        if (index == 0 && turn % 12 == 0) Ask(program, "wait_for_tuning");
+      }
     });
   }
   const std::string breaches = FakeTakeBreaches();

@@ -111,7 +111,9 @@ struct ZeroPadding : Step<float> {
   template <int V>
   struct Operand {
     int real;  // how many channels are left before the padding
-    void Load(const StepParams&, int, int channel, const void*) { real = kChannels - channel; }
+    void Load(const StepParams&, int, int channel, const void*) {
+      real = SizeOf<kChannels>() - channel;
+    }
     Operand<4> Four(int i) const { return {real - 4 * i}; }
   };
   template <int V, class Constants>

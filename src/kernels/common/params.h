@@ -35,6 +35,9 @@ struct ChainParams {
 // It keeps what follows its barrier in shared memory on a line of the banks.
 constexpr int kChainBarrierBytes = 128;
 
+// What sizes.cuh reads.
+constexpr int kMaxKernelSizes = 64;
+
 struct KernelParams {
   const void* input;
   void* output;
@@ -55,6 +58,10 @@ struct KernelParams {
   StepParams steps[kMaxKernelSteps + 1];  // the last is for ZeroPadding, which reads nothing
   ViewParams views[kMaxKernelViews];
   ChainParams chain;
+  // These stay last, so that a launch copies none to a kernel whose sizes are all constants.
+#if !defined(__CUDACC_RTC__) || defined(HAS_OPEN_SIZES)
+  int sizes[kMaxKernelSizes];
+#endif
 };
 
 struct alignas(64) TensorMap {

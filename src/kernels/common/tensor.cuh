@@ -4,6 +4,7 @@
 
 #include "operators.h"
 #include "params.h"
+#include "sizes.cuh"
 #include "weight_layout.h"
 
 // Pascal lacks this promise, which only saves a copy.
@@ -254,11 +255,16 @@ template <class T, Storage S, int H, int W, int C, int Pitch, int Tail = 0, bool
 struct Tensor {
   using Element = T;
   static constexpr Storage kStorage = S;
-  static constexpr int kHeight = H, kWidth = W, kChannels = C, kPixels = H * W, kPitch = Pitch;
-  static constexpr int kPaddedChannels = CeilDiv(C, 16) * 16;
+  static constexpr auto kHeight = SizeOf<H>();
+  static constexpr auto kWidth = SizeOf<W>();
+  static constexpr auto kPixels = SizeOf<H, W>();
+  static constexpr auto kChannels = SizeOf<C>();
+  static constexpr auto kPaddedChannels = Rounded<int, 16, C>();
+  static constexpr auto kPitch = SizeOf<Pitch>();
 
   static int64 Index(unsigned row, int channel) {
-    if constexpr (S == kNchw) return (int64(row / kPixels) * C + channel) * kPixels + row % kPixels;
+    if constexpr (S == kNchw)
+      return (int64(row / kPixels) * kChannels + channel) * kPixels + row % kPixels;
     return int64(row) * kPitch + channel;
   }
 
@@ -270,7 +276,7 @@ struct Tensor {
     Pack<T, V> pack{};
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      if (channel + i < C) pack.Read(i, first + i * kChannelStride);
+      if (channel + i < kChannels) pack.Read(i, first + i * ChannelStride());
     }
     return pack;
   }
@@ -278,11 +284,12 @@ struct Tensor {
   // For a row and channels of Result, which this tensor is broadcast to.
   template <int V, class Result>
   static Pack<T, V> LoadBroadcast(const void* data, unsigned row, int channel) {
-    if constexpr (kPixels != Result::kPixels || !Batched) {
+    if (kPixels != Result::kPixels || !Batched) {
       const int y = row % Result::kPixels / Result::kWidth, x = row % Result::kWidth;
-      row = Batched * (row / Result::kPixels * kPixels) + (H > 1 ? y * W : 0) + (W > 1 ? x : 0);
+      row = Batched * (row / Result::kPixels * kPixels) + (kHeight > 1 ? y * kWidth : 0) +
+            (kWidth > 1 ? x : 0);
     }
-    if constexpr (C == Result::kChannels) return Load<V>(data, row, channel);
+    if (kChannels == Result::kChannels) return Load<V>(data, row, channel);
     Pack<T, V> pack{};
 #pragma unroll
     for (int i = 0; i < V; ++i) pack.Read(i, static_cast<const T*>(data) + Index(row, 0));
@@ -295,16 +302,16 @@ struct Tensor {
     if constexpr (S == kArena) return pack.Store(first);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      if (channel + i < C) pack.Write(i, first + i * kChannelStride);
+      if (channel + i < kChannels) pack.Write(i, first + i * ChannelStride());
     }
 #pragma unroll
     for (int i = 0; i < Tail; ++i) {
-      if (channel == 0) first[C + i] = T{};
+      if (channel == 0) first[kChannels + i] = T{};
     }
   }
 
  private:
-  static constexpr int64 kChannelStride = S == kNchw ? kPixels : 1;
+  static int64 ChannelStride() { return S == kNchw ? kPixels : 1; }
 };
 
 // The caller's int64 values, which are int32 in registers. Only a pointwise layer has these.
@@ -317,7 +324,7 @@ struct Tensor<int64, S, H, W, C, Pitch, 0, true> : Tensor<int32, S, H, W, C, Pit
     Pack<T, V> pack{};
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      if (channel + i >= C) break;
+      if (channel + i >= Narrow::kChannels) break;
       const int64 value = static_cast<const int64*>(data)[Narrow::Index(row, channel + i)];
       pack.word[i] = kSame<T, int32> ? Narrowed(value) : __float_as_int(value);
     }
@@ -335,7 +342,7 @@ struct Tensor<int64, S, H, W, C, Pitch, 0, true> : Tensor<int32, S, H, W, C, Pit
   static void Store(void* data, int row, int channel, const Pack<int32, V>& pack) {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      if (channel + i >= C) break;
+      if (channel + i >= Narrow::kChannels) break;
       static_cast<int64*>(data)[Narrow::Index(row, channel + i)] = int(pack.word[i]);
     }
   }
@@ -343,12 +350,14 @@ struct Tensor<int64, S, H, W, C, Pitch, 0, true> : Tensor<int32, S, H, W, C, Pit
 
 template <int Size, int Stride, int Dilation, int PadBefore, int PadAfter>
 struct Axis {
-  static constexpr int kSize = Size, kStride = Stride, kDilation = Dilation;
-  static constexpr int kPadBefore = PadBefore, kPadAfter = PadAfter;
+  static constexpr int kStride = Stride, kDilation = Dilation;
+  static constexpr auto kSize = SizeOf<Size>();
+  static constexpr auto kPadBefore = SizeOf<PadBefore>();
+  static constexpr auto kPadAfter = SizeOf<PadAfter>();
   static constexpr bool kPadded = PadBefore != 0 || PadAfter != 0;
 
   // Where on the input the window of an output position starts.
-  static constexpr int Start(int position) { return position * Stride - PadBefore; }
+  static constexpr int Start(int position) { return position * Stride - kPadBefore; }
 };
 
 }  // namespace ci8

@@ -1,4 +1,4 @@
-// Reads a tensor through a view, whose strides are constants and whose tables are arguments.
+// Reads a tensor through a view, whose tables are arguments.
 #pragma once
 
 #include "tensor.cuh"
@@ -14,14 +14,15 @@ struct Place {
   }
 };
 
-// One digit of an index. With a table, its offsets are the entries from Table on.
+// One digit of an index. Unless Table is -1, its offsets are the entries from there on.
 template <int Size, int PixelStride, int ChannelStride, int Table>
 struct Mode {
-  static constexpr unsigned kSize = Size;
+  static constexpr int kFactor = Size;
 
   static Place Offset(int digit, const int* tables) {
-    if constexpr (Table < 0) return {digit * PixelStride, digit * ChannelStride};
-    const int2 entry = __ldg(reinterpret_cast<const int2*>(tables) + Table + digit);
+    if constexpr (Table == -1)
+      return {digit * SizeOf<PixelStride>(), digit * SizeOf<ChannelStride>()};
+    const int2 entry = __ldg(reinterpret_cast<const int2*>(tables) + SizeOf<Table>() + digit);
     return {entry.x, entry.y, entry.x >= 0};
   }
 };
@@ -30,7 +31,8 @@ struct Mode {
 template <int Run, class Slowest, class... Others>
 struct ViewAxis {
   static constexpr int kRun = Run;
-  static constexpr unsigned kInner = (Others::kSize * ... * 1), kSize = Slowest::kSize * kInner;
+  static constexpr auto kInner = Rounded<unsigned, 1, Others::kFactor...>();
+  static constexpr auto kSize = SizeOf<Slowest::kFactor, Others::kFactor...>();
 
   static Place Offset(unsigned index, const int* tables) {
     const Place offset = Slowest::Offset(index / kInner, tables);
@@ -57,7 +59,7 @@ struct View {
   using Element = typename Stored::Element;
   template <int A>
   using Axis = typename Nth<A, Axes...>::Type;
-  static constexpr bool kLooksUpPixels = PixelTable >= 0;
+  static constexpr bool kLooksUpPixels = PixelTable != -1;
   static constexpr int kLast = sizeof...(Axes) - 1;
 
   static const ViewParams& Of(const KernelParams& params) { return params.views[Index]; }
@@ -69,14 +71,15 @@ struct View {
 
   // The first element of an image. Its `pixel`, with offsets added, is a row of Source.
   static Place Start(int image) {
-    return {(Batched ? image * Stored::kPixels : 0) + Pixel, Channel};
+    return {(Batched ? image * Stored::kPixels : 0) + SizeOf<Pixel>(), SizeOf<Channel>()};
   }
 
   // Gives a place its real pixel. Only views of three axes need it, once the first two are added.
   static Place LookUp(const KernelParams& params, Place place, int image) {
     if constexpr (kLooksUpPixels) {
       const int first = Batched ? image * Stored::kPixels : 0;
-      place.pixel = first + __ldg(Of(params).tables + 2 * (PixelTable + place.pixel - first));
+      place.pixel =
+          first + __ldg(Of(params).tables + 2 * (SizeOf<PixelTable>() + place.pixel - first));
     }
     return place;
   }
@@ -119,7 +122,7 @@ struct View {
   template <int V, int A = kLast>
   static Pack<Element, V> Load(const KernelParams& params, const Place& start, unsigned first) {
     Pack<Element, V> pack{};
-    LoadInto<V, A>(pack, params, start, first, int(Axis<A>::kSize) - int(first));
+    LoadInto<V, A>(pack, params, start, first, Axis<A>::kSize - int(first));
     return pack;
   }
 

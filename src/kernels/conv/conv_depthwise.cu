@@ -6,13 +6,13 @@
 
 namespace ci8 {
 
-constexpr int kTilesDown = CeilDiv(Output::kHeight, kRows);
-constexpr int kTilesAcross = CeilDiv(Output::kWidth, kColumns);
+inline int TilesDown() { return CeilDiv(Output::kHeight, kRows); }
+inline int TilesAcross() { return CeilDiv(Output::kWidth, kColumns); }
 
 // Whether some tile reaches outside the input at this offset.
-template <class Window, int kInput, int kTiles, int kTile>
-constexpr bool MayBeOutside(int offset) {
-  return offset < Window::kPadBefore || Window::Start((kTiles - 1) * kTile) + offset >= kInput;
+template <class Window, int kTile>
+bool MayBeOutside(int offset, int input, int tiles) {
+  return offset < Window::kPadBefore || Window::Start((tiles - 1) * kTile) + offset >= input;
 }
 
 extern "C" __global__ void __launch_bounds__(128)
@@ -21,8 +21,8 @@ extern "C" __global__ void __launch_bounds__(128)
   const unsigned block = params.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const int64 thread = int64(block) * blockDim.x + threadIdx.x;
   const unsigned tile = thread / kVectors;
-  const int channel = thread % kVectors * 4, image = tile / (kTilesDown * kTilesAcross);
-  const int y = tile / kTilesAcross % kTilesDown * kRows, x = tile % kTilesAcross * kColumns;
+  const int channel = thread % kVectors * 4, image = tile / (TilesDown() * TilesAcross());
+  const int y = tile / TilesAcross() % TilesDown() * kRows, x = tile % TilesAcross() * kColumns;
   FilterRow filter[WindowY::kSize];
 #pragma unroll
   for (int i = 0; i < kFilterChunks; ++i) {
@@ -39,11 +39,11 @@ extern "C" __global__ void __launch_bounds__(128)
 
   Sums sums = {};
   SumTile(sums, filter, [&](int down) {
-    const bool row_inside = !MayBeOutside<WindowY, Input::kHeight, kTilesDown, kRows>(down) ||
+    const bool row_inside = !MayBeOutside<WindowY, kRows>(down, Input::kHeight, TilesDown()) ||
                             unsigned(top + down) < Input::kHeight;
     return [&, down, row_inside](int across) {
       const bool inside =
-          row_inside && (!MayBeOutside<WindowX, Input::kWidth, kTilesAcross, kColumns>(across) ||
+          row_inside && (!MayBeOutside<WindowX, kColumns>(across, Input::kWidth, TilesAcross()) ||
                          unsigned(left + across) < Input::kWidth);
       const auto* source = corner + (int64(down) * Input::kWidth + across) * Input::kPitch;
       return inside ? Pixel::Load(source) : Pixel::Filled(PaddingWord(params));

@@ -121,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
   ShareTables<Prologue<4>, Epilogue<4>>(params);
   AwaitPreviousKernel();
 
-  for (unsigned index = blockIdx.x; index < params.batch * Tile::kPerImage; index += gridDim.x) {
+  for (unsigned index = blockIdx.x; index < params.batch * Tile::PerImage(); index += gridDim.x) {
     const Tile tile(index);
     StagePatch<kPatchHeight, kPatchWidth, 1, kPixelChannels, kThreads>(
         params, tile, 0,

@@ -32,7 +32,10 @@ constexpr int kSlabChannels = SlabChannels(kTileChannels, sizeof(Output::Element
 constexpr int kSlabs = kTileChannels / kSlabChannels;
 constexpr int kVector = kSlabChannels / 4, kFours = kVector / 4;
 constexpr bool kPlainRows = kTaps == 1 && !kPadded && WindowY::kStride * WindowX::kStride == 1;
-constexpr int kImageRows = kHalo ? kHaloHeight * kHaloWidth : Output::kPixels;
+
+// The rows of the product that an image has, and a line of it.
+inline int ImageRows() { return kHalo ? kHaloHeight * kHaloWidth : Output::kPixels; }
+inline int LineRows() { return kHalo ? kHaloWidth : Output::kWidth; }
 
 // A box is kTileDepth bytes of the depth. A step, which has one slot of the ring, multiplies
 // kStepBoxes boxes of weights: by as many boxes of input, or with a halo all by the same one.
@@ -70,7 +73,7 @@ struct Tile {
   bool backwards;
 
   explicit Tile(const KernelParams& params)
-      : row_tiles(CeilDiv(params.batch * kImageRows, kTileRows)), backwards(params.backwards) {}
+      : row_tiles(CeilDiv(params.batch * ImageRows(), kTileRows)), backwards(params.backwards) {}
   bool Exists() const { return index < row_tiles * kChannelTiles; }
   bool IsFirst() const { return index == blockIdx.x; }
   bool IsLast() const { return index + gridDim.x >= row_tiles * kChannelTiles; }
@@ -109,9 +112,8 @@ inline void CopyInput(const Pipeline& pipe, const TensorMap& map, const Tile& ti
     if constexpr (kPlainRows) {
       CopyRows(place, map, pipe.steps.Full(), channel, row);
     } else {
-      constexpr int kWidth = kHalo ? kHaloWidth : Output::kWidth;
-      CopyTap(place, map, pipe.steps.Full(), channel, WindowX::Start(row % kWidth),
-              WindowY::Start(row % kImageRows / kWidth), row / kImageRows,
+      CopyTap(place, map, pipe.steps.Full(), channel, WindowX::Start(row % LineRows()),
+              WindowY::Start(row % ImageRows() / LineRows()), row / ImageRows(),
               tap % WindowX::kSize * WindowX::kDilation, tap / WindowX::kSize * WindowY::kDilation);
     }
   }
@@ -195,17 +197,18 @@ struct Row {
   StagedBytes staged[kSlabs];
 
   Row() = default;
-  Row(unsigned of_product, int batch) : index(of_product), exists(of_product < batch * kImageRows) {
-    constexpr unsigned kWidth = kHalo ? kHaloWidth : Output::kWidth;
-    const unsigned line = of_product / kWidth, image = line / (kImageRows / kWidth);
-    const int x = of_product - line * kWidth, y = line - image * (kImageRows / kWidth);
+  Row(unsigned of_product, int batch)
+      : index(of_product), exists(of_product < batch * ImageRows()) {
+    const unsigned width = LineRows(), height = kHalo ? kHaloHeight : Output::kHeight;
+    const unsigned line = of_product / width, image = line / height;
+    const int x = of_product - line * width, y = line - image * height;
     if constexpr (kHalo) {
       exists &= y < Output::kHeight & x < Output::kWidth;
       index = image * Output::kPixels + y * Output::kWidth + x;
     }
     auto entry = [](int at, int first, int last) { return at - min(max(at, first), last) + first; };
-    constexpr int kColumns = Output::kWidth - (kLastInnerX - kFirstInnerX);
-    corrections = Output::kPaddedChannels * (entry(y, kFirstInnerY, kLastInnerY) * kColumns +
+    const int columns = Output::kWidth - (kLastInnerX - kFirstInnerX);
+    corrections = Output::kPaddedChannels * (entry(y, kFirstInnerY, kLastInnerY) * columns +
                                              entry(x, kFirstInnerX, kLastInnerX));
     if (!exists) corrections = 0;
   }

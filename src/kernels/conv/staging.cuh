@@ -17,14 +17,15 @@ constexpr int PatchSize(int outputs) {
 // One of the tiles of kHeight x kWidth pixels that cover the output.
 template <int kHeight, int kWidth>
 struct ImageTile {
-  static constexpr unsigned kDown = CeilDiv(Output::kHeight, kHeight);
-  static constexpr unsigned kAcross = CeilDiv(Output::kWidth, kWidth), kPerImage = kDown * kAcross;
+  static unsigned Down() { return CeilDiv(Output::kHeight, kHeight); }
+  static unsigned Across() { return CeilDiv(Output::kWidth, kWidth); }
+  static unsigned PerImage() { return Down() * Across(); }
   int image, y, x;
 
   explicit ImageTile(unsigned index)
-      : image(index / kPerImage),
-        y(index / kAcross % kDown * kHeight),
-        x(index % kAcross * kWidth) {}
+      : image(index / PerImage()),
+        y(index / Across() % Down() * kHeight),
+        x(index % Across() * kWidth) {}
 };
 
 // All kThreads of a block copy the kHeight x kWidth pixels that a tile sees, from `first_channel`

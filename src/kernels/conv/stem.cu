@@ -19,8 +19,6 @@ constexpr int kStripOutputs = kPooled ? 7 : 16, kStripStep = kPooled ? 14 : 16;
 constexpr int kConvRows = kPooled ? 2 * kBand + 1 : kBand;
 constexpr int kPatchHeight = (kConvRows - 1) * WindowY::kStride + WindowY::kSize;
 constexpr int kPatchWidth = ((kStrips - 1) * kStripStep + 15) * WindowX::kStride + 8;
-constexpr int kBands = CeilDiv(Output::kHeight, kBand);
-constexpr int kColumnTiles = CeilDiv(Output::kWidth, kStrips* kStripOutputs);
 constexpr int kChannelTiles = CeilDiv(Output::kPaddedChannels, knob::channels);
 constexpr int kLowest = -2147483647 - 1;
 
@@ -58,7 +56,7 @@ inline void FillPatch(unsigned* patch, const KernelParams& params, int image, in
 }
 
 // Whether some pool window reaches outside the convolution's output at row y of a band.
-constexpr bool MayBeOutside(int y) {
+inline bool MayBeOutside(int y) {
   return kPooled && (y < kPoolTop || 2 * Output::kHeight - kPoolTop >= kConvHeight);
 }
 
@@ -136,10 +134,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, FEATURE_LEVEL >= 100 ? 2 
   ShareTables<Prologue<4>, Epilogue<4>>(params);
   AwaitPreviousKernel();
 
-  const int tiles = params.batch * kBands * kColumnTiles;
+  const int bands = CeilDiv(Output::kHeight, kBand);
+  const int column_tiles = CeilDiv(Output::kWidth, kStrips * kStripOutputs);
+  const int tiles = params.batch * bands * column_tiles;
   for (int tile = blockIdx.x / kChannelTiles; tile < tiles; tile += gridDim.x / kChannelTiles) {
-    const int image = tile / (kBands * kColumnTiles), row = tile / kColumnTiles % kBands * kBand;
-    const int column = tile % kColumnTiles * kStrips * kStripOutputs;
+    const int image = tile / (bands * column_tiles), row = tile / column_tiles % bands * kBand;
+    const int column = tile % column_tiles * kStrips * kStripOutputs;
     const int conv_top = kPooled ? 2 * row - kPoolTop : row;
     const int conv_left = kPooled ? 2 * column - kPoolLeft : column;
     FillPatch(patch, params, image, WindowY::Start(conv_top), WindowX::Start(conv_left));

@@ -73,12 +73,12 @@ inline Pack<float32, kVector> Interpolate(const KernelParams& params, int row, i
 
 extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams params) {
   ReleaseNextKernel();
-  constexpr int kVectors = Output::kPaddedChannels / kVector;
+  const int vectors = Output::kPaddedChannels / kVector;
   // Neighbouring threads should touch neighbouring bytes of a planar tensor.
-  constexpr int kRun = Input::kStorage == kNchw || Output::kStorage == kNchw ? Output::kPixels : 1;
+  const int run = Input::kStorage == kNchw || Output::kStorage == kNchw ? Output::kPixels : 1;
   const int64 thread = GlobalThread();
-  const int64 first = (thread / kRun / kVectors * kRun + thread % kRun) * kRows;
-  const int channel = thread / kRun % kVectors * kVector, rows = params.batch * Output::kPixels;
+  const int64 first = (thread / run / vectors * run + thread % run) * kRows;
+  const int channel = thread / run % vectors * kVector, rows = params.batch * Output::kPixels;
   using Steps = Epilogue<kVector>;
   Steps::Constants constants;
   constants.Load(params, channel);

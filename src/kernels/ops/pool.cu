@@ -5,17 +5,18 @@
 // kAverage and kCountPadding.
 namespace ci8 {
 
-template <class Window, int kSize>
-int Counted(int start) {
-  return kCountPadding ? min(Window::kSize, kSize + Window::kPadAfter - start)
-                       : min(start + Window::kSize, kSize) - max(start, 0);
+template <class Window>
+int Counted(int start, int size) {
+  return kCountPadding ? min(Window::kSize, size + Window::kPadAfter - start)
+                       : min(start + Window::kSize, size) - max(start, 0);
 }
 
 inline float Pooled(float a, float b) { return kAverage ? a + b : fmaxf(a, b); }
 
 constexpr int kTeam = kSplit <= 32 ? 32 : kThreads, kItems = kTeam / kSplit;
-constexpr int kTaps = WindowY::kSize * WindowX::kSize;
 constexpr bool kBytes = sizeof(Input::Element) == 1;
+
+inline int Taps() { return WindowY::kSize * WindowX::kSize; }
 
 inline void Clear(float (&values)[kVector]) {
 #pragma unroll
@@ -25,6 +26,7 @@ inline void Clear(float (&values)[kVector]) {
 // Loads come in batches, from clamped places, so that no branch keeps them from overlapping. A
 // clamped place is in the window too, so only a sum has to leave it out.
 struct Batch {
+  static constexpr int kTaps = KnownOr(WindowY::kSize, 32) * KnownOr(WindowX::kSize, 32);
   static constexpr int kSize = Min(CeilDiv(kTaps, kSplit), 9);
   Pack<Input::Element, kVector> packs[kSize];
   bool inside[kSize];
@@ -127,11 +129,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();
 
-  for (int first = part; first < kTaps; first += Batch::kSize * kSplit) {
+  for (int first = part; first < Taps(); first += Batch::kSize * kSplit) {
     Batch batch;
 #pragma unroll
     for (int b = 0; b < Batch::kSize; ++b) {
-      const unsigned tap = min(first + b * kSplit, kTaps - 1);
+      const unsigned tap = min(first + b * kSplit, Taps() - 1);
       const int y = top + tap / WindowX::kSize, x = left + tap % WindowX::kSize;
       const int near_y = min(max(y, 0), Input::kHeight - 1);
       const int near_x = min(max(x, 0), Input::kWidth - 1);
@@ -143,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
 
   const float divisor =
-      Counted<WindowY, Input::kHeight>(top) * Counted<WindowX, Input::kWidth>(left);
+      Counted<WindowY>(top, Input::kHeight) * Counted<WindowX>(left, Input::kWidth);
   CombineInTeam(values);
 #pragma unroll
   for (int i = 0; kAverage && i < kVector; ++i) values[i] = Divide(values[i], divisor);

@@ -5,7 +5,8 @@
 namespace ci8 {
 
 // The largest power of two, up to kVector, that a pixel's first index is a multiple of.
-constexpr int kUnit = Min(kVector, Output::kChannels & -Output::kChannels);
+constexpr int kKnownChannels = KnownOr(Output::kChannels, 1);
+constexpr int kUnit = Min(kVector, kKnownChannels & -kKnownChannels);
 
 template <class Loaded, class First, class... Others>
 void LoadParts(Loaded& pack, const KernelParams& params, unsigned row, int channel) {
@@ -19,7 +20,7 @@ void LoadParts(Loaded& pack, const KernelParams& params, unsigned row, int chann
 template <class Indices, class Table>
 auto LoadRow(const KernelParams& params, unsigned row, int channel) {
   using Element = typename Table::Element;
-  constexpr int kRows = Table::template Axis<0>::kSize;
+  constexpr auto kRows = Table::template Axis<0>::kSize;
   const int image = row / Output::kPixels;
   int index = *Indices::Address(
       params, Indices::Start(image) + Indices::template Offset<0>(params, row % Output::kPixels));
@@ -46,11 +47,11 @@ auto Compute(ViewList<Parts...>, const KernelParams& params, unsigned row, int c
 
 extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams params) {
   ReleaseNextKernel();
-  constexpr int kVectors = Output::kPaddedChannels / kVector;
+  const int vectors = Output::kPaddedChannels / kVector;
   // Neighbouring threads should touch neighbouring bytes of a planar tensor.
-  constexpr int kRun = Output::kStorage == kNchw ? Output::kPixels : 1;
-  const int64 thread = GlobalThread(), row = thread / kRun / kVectors * kRun + thread % kRun;
-  const int channel = thread / kRun % kVectors * kVector;
+  const int run = Output::kStorage == kNchw ? Output::kPixels : 1;
+  const int64 thread = GlobalThread(), row = thread / run / vectors * run + thread % run;
+  const int channel = thread / run % vectors * kVector;
   using Steps = Epilogue<kVector>;
   Steps::Constants constants;
   constants.Load(params, channel);

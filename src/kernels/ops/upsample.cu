@@ -5,7 +5,6 @@
 namespace ci8 {
 
 constexpr int kVector = knob::vector, kVectors = Output::kPaddedChannels / kVector;
-constexpr int kStrips = CeilDiv(Output::kHeight, knob::rows);
 
 inline float Blend(float a, float b, float fraction) { return fmaf(b - a, fraction, a); }
 
@@ -36,11 +35,11 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   ReleaseNextKernel();
   // Neighbouring threads should write neighbouring bytes.
   constexpr bool kPlanar = Output::kStorage == kNchw;
-  constexpr int kPerStrip = Output::kWidth * kVectors;
-  const int strip = GlobalThread() / kPerStrip, place = GlobalThread() % kPerStrip;
+  const int per_strip = Output::kWidth * kVectors, strips = CeilDiv(Output::kHeight, knob::rows);
+  const int strip = GlobalThread() / per_strip, place = GlobalThread() % per_strip;
   const int x = kPlanar ? place % Output::kWidth : place / kVectors;
   const int channel = (kPlanar ? place / Output::kWidth : place % kVectors) * kVector;
-  const Column column{strip / kStrips, params.indices[1][x], channel, params.fractions[1][x]};
+  const Column column{strip / strips, params.indices[1][x], channel, params.fractions[1][x]};
   using Steps = Epilogue<kVector>;
   Steps::Constants constants;
   constants.Load(params, channel);
@@ -48,7 +47,7 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   AwaitPreviousKernel();
   if (column.image >= params.batch) return;
 
-  const int first = strip % kStrips * knob::rows;
+  const int first = strip % strips * knob::rows;
   Line above, below;
   int held = -2;  // the input row of `above`
 #pragma unroll 1

@@ -45,11 +45,12 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   ReleaseNextKernel();
   ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();
-  constexpr int kParts = CeilDiv(kWidth, 128), kTiles = CeilDiv(kQueries, kRows);
+  constexpr int kParts = CeilDiv(kWidth, 128);
+  const int tiles = CeilDiv(kQueries, kRows);
   const int64 warp = GlobalThread() / 32;
-  const int lane = threadIdx.x % 32, query = warp / kParts % kTiles * kRows;
+  const int lane = threadIdx.x % 32, query = warp / kParts % tiles * kRows;
   const int column = warp % kParts * 128 + 4 * lane;
-  const Group group = GroupOf<View0>(warp / kParts / kTiles);
+  const Group group = GroupOf<View0>(warp / kParts / tiles);
   if (group.image >= params.batch) return;
   const Queries queries(params, group);
   const Keys keys(params, group);

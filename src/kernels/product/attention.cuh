@@ -11,7 +11,9 @@ using Queries = Matrix<View0>;
 using Keys = Matrix<View1>;
 using Values = Matrix<View2>;
 
-constexpr int kQueries = Queries::kRows, kKeys = Keys::kRows, kWidth = Values::kColumns;
+constexpr auto kQueries = Queries::kRows;
+constexpr auto kKeys = Keys::kRows;
+constexpr int kWidth = Values::kColumns;
 
 // A running maximum starts here and not at minus infinity, which less itself would be NaN.
 constexpr float kLowest = -3.402823466e38f;

@@ -15,8 +15,8 @@ namespace ci8 {
 
 constexpr int kStep = knob::step, kRowBlocks = knob::rows / 16, kPasses = knob::passes;
 constexpr int kPassRows = knob::warps * knob::rows;
-constexpr int kQueryBlocks = CeilDiv(kQueries, kPasses* kPassRows);
-static_assert(kChunks == 1 || (kPasses == 1 && kHeld % kStep == 0));
+constexpr int kKnownKeys = KnownOr(kKeys, kLargeSize);
+static_assert(kKnownKeys <= kHeld || (kPasses == 1 && kHeld % kStep == 0));
 
 // Softmax ignores what is added to a whole row. So of the zero points only the query's matters, and
 // small integer sums may start from the bits of kRounder, which makes them floats at no cost.
@@ -189,7 +189,8 @@ struct Attender {
     }
   }
 
-  template <int kCount>
+  // If kRagged, the keys end somewhere among these.
+  template <int kCount, bool kRagged = false>
   void Step(int key, int held) {
     constexpr int kEights = CeilDiv(kCount, 8), kSets = CeilDiv(kCount, 16);
     float scores[2 * kSets][kRowBlocks][4], largest[kRowBlocks][2];
@@ -199,12 +200,14 @@ struct Attender {
       if constexpr (!kWgmma) Multiply(scores[n], held + 8 * n);
 #pragma unroll
       for (int m = 0; m < kRowBlocks * kBiased; ++m) {
-        AddBiases(scores[n][m], m, key + 8 * n, held + 8 * n);
+        const int first = kRagged ? min(key + 8 * n, (kKeys - 1) & ~7) : key + 8 * n;
+        AddBiases(scores[n][m], m, first, held + 8 * n);
       }
 #pragma unroll
       for (int i = 0; i < 4 * kRowBlocks; ++i) {
         float& score = scores[n][i / 4][i % 4];
-        if (8 * n + 8 > kCount && 8 * n + threadIdx.x % 4 * 2 + i % 2 >= kCount) {
+        const unsigned place = 8 * n + threadIdx.x % 4 * 2 + i % 2;
+        if (kRagged ? key + place >= kKeys : 8 * n + 8 > kCount && place >= kCount) {
           score = MinusInfinity();
         }
         float& most = largest[i / 4][i % 4 / 2];
@@ -260,7 +263,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::resident)
   Tiles& tiles = *reinterpret_cast<Tiles*>(memory);
   ReleaseNextKernel();
   const unsigned block = params.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const Group group = GroupOf<View0>(block / kQueryBlocks);
+  const int query_blocks = CeilDiv(kQueries, kPasses * kPassRows);
+  const Group group = GroupOf<View0>(block / query_blocks);
   const Queries queries(params, group);
   const Converter<Queries::Element, Operand> convert{queries.zero_point};
   KeyCopy keys{{params, group}};
@@ -289,19 +293,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::resident)
     __syncthreads();
   };
   Rows rows;
-  rows.Load(queries, block % kQueryBlocks * kPasses * kPassRows + threadIdx.x / 32 * knob::rows);
+  rows.Load(queries, block % query_blocks * kPasses * kPassRows + threadIdx.x / 32 * knob::rows);
   load(0), share(0);
 
 #pragma unroll 1
   for (int pass = 0; pass < kPasses; ++pass) {
     const int first_query = rows.first;
     // With more keys to come, a warp that has no queries still helps to copy them.
-    if (kChunks == 1 && (kWgmma ? first_query / 64 * 64 : first_query) >= kQueries) return;
+    if (kKeys <= kHeld && (kWgmma ? first_query / 64 * 64 : first_query) >= kQueries) return;
     Attender attender{params, group, tiles, rows, scale, table};
     attender.Begin(convert);
 #pragma unroll 1
     for (int first = 0; first < kKeys; first += kHeld) {
-      const bool is_last = kChunks == 1 || first + kHeld >= kKeys;
+      const bool is_last = kKeys <= kHeld || first + kHeld >= kKeys;
       if (!is_last) load(first + kHeld);
 #pragma unroll 1
       for (int held = 0; held + kStep <= Min(kHeld, kKeys - first); held += kStep) {
@@ -311,8 +315,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::resident)
       __syncthreads();
       share(first + kHeld);
     }
-    constexpr int kWhole = kKeys / kStep * kStep;
-    if constexpr (kWhole < kKeys) attender.Step<kKeys - kWhole>(kWhole, kWhole % kHeld);
+    const int whole = kKeys / kStep * kStep;
+    if constexpr (kKnownKeys == kLargeSize) {
+      if (whole < kKeys) attender.Step<kStep, true>(whole, whole % kHeld);
+    } else if constexpr (kKnownKeys % kStep != 0) {
+      attender.Step<kKnownKeys % kStep>(whole, whole % kHeld);
+    }
     if (pass + 1 < kPasses) rows.Load(queries, first_query + kPassRows);
     attender.Finish(first_query, values.source.scale);
   }

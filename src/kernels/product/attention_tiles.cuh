@@ -23,7 +23,7 @@ constexpr int kPaddedWidth = CeilDiv(kWidth, 16) * 16;
 constexpr int kSpan = ResultView::Axis<2>::kRun >= 8 && kWidth % 32 == 0 ? 8 : 4;
 
 // Shared memory holds this many keys at a time.
-constexpr int kHeld = knob::keys, kChunks = CeilDiv(kKeys, kHeld);
+constexpr int kHeld = knob::keys;
 
 // With wgmma, the same 16 bytes of all keys lie together. One spare spreads those over the banks.
 constexpr bool kWgmma = knob::wgmma;

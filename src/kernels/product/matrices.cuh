@@ -12,15 +12,15 @@ struct Group {
 // Counting through the groups of all images.
 template <class View>
 Group GroupOf(unsigned number) {
-  constexpr unsigned kGroups = View::template Axis<0>::kSize;
-  return {int(number / kGroups), int(number % kGroups)};
+  const unsigned groups = View::template Axis<0>::kSize;
+  return {int(number / groups), int(number % groups)};
 }
 
 template <class View>
 struct Matrix {
   using Element = typename View::Element;
-  static constexpr int kRows = View::template Axis<1>::kSize;
-  static constexpr int kColumns = View::template Axis<2>::kSize;
+  static constexpr auto kRows = View::template Axis<1>::kSize;
+  static constexpr auto kColumns = View::template Axis<2>::kSize;
   // Whether the elements of a column lie side by side, more than those of a row.
   static constexpr bool kByColumn =
       !View::kLooksUpPixels && View::template Axis<1>::kRun > View::template Axis<2>::kRun;
@@ -55,7 +55,7 @@ struct Matrix {
   // V elements of a row, or of a column if A is 1, from a multiple of V. Past the end is `fill`.
   template <int V, int A = 2>
   Pack<Element, V> Along(int line, unsigned first, unsigned fill = 0) const {
-    constexpr int kSize = View::template Axis<A>::kSize;
+    constexpr auto kSize = View::template Axis<A>::kSize;
     auto pack = Pack<Element, V>::Filled(fill);
     View::template LoadInto<V, A>(pack, params, A == 2 ? Row(line) : Moved<2>(start, line), first,
                                   kSize - int(first));

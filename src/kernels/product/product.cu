@@ -24,9 +24,9 @@ extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams para
   ReleaseNextKernel();
   ShareTables<Epilogue<4>>(params);
   AwaitPreviousKernel();
-  constexpr int kAcross = Output::kPaddedChannels / 4, kDown = CeilDiv(Left::kRows, 4);
-  const int column = GlobalThread() % kAcross * 4, row = GlobalThread() / kAcross % kDown * 4;
-  const Group group = GroupOf<View0>(GlobalThread() / kAcross / kDown);
+  const int across = Output::kPaddedChannels / 4, down = CeilDiv(Left::kRows, 4);
+  const int column = GlobalThread() % across * 4, row = GlobalThread() / across % down * 4;
+  const Group group = GroupOf<View0>(GlobalThread() / across / down);
   if (group.image >= params.batch) return;
   const Left left(params, group);
   const Right right(params, group);

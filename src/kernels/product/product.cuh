@@ -10,7 +10,7 @@ namespace ci8 {
 using Left = Matrix<View0>;
 using Right = Matrix<View1>;
 
-constexpr int kDepth = Left::kColumns;
+constexpr auto kDepth = Left::kColumns;
 constexpr bool kIntegers = !kIsFloat<Left::Element>;
 using Sum = Either<kIntegers, int, float>::Type;
 

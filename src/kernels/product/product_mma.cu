@@ -60,11 +60,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     KERNEL_NAME(const __grid_constant__ KernelParams params) {
   __shared__ __align__(128) Tile tiles[2][2];
   ReleaseNextKernel();
-  constexpr int kAcross = CeilDiv(Right::kRows, kTile), kDown = CeilDiv(Left::kRows, kTile);
+  const int across = CeilDiv(Right::kRows, kTile), down = CeilDiv(Left::kRows, kTile);
   const unsigned block = params.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const Group group = GroupOf<View0>(block / kAcross / kDown);
-  TileCopy<View0> left{{params, group}, int(block / kAcross % kDown * kTile)};
-  TileCopy<View1> right{{params, group}, int(block % kAcross * kTile)};
+  const Group group = GroupOf<View0>(block / across / down);
+  TileCopy<View0> left{{params, group}, int(block / across % down * kTile)};
+  TileCopy<View1> right{{params, group}, int(block % across * kTile)};
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int warp_row = threadIdx.x / 64 * 32, warp_column = threadIdx.x / 32 % 2 * 32;
   ShareTables<Epilogue<4>>(params);

@@ -15,8 +15,11 @@ constexpr int kTile = kLanes * kVector, kTiles = CeilDiv(Output::kPaddedChannels
 constexpr int kGroupSize = Input::kChannels / kGroups, kSegments = Input::kChannels / kSegment;
 constexpr int kTileSegments = Min(kTile / kSegment, kSegments);
 constexpr int kTileGroups = Min(CeilDiv(kTile, kGroupSize) + (kSegment != kGroupSize), kGroups);
-constexpr int kSlicePixels = CeilDiv(kPlane, kSlices), kVisits = CeilDiv(kSlicePixels, kDown);
+constexpr int kKnownVisits = CeilDiv(CeilDiv(KnownOr(kPlane, kLargeSize), kSlices), kDown);
 using Steps = Epilogue<kVector>;
+
+inline int SlicePixels() { return CeilDiv(kPlane, kSlices); }
+inline int Visits() { return CeilDiv(SlicePixels(), kDown); }
 
 // Squares are taken about the mean, so a large mean cancels nothing.
 struct Moments {
@@ -79,12 +82,12 @@ struct Share {
   }
 
   int InSlice(int visit) const { return visit * kDown + threadIdx.x / kLanes; }
-  int Pixel(int visit) const { return slice * kSlicePixels + InSlice(visit); }
+  int Pixel(int visit) const { return slice * SlicePixels() + InSlice(visit); }
   int Row(int visit) const { return plane * kPlane + min(Pixel(visit), kPlane - 1); }
   template <int kBatch>
   bool Has(int visit) const {
     return kPlane % (kSlices * kDown * kBatch) == 0 ||
-           (InSlice(visit) < kSlicePixels && Pixel(visit) < kPlane);
+           (InSlice(visit) < SlicePixels() && Pixel(visit) < kPlane);
   }
 
   template <int kBatch>
@@ -97,9 +100,9 @@ struct Share {
 
 inline void MeasureChannels(Moments (&moments)[kVector], const Share& share,
                             const KernelParams& params) {
-  constexpr int kBatch = Min(kVisits, 8);
+  constexpr int kBatch = Min(kKnownVisits, 8);
 #pragma unroll 1
-  for (int first = 0; first < kVisits; first += kBatch) {
+  for (int first = 0; first < Visits(); first += kBatch) {
     Pack<Input::Element, kVector> packs[kBatch];
     share.Load(packs, params.input, first);
     float count = 0;
@@ -165,9 +168,9 @@ inline void ApplyRules(const Rule* tile_rules, const Share& share, const KernelP
     const int group = (share.channel + i) / kGroupSize - share.tile_start / kGroupSize;
     rules[i] = tile_rules[min(group, kTileGroups - 1)];
   }
-  constexpr int kBatch = Min(kVisits, 4);
+  constexpr int kBatch = Min(kKnownVisits, 4);
 #pragma unroll 1
-  for (int first = (kVisits - 1) / kBatch * kBatch; first >= 0; first -= kBatch) {
+  for (int first = (Visits() - 1) / kBatch * kBatch; first >= 0; first -= kBatch) {
     Pack<Input::Element, kVector> packs[kBatch];
     share.Load(packs, params.input, first);
 #pragma unroll

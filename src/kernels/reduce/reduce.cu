@@ -11,8 +11,8 @@
 namespace ci8 {
 
 constexpr int kItems = kThreads / kSplit, kTile = kItems * kAcross, kLoaded = kAlong * kAcross;
-constexpr int kLoads = CeilDiv(kLength, kAlong), kSliceLoads = CeilDiv(kLoads, kSlices);
-constexpr int kVisits = CeilDiv(kSliceLoads, kSplit), kBatch = Min(kVisits, 8);
+constexpr int kKnownLoads = CeilDiv(KnownOr(kLength, kLargeSize), kAlong);
+constexpr int kBatch = Min(CeilDiv(CeilDiv(kKnownLoads, kSlices), kSplit), 8);
 // How many of an item's threads one warp holds, and how many warps hold them.
 constexpr int kInWarp = kSplitIsFastest ? Min(kSplit, 32) : CeilDiv(32, kItems);
 constexpr int kWarpsOfItem = kSplit / kInWarp;
@@ -99,15 +99,16 @@ using Reader = Either<kResumes, WorkspaceReader, ViewReader>::Type;
 // Loads come in batches, from clamped places, so that no branch keeps them from overlapping.
 inline void Accumulate(Partial (&totals)[kAcross], const KernelParams& params, const Reader& reader,
                        int slice, int part) {
-  constexpr bool kEven = kLength % (int64(kSlices) * kSplit * kBatch * kAlong) == 0;
-  const unsigned first = slice * kSliceLoads, end = min(first + kSliceLoads, unsigned(kLoads));
+  const int loads = CeilDiv(kLength, kAlong), slice_loads = CeilDiv(loads, kSlices);
+  constexpr bool kEven = KnownOr(kLength, 1) % (int64(kSlices) * kSplit * kBatch * kAlong) == 0;
+  const unsigned first = slice * slice_loads, end = min(first + slice_loads, unsigned(loads));
 #pragma unroll 1
-  for (int visit = 0; visit < kVisits; visit += kBatch) {
+  for (int visit = 0; visit < CeilDiv(slice_loads, kSplit); visit += kBatch) {
     auto load = [&](int b) { return first + (visit + b) * kSplit + part; };
     Reader::Loaded packs[kBatch];
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
-      packs[b] = reader.Load(params, (kEven ? load(b) : min(load(b), kLoads - 1u)) * kAlong);
+      packs[b] = reader.Load(params, (kEven ? load(b) : min(load(b), loads - 1u)) * kAlong);
     }
 #pragma unroll
     for (int across = 0; across < kAcross; ++across) {

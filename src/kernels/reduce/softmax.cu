@@ -6,10 +6,19 @@
 namespace ci8 {
 
 constexpr int kVector = knob::vector, kLanes = knob::lanes;
-using Row = Deal<Input::kChannels, Output::kPaddedChannels, kVector, kLanes>;
+constexpr int kKnownChannels = KnownOr(Input::kChannels, kLargeSize);
+constexpr bool kIsOpenRow = kKnownChannels == kLargeSize;
+using Row = Deal<kKnownChannels, KnownOr(Output::kPaddedChannels, kLargeSize), kVector, kLanes>;
 constexpr bool kFits = Row::kPacks * kVector <= 32;
 constexpr int kKept = kFits ? Row::kPacks : 1;
 using Values = float[kVector];
+
+inline bool Owns(int p) {
+  return kIsOpenRow ? Row::Start(p) < Output::kPaddedChannels : Row::Owns(p);
+}
+inline bool Counts(int p, int i) {
+  return kIsOpenRow ? Row::Start(p) + i < Input::kChannels : Row::Counts(p, i);
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     KERNEL_NAME(const __grid_constant__ KernelParams params) {
@@ -23,12 +32,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Values kept[kKept];
   auto each_pack = [&](auto visit) {
 #pragma unroll(kKept)
-    for (int p = 0; p < Row::kPacks; ++p) visit(p, kept[p % kKept]);
+    for (int p = 0; p < CeilDiv(Output::kPaddedChannels, Row::kRound); ++p)
+      visit(p, kept[p % kKept]);
   };
   auto load = [&](int p, Values& values) {
-    const auto pack = Input::Load<kVector>(params.input, row, Row::SafeStart(p));
+    const auto pack = Input::Load<kVector>(params.input, row, Owns(p) ? Row::Start(p) : 0);
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) values[i] = Row::Counts(p, i) ? pack.Float(i) : lowest;
+    for (int i = 0; i < kVector; ++i) values[i] = Counts(p, i) ? pack.Float(i) : lowest;
   };
   auto raise = [&](int p, Values& values) {
     if (!kFits) load(p, values);
@@ -55,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     if (!kFits) raise(p, values);
 #pragma unroll
     for (float& value : values) value *= reciprocal;
-    if (active && Row::Owns(p)) {
+    if (active && Owns(p)) {
       ApplyAndStore<Epilogue<kVector>, Output>(values, params, row, Row::Start(p));
     }
   });

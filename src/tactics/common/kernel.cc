@@ -95,6 +95,8 @@ Kernel::Kernel(const KernelSpec& spec, Toolchain& toolchain) {
   CI8_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
            real.shared_per_block - static_bytes);
   call_.function = function;
+  const std::vector<int>& sizes = spec.definitions.sizes();
+  std::copy(sizes.begin(), sizes.end(), call_.params.sizes);
   call_.threads = spec.threads;
   call_.shared_bytes = SharedBytesOf(spec, gpu);
   if (gpu.stands_in()) call_.shared_bytes = SharedBytesOnStandIn(call_, static_bytes, gpu, real);

@@ -45,7 +45,7 @@ class Kernel {
  public:
   Kernel(const KernelSpec& spec, Toolchain& toolchain);
 
-  // Complete but for its arguments.
+  // Complete but for its arguments, of which it has only the sizes.
   const KernelCall& call() const { return call_; }
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "program/weights.h"
+#include "tactics/common/any_size.h"
 #include "tactics/common/device_weights.h"
 
 namespace ci8 {
@@ -53,6 +54,7 @@ class KernelRunner final : public Runner {
     for (const Kernel& kernel : earlier_) {
       KernelCall first = kernel.call();
       first.params = params;
+      std::copy_n(kernel.call().params.sizes, kMaxKernelSizes, first.params.sizes);
       queue.Kernel(first);
     }
     queue.Kernel(call);
@@ -100,14 +102,19 @@ int64_t Tiles(const Task& task, int rows, int channels) {
   return CeilDiv(task.output_rows(), rows) * CeilDiv(task.output().padded_channels(), channels);
 }
 
+KernelSpec KernelTactic::SpecOf(Task task, Knobs knobs, const cuda::Gpu& gpu) const {
+  if (knobs.erase(kAnySize)) task.region = task.region->any_size.get();
+  return Specify(task, knobs, gpu);
+}
+
 std::string KernelTactic::Revision(const Task& task, const Knobs& knobs,
                                    const cuda::Gpu& gpu) const {
-  return Specify(task, knobs, gpu).Revision(gpu);
+  return SpecOf(task, knobs, gpu).Revision(gpu);
 }
 
 std::unique_ptr<Runner> KernelTactic::Build(const Task& task, const Knobs& knobs,
                                             Toolchain& toolchain) const {
-  return std::make_unique<KernelRunner>(task, Specify(task, knobs, toolchain.gpu()), toolchain);
+  return std::make_unique<KernelRunner>(task, SpecOf(task, knobs, toolchain.gpu()), toolchain);
 }
 
 std::vector<Knobs> Cheapest(std::vector<std::pair<double, Knobs>> estimates, size_t most) {

@@ -16,6 +16,8 @@ class KernelTactic : public Tactic {
   // Neither needs a GPU, so tests can compile every kernel for every architecture.
   virtual std::vector<Knobs> Propose(const Task&, const cuda::Gpu&) const { return {{}}; }
   virtual KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu& gpu) const = 0;
+  // Specify, for knobs that may have kAnySize.
+  KernelSpec SpecOf(Task task, Knobs knobs, const cuda::Gpu& gpu) const;
 
   std::vector<Knobs> Candidates(const Task& task, Toolchain& toolchain) const final {
     return Propose(task, toolchain.gpu());

@@ -52,7 +52,8 @@ std::vector<int32_t> InTiles(const std::vector<float>& sums, int64_t queries, in
 
 bool IsSameForAllQueries(const View& bias) {
   return std::all_of(bias.axes[1].begin(), bias.axes[1].end(), [](const Mode& mode) {
-    return mode.size == 1 || (mode.table < 0 && mode.pixel == 0 && mode.channel == 0);
+    return !mode.varies() || (mode.table < 0 && !mode.pixel && !mode.channel && !mode.open.pixel &&
+                              !mode.open.channel);
   });
 }
 
@@ -61,7 +62,9 @@ bool IsSameForAllQueries(const View& bias) {
 ScoreBiases::ScoreBiases(const Region& region, const Layer& attention) {
   for (size_t i = kFirstBias; i < attention.views.size(); ++i) {
     const View& bias = attention.views[i];
+    // A table for open sizes would have to be summed again at each first call.
     const bool fits =
+        !bias.is_open(0) && !bias.is_open(1) && !bias.is_open(2) &&
         1.0 * bias.size(0) * RoundUp(bias.size(1), 16) * RoundUp(bias.size(2), 8) <= kMostTabled;
     const bool is_constant = region.tensors[bias.tensor].storage == Storage::kConstant;
     int& bits = IsSameForAllQueries(bias)                        ? by_key

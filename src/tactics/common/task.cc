@@ -64,7 +64,7 @@ std::string Describe(const Region& region, const View& view) {
              view.looks_up_pixels() ? " looked up" : "");
   for (size_t axis = 0; axis < view.axes.size(); ++axis) {
     text += Concat(" by ", RunLength(region, view, axis));
-    for (const auto& [size, pixel, channel, table] : view.axes[axis]) {
+    for (const auto& [size, pixel, channel, table, open] : view.axes[axis]) {
       text += table < 0 ? Concat(" ", size, ":", pixel, ",", channel) : Concat(" ", size, ":table");
     }
   }
