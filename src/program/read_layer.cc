@@ -99,6 +99,7 @@ Layer ReadLayer(const Json& json, const Region& region) {
       layer.window = window();
       break;
     case Op::kPointwise:
+    case Op::kBatchMax:
       break;
     case Op::kReshape:
       layer.source_planar = json.at("source_planar").get<bool>();

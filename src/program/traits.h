@@ -145,6 +145,7 @@ enum class LayerOp {
   kNormalize,
   kProduct,
   kAttention,
+  kBatchMax,
 };
 
 struct LayerTraits {
@@ -188,6 +189,7 @@ constexpr LayerTraits TraitsOf(LayerOp op) {
     case O::kNormalize:   return {"normalize",    T::kNorm,        T::kZeroPoint};
     case O::kProduct:     return {"product",      T::kProduct,     T::kZeroPoint};
     case O::kAttention:   return {"attention",    T::kAttention,   T::kZeroPoint};
+    case O::kBatchMax:    return {"batch_max",    T::kPerElement,  T::kZeroPoint};
   }
   // clang-format on
   return {};

@@ -108,6 +108,9 @@ void ValidateOp(const Region& region, const Layer& layer) {
       [[fallthrough]];
     case Op::kPointwise:
       return Require(input.SameShape(output), "a pointwise layer changes the shape");
+    case Op::kBatchMax:
+      return Require(input.SameShape(output) && IsFloat(input.dtype),
+                     "a batch's maximum does not fit its input");
     case Op::kReshape:
       return Require(input.pixels() * input.channels == output.pixels() * output.channels,
                      "a reshape changes the size");

@@ -119,7 +119,17 @@ Values Copy(const Layer& layer, const Image& image, int64_t pixel) {
   return Values(std::move(values));
 }
 
-void RunLayer(const Layer& layer, const Image& image) {
+Values BatchMax(const Layer& layer, const std::vector<Image>& batch, int64_t pixel) {
+  std::vector<float> largest(batch[0].tensor(layer.input).channels, NAN);
+  for (const Image& image : batch) {
+    Values values = image.Load(layer.input, pixel);
+    const float* own = values.floats();
+    for (float& value : largest) value = std::fmax(value, *own++);
+  }
+  return Values(std::move(largest));
+}
+
+void RunLayer(const Layer& layer, const Image& image, const std::vector<Image>& batch) {
   using Op = Layer::Op;
   auto by_pixel = [&](auto compute) {
     for (int64_t pixel = 0; pixel < image.tensor(layer.output).pixels(); ++pixel) {
@@ -142,6 +152,8 @@ void RunLayer(const Layer& layer, const Image& image) {
       return by_pixel(Interpolate);
     case Op::kSoftmax:
       return by_pixel(Softmax);
+    case Op::kBatchMax:
+      return by_pixel([&](auto&, auto&, int64_t pixel) { return BatchMax(layer, batch, pixel); });
     case Op::kRearrange:
       return RunRearrange(layer, image);
     case Op::kEmbedding:
@@ -157,28 +169,43 @@ void RunLayer(const Layer& layer, const Image& image) {
   }
 }
 
+Image ImageAt(const Region& region, int64_t index, const std::vector<void*>& arguments, char* arena,
+              const ArenaPlan& plan) {
+  std::vector<char*> data;
+  for (size_t i = 0; i < region.tensors.size(); ++i) {
+    const Constant constant = region.tensors[i].data;  // never written
+    data.push_back(constant ? const_cast<char*>(region.Data<char>(constant))
+                            : arena + plan.offsets[i]);
+  }
+  auto argument = arguments.begin();
+  for (const auto* ports : {&region.inputs, &region.outputs}) {
+    for (const Port& port : *ports) {
+      const Tensor& tensor = region.tensors[port.tensor];
+      data[port.tensor] = static_cast<char*>(*argument++) + tensor.batched * tensor.bytes(index);
+    }
+  }
+  return Image(region, std::move(data));
+}
+
 }  // namespace
 }  // namespace reference
 
 void RunReference(const Region& region, int64_t batch, const std::vector<void*>& arguments) {
   const ArenaPlan plan = PlanArena(region, 1);
-  std::vector<char> arena(plan.size);
-  for (int64_t index = 0; index < batch; ++index) {
-    std::vector<char*> data;
-    for (size_t i = 0; i < region.tensors.size(); ++i) {
-      const Constant constant = region.tensors[i].data;  // never written
-      data.push_back(constant ? const_cast<char*>(region.Data<char>(constant))
-                              : arena.data() + plan.offsets[i]);
+  const bool mixes_images =
+      std::any_of(region.layers.begin(), region.layers.end(),
+                  [](const Layer& layer) { return layer.op == Layer::Op::kBatchMax; });
+  const int64_t at_once = mixes_images ? batch : 1;
+  std::vector<char> arenas(at_once * plan.size);
+  for (int64_t first = 0; first < batch; first += at_once) {
+    std::vector<reference::Image> images;
+    for (int64_t i = 0; i < at_once; ++i) {
+      images.push_back(
+          reference::ImageAt(region, first + i, arguments, arenas.data() + i * plan.size, plan));
     }
-    auto argument = arguments.begin();
-    for (const auto* ports : {&region.inputs, &region.outputs}) {
-      for (const Port& port : *ports) {
-        const Tensor& tensor = region.tensors[port.tensor];
-        data[port.tensor] = static_cast<char*>(*argument++) + tensor.batched * tensor.bytes(index);
-      }
+    for (const Layer& layer : region.layers) {
+      for (const reference::Image& image : images) reference::RunLayer(layer, image, images);
     }
-    const reference::Image image(region, std::move(data));
-    for (const Layer& layer : region.layers) reference::RunLayer(layer, image);
   }
 }
 

@@ -20,6 +20,8 @@ const char* FunctionFor(Layer::Op op) {
       return "Gather";
     case Layer::Op::kInterpolate:
       return "Interpolate";
+    case Layer::Op::kBatchMax:
+      return "BatchMax";
     default:
       throw std::logic_error(Concat("the pointwise kernel cannot run ", TraitsOf(op).name));
   }

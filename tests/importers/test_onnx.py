@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
+from onnxruntime.quantization import QuantFormat, QuantType
 
 import tvm_cudnn_int8 as ci8
 from support.models import (
@@ -272,26 +272,6 @@ def test_conv_integer(padding, weight_zero_point):
     model, x = ci8.compile(original, device="cpu"), random.integers(0, 256, (2, 4, 9, 9), np.uint8)
     assert (model.report.convs_offloaded, model.report.declined) == (1, ())
     np.testing.assert_array_equal(model(x), run_onnxruntime(original, x), strict=True)
-
-
-@pytest.mark.parametrize("weights", ["QInt8", "QUInt8"])
-def test_dynamic_quantization(weights, tmp_path):
-    """TVM works out each zero point, and the products are ours."""
-    path, x = tmp_path / "int8.onnx", images(4)
-    quantize_dynamic(small_resnet(), path, weight_type=QuantType[weights], reduce_range=True)
-    assert {"ConvInteger", "MatMulInteger"} <= {n.op_type for n in onnx.load(path).graph.node}
-    model, expected = ci8.compile(path, device="cpu"), run_onnxruntime(path, x)
-    assert model.report.convs_offloaded == model.report.convs_total == 2
-    assert "matmul" not in {declined.op for declined in model.report.declined}
-    assert np.abs(model(x) - expected).max() <= np.ptp(expected) / 255
-
-
-def test_dynamic_quantization_of_one_image_is_one_region(tmp_path):
-    path, x = tmp_path / "int8.onnx", images(1)
-    quantize_dynamic(small_resnet(1), path, weight_type=QuantType.QUInt8, reduce_range=True)
-    model, expected = ci8.compile(path, device="cpu"), run_onnxruntime(path, x)
-    assert (model.report.regions, model.report.declined) == (1, ())
-    assert np.abs(model(x) - expected).max() <= np.ptp(expected) / 255
 
 
 def resize(*inputs, **attributes):

@@ -13,7 +13,7 @@ from .ir.op_graph import Multiple, Node, OpGraph, Value
 from .ir.symbolic.algebra import equal, less
 from .ir.symbolic.arrays import OpenArray
 from .ir.symbolic.expr import Expr, atom, evaluate, extreme, leaves, only_atom
-from .ops import REDUCTIONS, AveragePool2d, Einsum, Identity, MaxPool2d, Sum, Take, Where
+from .ops import REDUCTIONS, AveragePool2d, Einsum, Identity, MaxPool2d, Pad, Sum, Take, Where
 from .patterns.algebra import made_by
 
 # Sizes to try as examples. Small ones come first, since a large one may pass the engine's limits.
@@ -85,7 +85,8 @@ def rules_of(graph: OpGraph, claimed: set[Node]) -> Iterator[Rule]:
         for size in _sizes(node.output):
             if isinstance(size, Expr):
                 yield _at_least(node.name, size, int(has_window and node in claimed))
-                yield from _not_negative(node.name, size)
+                if has_window or isinstance(node.op, Pad):
+                    yield from _not_negative(node.name, size)
                 if node in claimed or node in ports or node.output.constant:
                     yield Rule(less(0, size), "")
         if isinstance(node.op, Take):

@@ -11,6 +11,7 @@ from tvm import relax
 
 from ..graph.ir.op_graph import Constant, Multiple, Node, OpGraph, Value
 from .open_sizes import SizeReader
+from .reductions import is_max_over_batch
 from .translate import translate
 
 _NUMPY_TYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
@@ -57,14 +58,16 @@ def _size(size: tvm.ir.Expr, reader: SizeReader | None) -> int | str:
     return str(simplest)
 
 
-def _is_tuple(binding: relax.Binding) -> bool:
-    return isinstance(binding, relax.VarBinding) and isinstance(binding.var.ty, relax.TupleType)
+def _is_read_through(binding: relax.Binding) -> bool:
+    return isinstance(binding, relax.VarBinding) and (
+        isinstance(binding.var.ty, relax.TupleType) or is_max_over_batch(binding.value)
+    )
 
 
 def read_block(
     block: relax.DataflowBlock, node_names: Mapping[str, str], reader: SizeReader
 ) -> OpGraph:
-    """A node's source is a list of bindings: those of the tuples that it reads, then its own."""
+    """A node's source is a list of bindings: those that it reads through, then its own."""
     graph = OpGraph()
     values: dict[relax.Expr, Value] = {}
 
@@ -75,19 +78,19 @@ def read_block(
                 values[expr].constant = Constant(expr.value.numpy())
         return values[expr]
 
-    tuples = {b.var: b for b in block.bindings if _is_tuple(b)}
-    definitions = {var: binding.value for var, binding in tuples.items()}
+    hidden = {b.var: b for b in block.bindings if _is_read_through(b)}
+    definitions = {var: binding.value for var, binding in hidden.items()}
     translations = [reader.translate(b) or translate(b, definitions) for b in block.bindings]
     read = {expr for _, _, arguments in translations for expr in arguments}
     for binding, (kind, op, arguments) in zip(block.bindings, translations, strict=True):
         is_inner = isinstance(binding.var, relax.DataflowVar)
-        if is_inner and binding.var in tuples and binding.var not in read:
+        if is_inner and binding.var in hidden and binding.var not in read:
             continue  # its readers all look through it
         output = value_of(binding.var)
         output.is_output = not is_inner
         name = node_names.get(binding.var.name, binding.var.name)
-        unpacked = relax.analysis.free_vars(binding.value) if tuples else ()
-        source = [*(tuples[var] for var in unpacked if var in tuples), binding]
+        unpacked = relax.analysis.free_vars(binding.value) if hidden else ()
+        source = [*(hidden[var] for var in unpacked if var in hidden), binding]
         node = Node(name, kind, op, [value_of(expr) for expr in arguments], output, source)
         reader.sizes.drop_guard(node)
         graph.add(node)

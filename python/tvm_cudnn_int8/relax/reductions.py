@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import tvm
+import tvm_ffi
 from tvm import relax
 
 from .._reasons import Cause
@@ -28,6 +30,20 @@ def _reduction(make: Callable[[tuple[int, ...]], ops.Op], call: relax.Call) -> T
     axes = axes_of(axes if hasattr(axes, "__len__") else [axes], call)
     require(axes, "it is over no axis")
     return make(axes), call.args
+
+
+def is_max_over_batch(expr: relax.Expr) -> bool:
+    is_max = isinstance(expr, relax.Call) and expr.op == tvm.ir.Op.get("relax.max")
+    return is_max and expr.attrs.keepdims and [*map(int, expr.attrs.axis or ())] == [0]
+
+
+def batch_max_sources(
+    call: relax.Call, definitions: Mapping[relax.Var, relax.Expr]
+) -> list[relax.Expr]:
+    """The tensor, if the call broadcasts its maximum over the batch back to its shape."""
+    made: Any = definitions.get(call.args[0])
+    is_so = is_max_over_batch(made) and tvm_ffi.structural_equal(made.args[0].ty, call.ty)
+    return [made.args[0]] if is_so else []
 
 
 def _layer_norm(call: relax.Call, centered: bool = True) -> Translation:

@@ -209,6 +209,8 @@ def translate(
     if isinstance(binding, relax.MatchCast) or not kind or is_part != (kind in _PART_TRANSLATORS):
         plumbing = ops.Opaque(None, is_barrier=isinstance(binding, relax.MatchCast))
         return "", plumbing, relax.analysis.free_vars(expr)
+    if kind == "broadcast_to" and (sources := reductions.batch_max_sources(call, definitions)):
+        return "max", ops.BatchMax(), sources
     try:
         require(is_part or kind in _TRANSLATORS, "the engine has no such op", Cause.OP)
         op, used = (

@@ -71,6 +71,19 @@ inline Pack<float32, kVector> Interpolate(const KernelParams& params, int row, i
   return Pack<float32, kVector>::From(values);
 }
 
+inline Pack<float32, kVector> BatchMax(const KernelParams& params, int row, int channel) {
+  float values[kVector];
+#pragma unroll
+  for (float& value : values) value = __uint_as_float(0x7FFFFFFF);  // NaN, which fmaxf ignores
+#pragma unroll 8
+  for (int image = 0; image < params.batch; ++image) {
+    const Loaded pack = Copy(params, image * Input::kPixels + row % Input::kPixels, channel);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) values[i] = fmaxf(values[i], pack.Float(i));
+  }
+  return Pack<float32, kVector>::From(values);
+}
+
 extern "C" __global__ void KERNEL_NAME(const __grid_constant__ KernelParams params) {
   ReleaseNextKernel();
   const int vectors = Output::kPaddedChannels / kVector;

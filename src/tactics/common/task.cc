@@ -105,6 +105,7 @@ std::string DescribeOp(const Region& region, const Layer& layer) {
       return Concat(name, DescribeViews(region, layer), " to ", Describe(region, layer.result));
     case Layer::Op::kPointwise:
     case Layer::Op::kInterpolate:
+    case Layer::Op::kBatchMax:
     case Layer::Op::kSoftmax:
       break;
   }

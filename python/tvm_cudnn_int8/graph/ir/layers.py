@@ -117,6 +117,11 @@ class Softmax:
 
 
 @dataclass(frozen=True)
+class BatchMax:
+    """Gives every image the largest of each element over all images."""
+
+
+@dataclass(frozen=True)
 class Join:
     """The input's channels, and then those of the rest. It becomes slices before it is saved."""
 
@@ -227,6 +232,7 @@ LayerOp = (
     | Gather
     | Interpolate
     | Softmax
+    | BatchMax
     | Normalize
     | Rearrange
     | Embedding
@@ -256,6 +262,7 @@ YIELDS: dict[type, Yields] = {
     Gather: Yields.INPUT_VALUES,
     Interpolate: Yields.FRACTIONS,
     Softmax: Yields.FRACTIONS,
+    BatchMax: Yields.FRACTIONS,
     Normalize: Yields.FRACTIONS,
     Rearrange: Yields.INPUT_VALUES,
     Embedding: Yields.FRACTIONS,

@@ -27,7 +27,7 @@ from .normalization import Norm
 from .pooling import AdaptiveAveragePool, AveragePool2d, MaxPool2d
 from .product import Einsum
 from .quantization import Dequantize, Quantize
-from .reduction import REDUCTIONS, Max, Mean, Min, Reduction, Sum, Variance
+from .reduction import REDUCTIONS, BatchMax, Max, Mean, Min, Reduction, Sum, Variance
 from .sampling import Pad, Repeat, Resize, Slice
 from .shape import Broadcast, Reshape, Transpose
 from .softmax import LogSoftmax, Softmax
@@ -39,6 +39,7 @@ __all__ = [
     "Add",
     "Attention",
     "AveragePool2d",
+    "BatchMax",
     "BatchNorm",
     "Broadcast",
     "Cast",

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..._reasons import Cause
 from ..builder import Builder, Stored
+from ..ir import layers
 from ..ir.layers import BYTE_RANGES, FLOATS, AveragePool, Axis, MaxPool, Reduce, ReduceKind, Window
 from ..ir.op_graph import NCHW, NHWC, Constant, Node, Op, Value, are_fixed, axis_order, trial_shape
 from ..ir.steps import Affine, MultiplyTensor, Step
@@ -179,6 +180,20 @@ class Max(_Poolable):
         if data.tensor.dtype == "int32" or not (window := self.pool_window(node, builder)):
             return self.reduce(node, builder, "max")
         return builder.move(node.name, MaxPool(window), data, node.output.hwc(data.layout))
+
+
+class BatchMax(Op):
+    """The maximum over the first axis, broadcast along it again. No other op mixes images."""
+
+    def natural_layout(self, node: Node) -> str | None:
+        return node.inputs[0].layout
+
+    def check(self, node: Node) -> None:
+        require_float(node.output)
+
+    def lower(self, node: Node, builder: Builder) -> Stored:
+        data = builder.widened(node.name, builder.read(node.inputs[0]), node.output.dtype)
+        return builder.layer(node, layers.BatchMax(), data, [])
 
 
 class Min(Reduction):

@@ -13,6 +13,7 @@ from tvm import relax
 
 from ...relax.small_values import c_call
 from ..refusals import TrainingMode
+from .by_image import with_batch_axis, without_batch_axis
 from .operands import (
     Attributes,
     Converter,
@@ -31,7 +32,6 @@ from .operands import (
     setting,
     sizes_of,
     typed,
-    with_batch_axis,
 )
 
 op = relax.op
@@ -60,11 +60,13 @@ def _multiply(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     _align_legacy_broadcast(inputs, attrs)
     if not all(isinstance(getattr(x, "ty", None), relax.TensorType) for x in inputs[:2]):
         return None
-    kept = [with_batch_axis(x) for x in inputs[:2]]
-    if all(x.same_as(given) for x, given in zip(kept, inputs, strict=False)):
+    pairs = zip(inputs[:2], inputs[1::-1], strict=True)
+    kept = [with_batch_axis(x, None if other.ty.ndim in (0, 1) else other) for x, other in pairs]
+    if sum(not x.same_as(given) for x, given in zip(kept, inputs, strict=False)) != 1:
         return None
     product, stated = typed(op.multiply(*kept)), typed(op.multiply(*inputs[:2]))
-    return product if product.ty.ndim == stated.ty.ndim else op.reshape(product, sizes_of(stated))
+    rank = stated.ty.ndim
+    return product if product.ty.ndim == rank else without_batch_axis(product, rank)
 
 
 def _prelu(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,20 +77,6 @@ def cast(expr: relax.Expr, dtype: str) -> relax.Expr:
     if isinstance(expr, tvm.ir.GenericConst):
         return relax.const(expr.value.numpy().astype(dtype), dtype)
     return typed(relax.op.astype(expr, dtype))
-
-
-def with_batch_axis(expr: relax.Expr, most_rank: float = math.inf) -> relax.Expr:
-    """A number or a vector, as it was before a reshape took its leading axes of size 1 away."""
-    made = (
-        relax.BlockBuilder.current().lookup_binding(expr) if isinstance(expr, relax.Var) else None
-    )
-    if not (isinstance(made, relax.Call) and made.op == tvm.ir.Op.get("relax.reshape")):
-        return expr
-    before, after = (describe(x).shape or () for x in (made.args[0], expr))
-    is_padded = before == (1,) * (len(before) - len(after)) + after
-    return (
-        made.args[0] if is_padded and expr.ty.ndim in (0, 1) and len(before) <= most_rank else expr
-    )
 
 
 def as_tensor(expr: Any) -> Any:

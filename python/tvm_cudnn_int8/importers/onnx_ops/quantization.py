@@ -17,6 +17,7 @@ from tvm import relax, te, tirx
 
 from ...relax.block_graph import describe
 from ..tensor_types import CARRIERS
+from .by_image import largest_of_batch, with_batch_axis, without_batch_axis
 from .operands import (
     Attributes,
     Converter,
@@ -32,7 +33,6 @@ from .operands import (
     literal,
     sizes_of,
     typed,
-    with_batch_axis,
 )
 from .windows import spell_out_same_padding
 
@@ -146,19 +146,23 @@ def _matmul_n_bits(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 
 
 def _dynamic_quantize(inputs: Inputs, _: Attributes) -> list[relax.Expr]:
-    """Its range is of the whole batch. If that is one image, the engine can take every op."""
+    """Its range is of the whole batch."""
     data, zero = inputs[0], like(inputs[0], 0)
-    is_one_image = data.ty.ndim > 1 and (describe(data).shape or [0])[0] == 1
-    over = (list(range(1, data.ty.ndim)), True) if is_one_image else ()
-    low = typed(op.minimum(op.min(data, *over), zero))
-    span = typed(op.subtract(op.maximum(op.max(data, *over), zero), low))
+    has_images = len(describe(data).shape or ()) > 1
+
+    def largest(values: relax.Expr) -> relax.Expr:
+        return typed(op.maximum(largest_of_batch(values) if has_images else values, zero))
+
+    over = (list(range(1, data.ty.ndim)), True) if has_images else ()
+    below = largest(op.negative(op.min(data, *over)))
+    span = typed(op.add(largest(op.max(data, *over)), below))
     scale = typed(op.where(op.equal(span, zero), like(data, 1), op.divide(span, like(data, 255))))
-    offset = typed(op.round(op.clip(op.divide(op.negative(low), scale), 0, 255)))
+    offset = typed(op.round(op.clip(op.divide(below, scale), 0, 255)))
     zero_point = cast(offset, "uint8")
-    if not is_one_image:
+    if not has_images:
         return [op.quantize(data, scale, zero_point, 0, "uint8"), scale, zero_point]
     steps = op.clip(op.add(op.round(op.divide(data, scale)), offset), 0, 255)
-    return [cast(steps, "uint8"), op.reshape(scale, []), op.reshape(zero_point, [])]
+    return [cast(steps, "uint8"), without_batch_axis(scale, 0), without_batch_axis(zero_point, 0)]
 
 
 def _widened(data: relax.Expr, zero_point: relax.Expr | None, shape: Sequence[int]) -> relax.Expr:
@@ -174,7 +178,7 @@ def _widened(data: relax.Expr, zero_point: relax.Expr | None, shape: Sequence[in
 
 def _less_zero_point(sums: relax.Expr, zero_point: relax.Expr, totals: np.ndarray) -> relax.Expr:
     """For a zero point that is computed at run time: (x - z) · w is x · w - z · sum(w)."""
-    zero_point = with_batch_axis(zero_point, typed(sums).ty.ndim)
+    zero_point = with_batch_axis(zero_point, typed(sums))
     correction = op.multiply(op.astype(zero_point, "int32"), relax.const(totals))
     return op.subtract(sums, correction)
 
@@ -202,7 +206,7 @@ def _conv_integer(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     if any(pads):
         # Bytes wrap, so this leaves the image as it was, in a border of the zero point.
         widths = [0, 0, 0, 0, *np.reshape(pads, (2, -1)).T.ravel().tolist()]
-        border = with_batch_axis(zero_point, data.ty.ndim)
+        border = with_batch_axis(zero_point, data)
         data = op.add(op.nn.pad(op.subtract(data, border), widths), border)
     totals = weights.value.numpy().sum(tuple(range(1, axes + 2)), np.int32, keepdims=True)
     sums = convolve(_widened(data, None, ()), [0] * 2 * axes)
