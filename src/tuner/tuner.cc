@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 #include <set>
 
+#include "support/checksum.h"
 #include "support/error.h"
 #include "tuner/contest.h"
+#include "tuner/rehearsal.h"
 #include "tuner/saved_choices.h"
 
 namespace ci8 {
@@ -13,6 +16,28 @@ namespace {
 
 // In the background, each few choices are saved as they are made, in case the process ends.
 constexpr size_t kContestsInBackground = 3;
+
+// The keys of new choices. It outlives a tuner, since waiting stops the one in the background.
+class KeySet {
+ public:
+  void Add(const std::string& key) {
+    std::lock_guard lock(mutex_);
+    digests_.insert(Digest(key));
+  }
+  bool Take(const std::string& key) {
+    std::lock_guard lock(mutex_);
+    return digests_.erase(Digest(key));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<std::string> digests_;
+};
+
+KeySet& Unrehearsed() {
+  static auto* keys = new KeySet;
+  return *keys;
+}
 
 class Tuner {
  public:
@@ -29,6 +54,7 @@ class Tuner {
     Decide(Recall(contests));
     const std::vector<Contest> fallbacks = FallbackContests(contests);
     Decide(Recall(fallbacks));
+    Reorder(contests, CheapestCover(region_, OptionsOf(contests, fallbacks)));
     const std::vector<Option> options = OptionsOf(contests, fallbacks);
     const std::vector<Pick> fastest = CheapestCover(region_, options);
     contests.insert(contests.end(), fallbacks.begin(), fallbacks.end());
@@ -213,12 +239,41 @@ class Tuner {
         again.push_back({open[i].task, open[i].tactics, decided[i]});
         continue;
       }
-      choices_[KeyOf(open[i])] = decided[i];
-      SaveChoice(toolchain_.cache(), KeyOf(open[i]), decided[i]);
-      if (!open[i].favourite_only)
-        SaveChoice(toolchain_.cache(), KeyOf(open[i], NearbyBatches()), decided[i]);
+      Keep(open[i], decided[i]);
+      if (open[i].earlier.outcomes.empty()) Unrehearsed().Add(KeyOf(open[i]));
     }
     return again;
+  }
+
+  void Keep(const Contest& contest, const Choice& choice) {
+    choices_[KeyOf(contest)] = choice;
+    SaveChoice(toolchain_.cache(), KeyOf(contest), choice);
+    if (!contest.favourite_only)
+      SaveChoice(toolchain_.cache(), KeyOf(contest, NearbyBatches()), choice);
+  }
+
+  // Only choices that are new, since another model may rely on one that the cache had.
+  void Reorder(const std::vector<Contest>& contests, std::vector<Pick> picks) {
+    auto contest_of = [&](size_t i) {
+      return std::find_if(contests.begin(), contests.end(), [&](const Contest& contest) {
+        return contest.task.span.first == picks[i].task.span.first &&
+               contest.task.span.count == picks[i].task.span.count;
+      });
+    };
+    std::map<std::string, Role> by_key;
+    for (size_t i = 0; i < picks.size(); ++i) {
+      const auto contest = contest_of(i);
+      if (contest != contests.end()) by_key[KeyOf(*contest)].push_back(i);
+    }
+    std::vector<Role> roles;
+    for (const auto& [key, role] : by_key)
+      if (Unrehearsed().Take(key)) roles.push_back(role);
+    try {
+      for (const Role& role : Rehearse(assignment_, picks, roles))
+        Keep(*contest_of(role[0]), picks[role[0]].choice);
+    } catch (const OutOfMemory&) {
+      // The order of the races stands.
+    }
   }
 
   // `fallbacks` are used only where the allowed tactics leave a gap.
