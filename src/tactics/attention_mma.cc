@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include "tactics/common/kernel_tactic.h"
 #include "tactics/common/score_biases.h"
@@ -44,6 +45,29 @@ bool SumsFitMantissa(const Layer& layer, const Sizes& sizes) {
          layer.scale * layer.views[0].scale * layer.views[1].scale < 0.25;
 }
 
+// In which the warps of all splits but the first hand their sums over.
+int64_t ExchangeBytes(const Sizes& sizes, int warps, int splits) {
+  return (warps - warps / splits) * 32 * (sizes.padded_width / 8 + 1) * 16;
+}
+
+// With too few queries to fill the card, warps share the keys out instead.
+std::optional<Knobs> SplittingKeys(const Sizes& sizes, int row_warps, int most,
+                                   const cuda::Gpu& gpu) {
+  const int step = RoundUp(CeilDiv(sizes.keys, most), 16), splits = CeilDiv(sizes.keys, step);
+  const int warps = row_warps * splits;
+  if (splits == 1 || step > 128 || warps > 16) return std::nullopt;
+  const int64_t held = sizes.HeldKeys(warps, step, gpu);
+  if (held < sizes.keys ||
+      sizes.groups * CeilDiv(sizes.queries, 16 * row_warps) > gpu.multiprocessors ||
+      held * sizes.shared_per_key() + ExchangeBytes(sizes, warps, splits) >
+          gpu.shared_per_block - 2048) {
+    return std::nullopt;
+  }
+  return Knobs{
+      {"warps", warps}, {"rows", 16}, {"passes", 1},      {"keys", RoundUp(sizes.keys, 16)},
+      {"step", step},   {"wgmma", 0}, {"splits", splits}, {"resident", 1}};
+}
+
 class AttentionMma final : public KernelTactic {
  public:
   const char* name() const override { return "attention_mma"; }
@@ -73,12 +97,19 @@ class AttentionMma final : public KernelTactic {
                             {"keys", held},
                             {"step", step},
                             {"wgmma", wgmma},
+                            {"splits", 1},
                             {"resident", is_wide ? 1 : resident}});
     };
     // Small blocks end soonest, while each has a multiprocessor to itself.
     offer(open ? 4 : std::min(tiles, 4), 16, 1, 64, is_narrow && sizes.keys <= 64 ? 8 : 3);
     const bool wgmma = gpu.has_wgmma() && !sizes.integers;
-    if (open || tiles <= 4) return candidates;
+    if (open) return candidates;
+    for (const auto& [row_warps, most] : {std::pair{2, 2}, {4, 4}, {2, 8}}) {
+      const auto knobs = is_wide ? std::nullopt : SplittingKeys(sizes, row_warps, most, gpu);
+      if (knobs && !std::count(candidates.begin(), candidates.end(), *knobs))
+        candidates.push_back(*knobs);
+    }
+    if (tiles <= 4) return candidates;
     if (sizes.groups * CeilDiv(tiles, 4) <= gpu.multiprocessors) {
       // A warp then has nothing but its own instructions to hide their latency with.
       if (!is_wide && sizes.HeldKeys(4, 128, gpu) >= sizes.keys) offer(4, 16, 1, 128, 1);
@@ -122,9 +153,11 @@ class AttentionMma final : public KernelTactic {
         .Define("kHasQueryZeroPoint", sizes.integers && query.zero_point != signed_zero);
     if (biases.tabled) spec.make_corrections = [&] { return BiasTable(region, layer); };
     spec.threads = 32 * knobs.at("warps");
-    spec.blocks = sizes.groups *
-                  CeilDiv(sizes.queries, knobs.at("warps") * knobs.at("rows") * knobs.at("passes"));
-    spec.shared_bytes = (knobs.at("keys") + knobs.at("wgmma")) * sizes.shared_per_key();
+    const int row_warps = knobs.at("warps") / knobs.at("splits");
+    spec.blocks =
+        sizes.groups * CeilDiv(sizes.queries, row_warps * knobs.at("rows") * knobs.at("passes"));
+    spec.shared_bytes = (knobs.at("keys") + knobs.at("wgmma")) * sizes.shared_per_key() +
+                        ExchangeBytes(sizes, knobs.at("warps"), knobs.at("splits"));
     return spec;
   }
 };

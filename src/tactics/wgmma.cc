@@ -200,6 +200,22 @@ std::vector<Knobs> ProposeForManyTiles(const Task& task, const cuda::Gpu& gpu) {
   return candidates;
 }
 
+// A deep layer with few tiles is bound by what each multiprocessor can fetch, so it uses more.
+std::vector<Knobs> ProposeForFewTiles(const Task& task, const cuda::Gpu& gpu) {
+  std::vector<Knobs> candidates;
+  if (task.output().padded_channels() <= 32 || Tiles(task, 64, 32) > gpu.multiprocessors ||
+      DepthBytes(task) < 768)
+    return candidates;
+  for (const auto& [shape, weights] : {std::pair{Shape{64, 32, 1}, kResident},
+                                       {{64, 32, 2}, kStreamed},
+                                       {{64, 64, 1}, kStreamed}}) {
+    auto knobs = FitRings(task, shape, weights, gpu, 2);
+    if (!knobs) knobs = FitRings(task, shape, weights, gpu, 3);
+    if (knobs) candidates.push_back(*knobs);
+  }
+  return candidates;
+}
+
 // Clocks on the busiest multiprocessor, roughly. It only has to rank the winner among the first.
 double Estimate(const Task& task, const Knobs& knobs, const cuda::Gpu& gpu) {
   const Geometry g(task, knobs);
@@ -267,6 +283,7 @@ class Wgmma final : public KernelTactic {
     const size_t room = kMostCandidates - candidates.size() / 2;
     for (Knobs& knobs : Cheapest(std::move(estimates), room))
       candidates.push_back(std::move(knobs));
+    for (Knobs& knobs : ProposeForFewTiles(task, gpu)) candidates.push_back(std::move(knobs));
     return candidates;
   }
 

@@ -1,6 +1,7 @@
 // Attention on tensor cores, with an online softmax. A block holds the keys and values of one group
 // in shared memory, and each warp takes 16 or 32 queries through them. Scores stay in registers.
 // With the knob wgmma, four warps multiply together, and so read each key and value only once.
+// With knob::splits, that many warps share the same queries, and each takes one step of the keys.
 //
 // The host defines what attention.cuh needs, the knobs, and:
 //   kKeyBiases, kScoreBiases  a bit for each bias that is read once a key, or once a score
@@ -14,9 +15,12 @@
 namespace ci8 {
 
 constexpr int kStep = knob::step, kRowBlocks = knob::rows / 16, kPasses = knob::passes;
-constexpr int kPassRows = knob::warps * knob::rows;
+constexpr int kSplits = knob::splits, kRowWarps = knob::warps / kSplits;
+constexpr int kPassRows = kRowWarps * knob::rows;
 constexpr int kKnownKeys = KnownOr(kKeys, kLargeSize);
 static_assert(kKnownKeys <= kHeld || (kPasses == 1 && kHeld % kStep == 0));
+static_assert(kSplits == 1 || (kSplits == CeilDiv(kKnownKeys, kStep) && kKnownKeys <= kHeld &&
+                               kPasses * kRowBlocks == 1 && !kWgmma));
 
 // Softmax ignores what is added to a whole row. So of the zero points only the query's matters, and
 // small integer sums may start from the bits of kRounder, which makes them floats at no cost.
@@ -182,7 +186,7 @@ struct Attender {
       offset = fmaxf(offset, __shfl_xor_sync(~0u, offset, 2));
       const float factor = Exp2(offsets[m][half] - offset);
       offsets[m][half] = offset;
-      if (kKeys <= kStep) continue;  // there are no sums yet
+      if (kKeys <= kSplits * kStep) continue;  // there are no sums yet
       totals[m][2 * half] *= factor;
 #pragma unroll
       for (auto& four : sums[m]) four[2 * half] *= factor, four[2 * half + 1] *= factor;
@@ -219,7 +223,7 @@ struct Attender {
     for (int i = 0; i < 2 * kRowBlocks; ++i) {
       outgrown |= Exponent(largest[i / 2][i % 2], offsets[i / 2][i % 2]) > kHeadroom;
     }
-    if (kKeys <= kStep || __any_sync(~0u, outgrown)) Rebase(largest);
+    if (kKeys <= kSplits * kStep || __any_sync(~0u, outgrown)) Rebase(largest);
 
     unsigned weights[kSets][kRowBlocks][4] = {};
 #pragma unroll
@@ -235,6 +239,48 @@ struct Attender {
       MultiplyAdd(totals[m], weights[n][m], kOnes<float16>, kOnes<float16>);
     }
     AddValues(weights, held);
+  }
+
+  // The first split's warps take in what the others have found. They alone return true.
+  bool Merge(float4* exchange) {
+    constexpr int kEights = kPaddedWidth / 8, kSharers = 32 * kRowWarps;
+    const int own = threadIdx.x / kSharers;
+    auto slot = [&](int split, int i) -> float4& {
+      return exchange[((split - 1) * (kEights + 1) + i) * kSharers + threadIdx.x % kSharers];
+    };
+    if (own > 0) {
+      slot(own, kEights) = {offsets[0][0], offsets[0][1], totals[0][0], totals[0][2]};
+#pragma unroll
+      for (int i = 0; i < kEights; ++i) {
+        slot(own, i) = {sums[0][i][0], sums[0][i][1], sums[0][i][2], sums[0][i][3]};
+      }
+    }
+    __syncthreads();
+    if (own > 0) return false;
+    float upper = offsets[0][0], lower = offsets[0][1];
+#pragma unroll
+    for (int split = 1; split < kSplits; ++split) {
+      upper = fmaxf(upper, slot(split, kEights).x), lower = fmaxf(lower, slot(split, kEights).y);
+    }
+    const float own_factors[2] = {Exp2(offsets[0][0] - upper), Exp2(offsets[0][1] - lower)};
+    totals[0][0] *= own_factors[0], totals[0][2] *= own_factors[1];
+#pragma unroll
+    for (int i = 0; i < 4 * kEights; ++i) sums[0][i / 4][i % 4] *= own_factors[i % 4 / 2];
+#pragma unroll
+    for (int split = 1; split < kSplits; ++split) {
+      const float4 state = slot(split, kEights);
+      const float factors[2] = {Exp2(state.x - upper), Exp2(state.y - lower)};
+      totals[0][0] = fmaf(state.z, factors[0], totals[0][0]);
+      totals[0][2] = fmaf(state.w, factors[1], totals[0][2]);
+#pragma unroll
+      for (int i = 0; i < kEights; ++i) {
+        const float4 four = slot(split, i);
+        const float theirs[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[0][i][j] = fmaf(theirs[j], factors[j / 2], sums[0][i][j]);
+      }
+    }
+    return true;
   }
 
   void Finish(int first_query, float value_scale) const {
@@ -293,8 +339,25 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::resident)
     __syncthreads();
   };
   Rows rows;
-  rows.Load(queries, block % query_blocks * kPasses * kPassRows + threadIdx.x / 32 * knob::rows);
+  rows.Load(queries,
+            block % query_blocks * kPasses * kPassRows +
+                (kSplits > 1 ? threadIdx.x / 32 % kRowWarps : threadIdx.x / 32) * knob::rows);
   load(0), share(0);
+
+  if constexpr (kSplits > 1) {
+    constexpr int kWhole = kKnownKeys / kStep * kStep;
+    Attender attender{params, group, tiles, rows, scale, table};
+    attender.Begin(convert);
+    if (const int key = threadIdx.x / 32 / kRowWarps * kStep; key < kWhole) {
+      attender.Step<kStep>(key, key);
+    } else if constexpr (kWhole < kKnownKeys) {
+      attender.Step<kKnownKeys - kWhole>(kWhole, kWhole);
+    }
+    if (attender.Merge(reinterpret_cast<float4*>(&tiles + 1))) {
+      attender.Finish(rows.first, values.source.scale);
+    }
+    return;
+  }
 
 #pragma unroll 1
   for (int pass = 0; pass < kPasses; ++pass) {
