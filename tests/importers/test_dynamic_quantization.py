@@ -54,7 +54,7 @@ def test_one_large_image_sets_the_range_for_all(backend):
         "y = Mul(z, scale)",
         "t = Transpose<perm=[1, 0, 2]>(floats)  y = Mul(t, scale)",
         "y = Mul(scale, scale)",
-        "m = ReduceMax<axes=[1, 2]>(z)  s = ReduceMax<axes=[0, 1, 2], keepdims=0>(m)  y = Mul(z, s)",
+        "m = ReduceMax<axes=[1, 2]>(z)  s = ReduceMax<keepdims=0>(m)  y = Mul(z, s)",
     ],
 )
 def test_a_scale_that_meets_other_tensors_is_still_one_number(ending):
