@@ -53,7 +53,10 @@ class Peer:
     @torch.no_grad()
     def __init__(self, row: Row, folder: Path, batch: int, device: str, modes: list[str]):
         from torch._inductor import config
+        from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
+        # Inductor's workers use PyTorch's ptxas. With another, this process would redo their work.
+        _set_triton_ptxas_path()
         config.freezing = True
         torch.backends.cudnn.benchmark = True
         _choose_kernels_in_turns(folder / "lock")
