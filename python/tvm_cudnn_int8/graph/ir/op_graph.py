@@ -245,6 +245,10 @@ class Op:
         """If it keeps channels apart: the op and its constants for `count` times as many."""
         return None
 
+    def for_column(self, node: Node) -> tuple[Op, int, int] | None:
+        """If rows of zeros can keep images apart: the op, and the rows of each, in and out."""
+        return None
+
     def fold(self, node: Node) -> Constant | None:
         """The result for constant inputs, if the op can work it out."""
         return None

@@ -20,6 +20,7 @@ from ..ir.layers import (
 )
 from ..ir.op_graph import NCHW, NHWC, Constant, Decline, Node, Op, Value, trial_shape
 from ..ir.steps import Affine, Round, Step
+from ..ir.symbolic.expr import is_fixed
 from ..ir.tensors import Tensor
 from .arithmetic import widened_bytes
 from .base import channel_axis, origin, plain_layout, require, require_size, require_window
@@ -122,6 +123,19 @@ class Conv2d(Op):
         tiled = weights.constant.rearranged(lambda array: np.tile(array, repeats))
         op = dataclasses.replace(self, groups=self.groups * count)
         return op, dataclasses.replace(weights, shape=tiled.values.shape, constant=tiled)
+
+    def for_column(self, node: Node) -> tuple[Op, int, int] | None:
+        (data, weights), y = node.inputs, self.window.y
+        is_plain = not self.is_transposed and not self.zero_point and y.pad_before < y.extent
+        if not (is_plain and weights.constant and data.rank == 4):
+            return None
+        axis = 2 if self.layouts(node)[0] == NCHW else 1
+        height, results = ((value.shape or ())[axis] for value in (data, node.output))
+        if isinstance(height, str) or isinstance(results, str) or not is_fixed(height):
+            return None
+        rows = max(results, -(-(height + max(y.pad_before, y.pad_after)) // y.stride))
+        tall = dataclasses.replace(y, pad_after=max(y.extent - y.stride - y.pad_before, 0))
+        return dataclasses.replace(self, window=Window(tall, self.window.x)), rows * y.stride, rows
 
     def fold(self, node: Node) -> Constant | None:
         """Networks project their constant positions with a window of one pixel."""

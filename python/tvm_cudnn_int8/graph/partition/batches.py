@@ -21,7 +21,9 @@ def locate_images(node: Node) -> Images:
             return Images(batch)
         images = reads[0].images
         is_stack = images and images.axis == 0 and shape[0] == (reads[0].shape or ())[0]
-        takes_stack = is_stack and (op.keeps_rows_apart(node) or op.for_stack(node, 1))
+        takes_stack = is_stack and (
+            op.keeps_rows_apart(node) or op.for_stack(node, 1) or op.for_column(node)
+        )
         require(takes_stack, "it changes the batch axis", Cause.BATCH_AXIS)
         assert images
         return images
