@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import shutil
+import sys
 import tempfile
 import warnings
 import weakref
@@ -199,6 +200,13 @@ class Model:
             path = Path(folder, "model.so")
             self.save(path)
             return _unpickle, (path.read_bytes(), *self._settings)
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Has TVM free its kernels and constants so that no CUDA graph capture is ended."""
+        if not exiting() and isinstance(vars(self).get("_caller"), GpuCaller):
+            assert self._program is not None
+            with contextlib.suppress(RuntimeError):  # as in a forked child, which has no GPU
+                self._program["cudnn_int8.free"](self._device.index, vars(self).clear)
 
     def _build_kernels(self) -> None:
         try:

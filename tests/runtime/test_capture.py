@@ -1,5 +1,6 @@
 """A call of a model inside the caller's CUDA graph."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -34,6 +35,34 @@ def test_pytorchs_graphs(case):
         tensor.copy_(library.put(x[order].copy()))
         graph.replay()
         np.testing.assert_array_equal(library.get(result), expected[order])
+
+
+@pytest.mark.parametrize("elsewhere", [False, True], ids=["this thread", "another thread"])
+@pytest.mark.parametrize("loaded", [False, True], ids=["compiled", "loaded"])
+def test_freeing_a_model_leaves_a_capture_whole(elsewhere, loaded, tmp_path):
+    model, x, expected = compiled(residual_net, "mma")
+    old, own_input, _ = compiled(split_net, "mma")
+    if loaded:
+        old.save(tmp_path / "old.so")
+        with ci8.options(tactics=["mma"]):
+            old = ci8.load(tmp_path / "old.so")
+    old(own_input)
+    library, alive, holder, old = Tvm(), weakref.ref(old), [old], None
+    tensor, stream = library.put(x), library.driver.new_stream()
+    model(tensor)
+    library.driver.wait()
+
+    def body():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(holder.clear).result() if elsewhere else holder.clear()
+        assert alive() is None
+        return model(tensor)
+
+    with library.on(stream):
+        graph, result = library.driver.capture(stream, body)
+    library.driver.launch(graph, stream)
+    library.driver.wait()
+    np.testing.assert_array_equal(library.get(result), expected)
 
 
 @pytest.mark.parametrize("library", [Cupy, Tvm])

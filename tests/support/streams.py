@@ -1,7 +1,6 @@
 """Each library's way to put tensors on the GPU and to use streams, behind one interface."""
 
 import ctypes
-import gc
 import os
 import types
 
@@ -43,6 +42,10 @@ class Driver:
         self("cuCtxSetCurrent", self.context)
         return self.make("cuStreamCreate", 1).value
 
+    def free_bytes(self):
+        self("cuCtxSetCurrent", self.context)
+        return self.make("cuMemGetInfo_v2", ctypes.byref(ctypes.c_size_t())).value
+
     def delay(self, stream, seconds):
         """Holds back what follows on the stream."""
         self("cuCtxSetCurrent", self.context)
@@ -55,7 +58,6 @@ class Driver:
     def capture(self, stream, body):
         """The executable graph, and what `body` returned."""
         stream, graph = ctypes.c_void_p(stream), ctypes.c_void_p()
-        gc.collect()  # as PyTorch does: TVM's freeing an old model would end the capture
         self("cuStreamBeginCapture_v2", stream, 0)
         try:
             result = body()
