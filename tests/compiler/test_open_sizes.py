@@ -19,7 +19,7 @@ from support.open_sizes import (
     sequence_net,
 )
 from support.processes import run_python
-from support.running import compile_for, ops_of, reference_and_mma
+from support.running import compile_for, layers_of, ops_of, reference_and_mma
 from support.streams import Torch
 from support.texts import by_onnxruntime, random_inputs
 
@@ -76,6 +76,20 @@ def test_quantized_network_has_the_layers_and_the_bits_of_one_compiled_for_its_s
         np.testing.assert_equal(compiled(**feeds), fixed(**feeds))
         if one is sizes[0]:
             assert sorted(ops_of(compiled)) == sorted(ops_of(fixed))
+
+
+def test_a_detectors_classes_are_joined_in_vectors():
+    model = image_net(
+        f"""d = Conv<{HALVING}>(c, k8)  rows = Concat<axis=0>(ns, eight, rest)
+        near = Reshape(c, rows)  far = Reshape(d, rows)  classes = Concat<axis=2>(near, far)
+        boxes = Slice(classes, at0, four, at1)  grown = Exp(boxes)
+        y = Concat<axis=1>(grown, classes)""",
+        "int64[1] eight = {8}, int64[1] four = {4}",
+    )
+    compiled = ci8.compile(model, device="cpu")
+    for sizes in CASES["segmenter"][1]:
+        assert_right(compiled, model, sizes)
+    assert "3:table 4:0,1" in layers_of(compiled)[-1]["signature"]
 
 
 @pytest.mark.filterwarnings("ignore::tvm_cudnn_int8.DeclinedWarning")

@@ -15,6 +15,18 @@ from .tensors import Tensor
 from .views import MAX_MODES, Mode, View
 
 
+def _in_runs(mode: Mode) -> tuple[Mode, ...]:
+    """A table of runs of neighbouring channels becomes two modes, so that kernels load vectors."""
+    pixel, channel = mode.pixel, mode.channel
+    if isinstance(pixel, np.ndarray) and isinstance(channel, np.ndarray):
+        for run in (run for run in (16, 8, 4) if mode.size % run == 0):
+            pixels, channels = pixel.reshape(-1, run), channel.reshape(-1, run)
+            in_line = (channels == channels[:, :1] + np.arange(run)) | (pixels < 0)
+            if in_line.all() and (pixels == pixels[:, :1]).all():
+                return Mode(mode.size // run, pixel[::run], channel[::run]), Mode(run, 0, 1)
+    return (mode,)
+
+
 def view_of_digits(tensor: Tensor, places: Any) -> View:
     places = OpenPlaces.like(places)
     (pixel, channel), axes = places.origin, []
@@ -31,6 +43,8 @@ def view_of_digits(tensor: Tensor, places: Any) -> View:
             terms = select(one.inside, one.pixel + shift, -1), one.inside * one.channel
             modes.append(Mode(one.size, *(values(one, term) for term in terms)))
             pixel -= shift
+        if len(modes) < MAX_MODES:
+            modes += _in_runs(modes.pop())
         axes.append(tuple(modes))
     return View(tensor, tuple(axes), pixel, channel)
 
