@@ -9,6 +9,7 @@
 #include "support/error.h"
 #include "tactics/common/any_size.h"
 #include "tuner/draft.h"
+#include "tuner/estimate.h"
 #include "tuner/saved_picks.h"
 #include "tuner/tuner.h"
 
@@ -22,7 +23,9 @@ constexpr size_t kMostInstances = 8;
 // Kernels for a batch size this far off are replaced by an estimate before tuning begins.
 constexpr double kNearRatio = 2;
 // Those that sum floats cannot be replaced in the background, so they are borrowed only this far.
-constexpr double kFarRatio = 4;
+constexpr double kFarRatio = 6;
+// Any batch size up to 192 is within that of one of these.
+constexpr int kSpareBatches[] = {1, 32};
 
 double Ratio(double first, double second) { return std::max(first / second, second / first); }
 
@@ -105,6 +108,10 @@ Instances::Borrowed Instances::Borrow(int batch) {
       if (const double ratio = Ratio(entry.batch, batch); ratio < best.ratio)
         best = {entry.instance->schedule().stages().picks(), ratio};
     }
+    for (const auto& [made_for, stages] : spares_) {
+      if (const double ratio = Ratio(made_for, batch); ratio < best.ratio)
+        best = {stages.picks(), ratio};
+    }
   }
   for (const int built : PrebuiltBatches(region_)) {
     const double ratio = Ratio(built, batch);
@@ -120,8 +127,31 @@ Instances::Borrowed Instances::Borrow(int batch) {
     Outcome untimed{used.tactic, used.knobs};
     untimed.differs = used.differs;
     picks.push_back({{&region_, pick.task.span, batch}, {{untimed}}, pick.checked});
+    if (NeedsCudnn(picks.back(), toolchain_.gpu(), settings)) picks.pop_back();
   }
   return {std::move(picks), best.ratio};
+}
+
+// The estimate for a model's first call. Those for far batch sizes are compiled beside it, since
+// its own kernels would be several times too slow there.
+std::vector<Pick> Instances::DraftWithSpares(const Assignment& assignment) {
+  std::vector<int> batches{assignment.batch};
+  std::copy_if(std::begin(kSpareBatches), std::end(kSpareBatches), std::back_inserter(batches),
+               [&](int batch) { return batch != assignment.batch; });
+  std::vector<std::vector<Pick>> sets;
+  for (const int batch : batches) {
+    auto works = [&](const Task&, const std::string& tactic) {
+      return batch == assignment.batch || tactic != "cudnn";
+    };
+    sets.push_back(CheapestCover(
+        region_, Estimate(region_, batch, toolchain_.gpu(), assignment.settings, works)));
+    // Their checks must need no more memory than the call.
+    for (Pick& pick : sets.back()) pick.task.batch = std::min(batch, assignment.batch);
+  }
+  std::vector<Stages> drafts = DraftEach(assignment, std::move(sets));
+  const std::vector<Pick> own = drafts[0].picks();
+  for (size_t i = 0; i < drafts.size(); ++i) spares_[batches[i]] = std::move(drafts[i]);
+  return own;
 }
 
 // What tuning has found at a batch size nearby, and otherwise kernels for any size.
@@ -148,10 +178,14 @@ void Instances::MakeAndRun(int batch, const std::vector<CUdeviceptr>& arguments,
       for (Pick& pick : picks) pick.checked = true;
       return {BuildStages(assignment, std::move(picks)), false};
     }
-    if (any_size_) return Draft(assignment, [&] { return BorrowAtOpenSize(assignment); });
+    if (any_size_) return Draft(assignment, [&](bool) { return BorrowAtOpenSize(assignment); });
     const Borrowed borrowed = Borrow(batch);
     redraft = !borrowed.picks.empty() && borrowed.ratio > kNearRatio;
-    return Draft(assignment, [&] { return borrowed.picks; });
+    const bool is_cold =
+        std::isinf(borrowed.ratio) && !region_.batch && settings.tuning == Tuning::kBackground;
+    return Draft(assignment, [&](bool mostly_known) {
+      return is_cold && !mostly_known ? DraftWithSpares(assignment) : borrowed.picks;
+    });
   };
   auto attempt = [&] {
     const auto instance = std::make_shared<Instance>(assignment, make_stages());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -55,6 +56,7 @@ class Instances {
   void MakeAndRun(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream);
   Borrowed Borrow(int batch);
   std::vector<Pick> BorrowAtOpenSize(const Assignment& assignment);
+  std::vector<Pick> DraftWithSpares(const Assignment& assignment);
   bool EvictBeyond(size_t kept);
   void StartImproving(Entry& entry, bool redraft);
   void PrepareForAnySize(BackgroundJob& job, int batch);
@@ -72,6 +74,8 @@ class Instances {
   // The caller may replay its graphs at any time, so each has an arena of its own.
   cuda::StreamMemory captured_arenas_;
   std::atomic<bool> ever_captured_{false};
+  // Kernels for batch sizes far from the first, which stay loaded. Guarded by making_mutex_.
+  std::map<int, Stages> spares_;
   std::mutex waiting_mutex_, making_mutex_;  // either is taken before mutex_, and never both
   std::mutex mutex_;                         // guards all below; never held for long
   std::list<Entry> entries_;                 // the most recently used first

@@ -5,6 +5,7 @@
 #include <set>
 #include <tuple>
 
+#include "tactics/common/any_size.h"
 #include "tuner/estimate.h"
 #include "tuner/lineup.h"
 #include "tuner/tuner.h"
@@ -14,9 +15,7 @@ namespace {
 
 class Drafter {
  public:
-  using Borrow = std::function<std::vector<Pick>()>;
-
-  Drafter(const Assignment& assignment, Known known, Borrow borrow,
+  Drafter(const Assignment& assignment, Known known, Lender borrow,
           const std::vector<Pick>* running = nullptr)
       : assignment_(assignment),
         known_(std::move(known)),
@@ -86,16 +85,25 @@ class Drafter {
   }
 
  private:
-  using Attempt = std::tuple<int, int, std::string>;  // a span, and a tactic
+  using Attempt = std::tuple<int, int, std::string, bool>;  // a span, a tactic, and kAnySize
 
-  bool Works(const Task& task, const std::string& tactic) const {
-    return !failed_.count({task.span.first, task.span.count, tactic});
+  static Attempt AttemptOf(const Pick& pick) {
+    const Outcome& outcome = pick.choice.best();
+    return {pick.task.span.first, pick.task.span.count, outcome.tactic,
+            outcome.knobs.count(kAnySize)};
+  }
+
+  TacticFilter NotFailed(bool for_any_size) const {
+    return [this, for_any_size](const Task& task, const std::string& tactic) {
+      return !failed_.count({task.span.first, task.span.count, tactic, false}) &&
+             !failed_.count({task.span.first, task.span.count, tactic, for_any_size});
+    };
   }
 
   std::vector<Option> Options() const {
     std::vector<Option> options;
     auto offer = [&](const Pick& pick, double cost) {
-      const bool works = Works(pick.task, pick.choice.best().tactic);
+      const bool works = !failed_.count(AttemptOf(pick));
       if (works) options.push_back({pick, cost});
       return works;
     };
@@ -112,13 +120,18 @@ class Drafter {
       for (const Pick& pick : CheapestCover(assignment_.region, known_.options)) offer(pick, 0);
       if (!running_ && !CheapestCover(assignment_.region, options).empty()) return options;
     }
-    for (const Pick& pick : borrow_()) offer_or_better(pick, 1);
-    if (!running_ && !CheapestCover(assignment_.region, options).empty()) return options;
-    const auto estimate = assignment_.region.any_size && !running_ ? EstimateForAnySize : Estimate;
-    for (const auto& [pick, cost] : estimate(
-             assignment_.region, assignment_.batch, assignment_.toolchain.gpu(),
-             assignment_.settings, [&](auto& task, auto& name) { return Works(task, name); })) {
-      offer_or_better(pick, cost);
+    const bool mostly_known = 2 * known_.options.size() > assignment_.region.layers.size();
+    for (const Pick& pick : borrow_(mostly_known)) offer_or_better(pick, 1);
+    for (const bool for_any_size : {true, false}) {
+      if (!running_ && !CheapestCover(assignment_.region, options).empty()) return options;
+      if (for_any_size && (running_ || !assignment_.region.any_size)) continue;
+      // If a kernel for any size fails, its twin for this size is the last resort.
+      const double weight = !for_any_size && assignment_.region.any_size ? 1000 : 1;
+      for (const auto& [pick, cost] : (for_any_size ? EstimateForAnySize : Estimate)(
+               assignment_.region, assignment_.batch, assignment_.toolchain.gpu(),
+               assignment_.settings, NotFailed(for_any_size))) {
+        offer_or_better(pick, weight * cost);
+      }
     }
     return running_ ? WithSameBits(std::move(options), *running_) : options;
   }
@@ -153,14 +166,13 @@ class Drafter {
   bool NoteFailures(const std::vector<Stage>& stages) {
     bool any = false;
     for (const Stage& stage : stages) {
-      const auto& [first, count] = stage.task.span;
       const Outcome& outcome = stage.choice.best();
       if (outcome.usable()) continue;
       last_failure_ = Concat("layer '", stage.task.layer().name, "'\n  ", outcome.tactic, ": ",
                              outcome.rejection);
       any = true;
       // A running pick is always offered.
-      if (!failed_.insert({first, count, outcome.tactic}).second)
+      if (!failed_.insert(AttemptOf(stage)).second)
         throw std::runtime_error("cannot build " + last_failure_);
     }
     return any;
@@ -168,7 +180,7 @@ class Drafter {
 
   const Assignment& assignment_;
   const Known known_;
-  const Borrow borrow_;
+  const Lender borrow_;
   const std::vector<Pick>* const running_;
   std::set<Attempt> failed_;
   std::string last_failure_;
@@ -176,7 +188,7 @@ class Drafter {
 
 }  // namespace
 
-Stages Draft(const Assignment& assignment, const std::function<std::vector<Pick>()>& borrow) {
+Stages Draft(const Assignment& assignment, const Lender& borrow) {
   return Drafter(assignment, RecallChoices(assignment), borrow).Make();
 }
 
@@ -194,17 +206,18 @@ std::vector<Stages> DraftEach(const Assignment& assignment, std::vector<std::vec
       if (next->choice.best().usable()) pick = *next;
       ++next;
     }
-    drafts.push_back(Drafter(assignment, {}, [&] { return picks; }).Make());
+    drafts.push_back(Drafter(assignment, {}, [&](bool) { return picks; }).Make());
   }
   return drafts;
 }
 
 Stages Redraft(const Assignment& assignment, const std::vector<Pick>& running) {
-  return {Drafter(
-              assignment, RecallChoices(assignment), [] { return std::vector<Pick>(); }, &running)
-              .Make()
-              .all,
-          false};
+  return {
+      Drafter(
+          assignment, RecallChoices(assignment), [](bool) { return std::vector<Pick>(); }, &running)
+          .Make()
+          .all,
+      false};
 }
 
 }  // namespace ci8

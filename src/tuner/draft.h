@@ -8,10 +8,12 @@
 
 namespace ci8 {
 
+// It is told whether the cache has choices for most layers, and is not asked if it has all.
+using Lender = std::function<std::vector<Pick>(bool mostly_known)>;
+
 // Each task takes the cache's choice, or else the pick of `borrow`, whose kernels are at hand, or
-// else an estimate. Code that is new to this GPU is checked against the baseline first. `borrow` is
-// not called if the cache has it all.
-Stages Draft(const Assignment& assignment, const std::function<std::vector<Pick>()>& borrow);
+// else an estimate. Code that is new to this GPU is checked against the baseline first.
+Stages Draft(const Assignment& assignment, const Lender& borrow);
 
 // One schedule for each set of picks, whatever the cache has.
 std::vector<Stages> DraftEach(const Assignment& assignment, std::vector<std::vector<Pick>> sets);

@@ -124,6 +124,22 @@ def test_calls_go_on_while_tuning_is_stuck_and_then_get_its_kernels(gpu, tmp_pat
     assert not kernels(gpu.take_log(), COMPILE)
 
 
+@pytest.mark.parametrize("batches", [(1, 192), (192, 1)])
+def test_far_batch_size_runs_at_once_on_kernels_that_suit_it(gpu, batches):
+    """No tuning has come between, since the background is held from the start."""
+    gpu.set_rules(HOLD_TUNER)
+    for program in (None, softmax_program()):
+        model, alone = (gpu.load(tuning=t, program=program) for t in ("background", "off"))
+        gpu.run(model, 1, batch=batches[0])
+        gpu.run(alone, 1, batch=min(batches[1], 32))
+        assert gpu.run(model, 2, batch=batches[1]) == 2
+        ran, wanted = (
+            [(s["tactic"], s["candidates"][0]["knobs"]) for s in stages(gpu, one).values()]
+            for one in (model, alone)
+        )
+        assert ran == wanted
+
+
 def test_threads_and_streams_call_through_the_swap(gpu):
     """The fake reports an arena or a kernel that is freed under a run, or shared by two."""
     model = gpu.load(tuning="background")

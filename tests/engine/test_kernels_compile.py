@@ -5,6 +5,8 @@ import pytest
 import tvm_cudnn_int8 as ci8
 from support.every_op import every_op_net
 from support.net import Net
+from support.open_size_cases import CASES, network_of_integers
+from support.texts import random_inputs
 
 
 @pytest.mark.parametrize("architecture", [61, 90])
@@ -12,6 +14,24 @@ def test_each_op_and_step_compiles(architecture):
     net, outputs = every_op_net()
     kernels = ci8.compile(net.module(*outputs))._query("compile_kernels", 2, architecture, 1)
     assert {"depthwise", "fma", "softmax"} <= {k["tactic"] for k in kernels}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_kernels_for_any_size_compile(architecture):
+    """A kernel that takes an open size for a constant raises here."""
+    names = [
+        "detector",
+        "encoder",
+        "instance norm",
+        "means along axes",
+        "scores that are an output",
+    ]
+    models = [network_of_integers()]
+    for model, sizes in map(CASES.get, names):
+        models.append(ci8.quantize(model, random_inputs(model, **sizes[0] | {"n": 8})))
+    for model in models:
+        assert ci8.compile(model)._query("build_kernels", architecture) > 0
 
 
 @pytest.mark.parametrize("classes", [10, 100, 1000])

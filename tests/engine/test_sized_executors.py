@@ -75,6 +75,16 @@ def test_a_tuned_size_starts_from_the_cache_and_prepares_for_others(gpu, tmp_pat
     run(gpu, model, buffers, 10)
 
 
+def test_a_layer_whose_only_kernel_fails_for_any_size_is_compiled_for_each(gpu):
+    gpu.set_rules(
+        Rule(COMPILE, "OPEN_SIZES\n#define FEATURE_LEVEL 90\n#define KERNEL_NAME pool", error=6)
+    )
+    model = gpu.load(tuning="off", program=PROGRAM)
+    run(gpu, model, gpu.buffers(2), 9)
+    ran = stages(gpu, model).values()
+    assert [s["tactic"] for s in ran if "any_size" not in s["candidates"][0]["knobs"]] == ["pool"]
+
+
 def test_a_faulty_kernel_for_any_size_never_runs_for_the_caller(gpu):
     def tactics_with(*rules):
         gpu.set_rules(*rules)

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import tvm_cudnn_int8 as ci8
-from support.open_size_cases import CASES, LENGTHS
-from support.open_sizes import HALVING, SAME, image_net
+from support.open_size_cases import CASES, LENGTHS, network_of_integers
 from support.running import OTHER_CARDS, compile_for, stages_of
-from support.streams import Torch
+from support.streams import Driver
 from support.texts import by_onnxruntime, random_inputs
 
 pytestmark = pytest.mark.gpu
@@ -47,30 +46,6 @@ def test_each_form_of_op_is_right_at_every_size(name, untuned):
         for actual, wanted in zip(results, by_onnxruntime(model, feeds), strict=True):
             np.testing.assert_allclose(actual, wanted, 1e-4, 1e-4, err_msg=str(one))
         assert tactics_for_any_size(compiled)
-
-
-@functools.cache
-def network_of_integers():
-    """It has a layer for each convolution kernel, and sums no floats."""
-    model = image_net(
-        f"""a = Relu(c)  p = MaxPool<kernel_shape=[3,3], {HALVING}>(a)
-        b0 = Conv<{SAME}>(p, wide)  b = LeakyRelu(b0)
-        d0 = Conv<{SAME}, group=64>(b, small)  d = Relu(d0)
-        e0 = Conv<pads=[3,3,3,3], group=64>(d, large)  e = Relu(e0)
-        f0 = Conv(e, up)  f = Relu(f0)  g0 = Conv(f, down)  g1 = Add(g0, b)  g = LeakyRelu(g1)
-        m0 = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(g, square)  m = LeakyRelu(m0)
-        n0 = Conv<{SAME}>(m, square)  o = Relu(n0)  y = Conv<{SAME}>(o, few)
-        z = GlobalAveragePool(o)""",
-        outputs="y, z",
-        wide=(64, 8, 3, 3),
-        small=(64, 1, 3, 3),
-        large=(64, 1, 7, 7),
-        up=(128, 64, 1, 1),
-        down=(64, 128, 1, 1),
-        square=(64, 64, 3, 3),
-        few=(3, 64, 3, 3),
-    )
-    return ci8.quantize(model, random_inputs(model, n=8, height=32, width=32))
 
 
 @functools.cache
@@ -123,12 +98,11 @@ def test_bits_stay_while_tuning_replaces_the_kernels(tmp_path):
 @pytest.mark.slow
 def test_a_thousand_sizes_leave_the_gpus_memory_bounded(tmp_path):
     """Each size has an arena of over 4 MB: 4 GB, if all were kept. Other processes add noise."""
-    torch = Torch().torch
     with ci8.options(tuning="background", cache_dir=tmp_path):
         compiled = ci8.compile(network_of_integers())
     for turn in range(1050):
         compiled(np.zeros((1, 3, 290 + turn // 32, 290 + turn % 32), np.float32))
         if turn == 50:
-            before = torch.cuda.mem_get_info()[0]
+            before = Driver().free_bytes()
     assert compiled._query("profile")[0]["arena_bytes"] > 4e6
-    assert before - torch.cuda.mem_get_info()[0] < 1e9
+    assert before - Driver().free_bytes() < 1e9

@@ -1,5 +1,8 @@
 """A network for each form of op that must take open sizes, with sizes to try it at."""
 
+import functools
+
+import tvm_cudnn_int8 as ci8
 from support.open_sizes import (
     HALVING,
     HEADS,
@@ -11,6 +14,7 @@ from support.open_sizes import (
     segmenter,
     sequence_net,
 )
+from support.texts import random_inputs
 
 ANY = [
     {"n": 2, "height": 12, "width": 16},
@@ -213,3 +217,27 @@ CASES = {
         LENGTHS,
     ),
 }
+
+
+@functools.cache
+def network_of_integers():
+    """It has a layer for each convolution kernel, and sums no floats."""
+    model = image_net(
+        f"""a = Relu(c)  p = MaxPool<kernel_shape=[3,3], {HALVING}>(a)
+        b0 = Conv<{SAME}>(p, wide)  b = LeakyRelu(b0)
+        d0 = Conv<{SAME}, group=64>(b, small)  d = Relu(d0)
+        e0 = Conv<pads=[3,3,3,3], group=64>(d, large)  e = Relu(e0)
+        f0 = Conv(e, up)  f = Relu(f0)  g0 = Conv(f, down)  g1 = Add(g0, b)  g = LeakyRelu(g1)
+        m0 = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(g, square)  m = LeakyRelu(m0)
+        n0 = Conv<{SAME}>(m, square)  o = Relu(n0)  y = Conv<{SAME}>(o, few)
+        z = GlobalAveragePool(o)""",
+        outputs="y, z",
+        wide=(64, 8, 3, 3),
+        small=(64, 1, 3, 3),
+        large=(64, 1, 7, 7),
+        up=(128, 64, 1, 1),
+        down=(64, 128, 1, 1),
+        square=(64, 64, 3, 3),
+        few=(3, 64, 3, 3),
+    )
+    return ci8.quantize(model, random_inputs(model, n=8, height=32, width=32))
