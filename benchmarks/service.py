@@ -79,10 +79,13 @@ def device_ms(model: ci8.Model, examples: Examples, batch: int) -> float:
     return median_ms(run, 3) / calls
 
 
-def first_calls(folder: Path, library: str) -> dict[str, float]:
+def first_calls(
+    folder: Path, library: str, batches: tuple[int, ...] = (BATCH, *NEW_BATCHES)
+) -> dict[str, float]:
     """The times on the device are taken at once, while tuning runs beside them."""
     examples, found = Examples(folder / "any.npz"), {}
-    images = examples.images(BATCH)
+    first, *others = batches
+    images = examples.images(first)
     with tempfile.TemporaryDirectory() as cache, ci8.options(cache_dir=cache, tuning="background"):
         load = ci8.load
         start = perf_counter()
@@ -90,8 +93,8 @@ def first_calls(folder: Path, library: str) -> dict[str, float]:
         logits = model(images)
         found["first call, s"] = perf_counter() - start
         examples.check(logits)
-        found[f"batch {BATCH} at first, ms"] = device_ms(model, examples, BATCH)
-        for batch in NEW_BATCHES:
+        found[f"batch {first} at first, ms"] = device_ms(model, examples, first)
+        for batch in others:
             tensor = tvm.runtime.tensor(examples.images(batch), tvm.cuda(0))
             time, logits = seconds(lambda tensor=tensor: model(tensor).numpy())
             examples.check(logits)
@@ -226,6 +229,9 @@ def main() -> None:
             in_fresh_process(build, folder)
         results = {
             "With an empty cache": in_fresh_process(first_calls, folder, "any.so"),
+            "The same from batch 1": in_fresh_process(
+                first_calls, folder, "any.so", (1, BATCH, 32)
+            ),
             "Saved for this card": in_fresh_process(first_calls, folder, "named.so"),
             "Tuned": in_fresh_process(steady, folder),
             **{path.name: in_fresh_process(first_call_of, path) for path in arguments.also},
@@ -233,6 +239,8 @@ def main() -> None:
         for name in arguments.open_sizes:
             if not (folder / f"{name}_named.so").exists():
                 in_fresh_process(open_sizes.build, name, folder)
+            alone = folder / f"{name}_{open_sizes.label(open_sizes.compared_shapes(name)[0])}.so"
+            results[alone.name] = in_fresh_process(first_call_of, alone)
             for title, measure, *more in (
                 ("with an empty cache", open_sizes.first_calls, "any"),
                 ("saved for this card", open_sizes.first_calls, "named"),
