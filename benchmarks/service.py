@@ -12,7 +12,7 @@ import os
 import statistics
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from time import perf_counter
@@ -209,6 +209,25 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def sections(folder: Path, also: list[Path], networks: list[str]) -> Iterator[tuple[Any, ...]]:
+    """Each is a title, a function and its arguments. Libraries are built as they are needed."""
+    if not (folder / "pixels.npz").exists():
+        in_fresh_process(build, folder)
+    yield "With an empty cache", first_calls, folder, "any.so"
+    yield "The same from batch 1", first_calls, folder, "any.so", (1, BATCH, 32)
+    yield "Saved for this card", first_calls, folder, "named.so"
+    yield "Tuned", steady, folder
+    yield from ((path.name, first_call_of, path) for path in also)
+    for name in networks:
+        if not (folder / f"{name}_named.so").exists():
+            in_fresh_process(open_sizes.build, name, folder)
+        alone = folder / f"{name}_{open_sizes.label(open_sizes.compared_shapes(name)[0])}.so"
+        yield alone.name, first_call_of, alone
+        yield f"Open {name}, with an empty cache", open_sizes.first_calls, name, folder, "any"
+        yield f"Open {name}, saved for this card", open_sizes.first_calls, name, folder, "named"
+        yield f"Open {name}, tuned", open_sizes.tuned, name, folder
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--libraries", type=Path, help="a folder to keep and reuse the builds in")
@@ -222,37 +241,18 @@ def main() -> None:
         help="the networks to run at several sizes",
     )
     arguments = parser.parse_args()
+    results = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.libraries or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / "pixels.npz").exists():
-            in_fresh_process(build, folder)
-        results = {
-            "With an empty cache": in_fresh_process(first_calls, folder, "any.so"),
-            "The same from batch 1": in_fresh_process(
-                first_calls, folder, "any.so", (1, BATCH, 32)
-            ),
-            "Saved for this card": in_fresh_process(first_calls, folder, "named.so"),
-            "Tuned": in_fresh_process(steady, folder),
-            **{path.name: in_fresh_process(first_call_of, path) for path in arguments.also},
-        }
-        for name in arguments.open_sizes:
-            if not (folder / f"{name}_named.so").exists():
-                in_fresh_process(open_sizes.build, name, folder)
-            alone = folder / f"{name}_{open_sizes.label(open_sizes.compared_shapes(name)[0])}.so"
-            results[alone.name] = in_fresh_process(first_call_of, alone)
-            for title, measure, *more in (
-                ("with an empty cache", open_sizes.first_calls, "any"),
-                ("saved for this card", open_sizes.first_calls, "named"),
-                ("tuned", open_sizes.tuned),
-            ):
-                results[f"Open {name}, {title}"] = in_fresh_process(measure, name, folder, *more)
-    for title, figures in results.items():
-        print(f"\n| {title} | |\n|---|---|")
-        for name, value in figures.items():
-            print(f"| {name} | {value:,.{0 if value >= 100 else 3 if value < 2 else 1}f} |")
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results))
+        for title, *measure in sections(folder, arguments.also, arguments.open_sizes):
+            results[title] = in_fresh_process(*measure)
+            print(f"\n| {title} | |\n|---|---|")
+            for name, value in results[title].items():
+                digits = 0 if value >= 100 else 3 if value < 2 else 1
+                print(f"| {name} | {value:,.{digits}f} |", flush=True)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":
