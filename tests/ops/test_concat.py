@@ -40,6 +40,17 @@ def test_concatenations_within_one(backend):
     assert copies(check_all_exact(backend, net, net.exact_conv(joined, 10))) == 0
 
 
+@reference_and_mma
+@pytest.mark.parametrize(("channels", "extra"), [(1, 0), (32, 1)])
+def test_a_constant_for_each_pixel_goes_to_the_parts(backend, channels, extra):
+    net = Net()
+    x = net.features(16, 6, 6)
+    joined = net.concat([net.exact_conv(x, 16), net.exact_conv(x, 16, 3)])
+    scaled = net.multiply(joined, 2.0 ** net.random.integers(-2, 2, (1, channels, 6, 6)))
+    y = net.exact_conv(net.round_trip(scaled, 2**-4), 10)
+    assert copies(check_all_exact(backend, net, y)) == extra
+
+
 @backends("wgmma", "mma")
 @pytest.mark.parametrize("growth", [32, 12])
 @pytest.mark.parametrize("nested", [False, True])

@@ -26,6 +26,13 @@ def _for_channels(step: Step, channels: slice) -> Step:
     return map_channels(step, select)
 
 
+def _suits_any_part(step: Step) -> bool:
+    """A constant for each pixel does, such as a detector's strides."""
+    if not isinstance(step, TensorStep):
+        return True
+    return step.tensor.storage == "constant" and step.tensor.channels == 1
+
+
 def _layers_by_part(join: Layer) -> list[Layer]:
     """Pointwise layers that do the join's epilogue."""
     layers, first = [], 0
@@ -54,7 +61,7 @@ def distribute_over_joins(graph: LayerGraph) -> None:
     for join in reversed(graph.layers):
         if not isinstance(join.op, Join) or not join.epilogue or join.output.storage != "arena":
             continue
-        if any(isinstance(step, TensorStep) for step in join.epilogue):
+        if not all(map(_suits_any_part, join.epilogue)):
             continue
         tails = _layers_by_part(join)
         busy = [t for t in tails if t.epilogue or t.input.dtype != t.output.dtype]
