@@ -19,7 +19,7 @@ struct Shape {
 // Streaming from DRAM is fastest with about 32 KiB in flight on a multiprocessor.
 constexpr Shape kShapes[] = {{3, 2}, {3, 3}, {4, 2}, {2, 4}};
 // mma.sync needs registers for weights too. On Turing they also hold the stages.
-constexpr Shape kAmpereShapes[] = {{2, 4}, {3, 2}, {3, 3}, {4, 2}};
+constexpr Shape kAmpereShapes[] = {{2, 4}, {2, 2}, {3, 2}, {3, 3}};
 constexpr Shape kTuringShapes[] = {{2, 2}, {3, 1}, {3, 2}, {4, 1}};
 
 const auto& ShapesFor(const cuda::Gpu& gpu) {

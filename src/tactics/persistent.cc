@@ -1,5 +1,6 @@
 // The two tactics of conv_persistent.cu: `persistent` on tensor cores, and `dp4a` without them.
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "program/weights.h"
@@ -10,10 +11,10 @@ namespace ci8 {
 namespace {
 
 constexpr int kMostTaps = 64;  // the bits of a mask
-constexpr int kMostStages = 5;
-constexpr size_t kMostCandidates = 4;
+constexpr int kMostStages = 4;
+constexpr size_t kMostCandidates = 6;
 
-// A warp takes 64 channels, and 64 or 32 rows.
+// A warp takes 64 channels, and 32, 48 or 64 rows.
 struct Shape {
   int rows, channels, row_warps;
 
@@ -21,9 +22,13 @@ struct Shape {
   int warp_rows() const { return rows / row_warps; }
 };
 
-constexpr Shape kShapes[] = {{256, 64, 4}, {128, 128, 2}, {256, 128, 4}, {128, 256, 2},
-                             {256, 64, 8}, {128, 128, 4}, {128, 64, 4},  {64, 256, 2},
-                             {64, 128, 2}, {64, 64, 2}};
+constexpr Shape kShapes[] = {{256, 64, 4},  {128, 128, 2}, {256, 128, 4}, {128, 256, 2},
+                             {192, 128, 4}, {96, 128, 2},  {96, 256, 2},  {192, 64, 4},
+                             {384, 64, 8},  {256, 64, 8},  {128, 128, 4}, {128, 64, 4},
+                             {64, 128, 2},  {64, 64, 2}};
+
+// Without cp.async, the registers that copies pass through are one more stage.
+int FewestStages(const cuda::Gpu& gpu) { return gpu.card().copies_ahead ? 2 : 1; }
 
 int SkipStep(const Task& task) { return WholeOperandStep(*task.region, task.layer(), 4); }
 
@@ -48,8 +53,8 @@ bool CanUseHalo(const Task& task) {
 struct Plan {
   Shape shape;
   int blocks, depth, taps, stages;
-  bool resident, halo, gathers;
-  int64_t input_rows, slices, steps_per_slice, steps, tiles, shared_bytes;
+  bool resident, halo, one_tile, gathers;
+  int64_t input_rows, slices, steps_per_slice, steps, channel_tiles, tiles, shared_bytes;
 
   Plan(const Task& task, const Knobs& knobs)
       : shape{static_cast<int>(knobs.at("rows")), static_cast<int>(knobs.at("channels")),
@@ -59,7 +64,8 @@ struct Plan {
         taps(knobs.at("taps")),
         stages(knobs.at("stages")),
         resident(knobs.at("resident")),
-        halo(knobs.at("halo")) {
+        halo(knobs.at("halo")),
+        one_tile(knobs.count("one_tile")) {
     const Layer& conv = task.layer();
     const auto& [y, x] = conv.window;
     gathers = !halo && (conv.window.taps() * y.stride * x.stride > 1 || conv.window.padded());
@@ -68,6 +74,7 @@ struct Plan {
     slices = CeilDiv(DepthBytes(task) / (halo ? conv.window.taps() : 1), depth);
     steps_per_slice = halo ? conv.window.taps() / taps : 1;
     steps = slices * steps_per_slice;
+    channel_tiles = CeilDiv(task.output().padded_channels(), shape.channels);
     tiles = Tiles(task, shape.rows, shape.channels);
     const int constants = ConstantsPerChannel(conv) + (conv.zero_point && conv.window.padded());
     shared_bytes = (CeilDiv(stages - 1, steps_per_slice) + 1) * RoundUp(input_rows, 8) * depth +
@@ -78,14 +85,19 @@ struct Plan {
   int64_t step_weight_bytes() const { return taps * shape.channels * depth; }
 };
 
-// What a thread needs in order not to spill, roughly.
+// What a thread needs, roughly.
 int64_t Registers(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
   const int rows = plan.shape.warp_rows(), threads = plan.shape.threads();
   const int64_t passes = CeilDiv(plan.input_rows * plan.depth, 16 * threads);
-  const int64_t held = 4 * passes + plan.step_weight_bytes() / (4 * threads);
-  const int64_t operands = EarlyOperandRegisters(task, plan.shape);
-  return 2 * rows + (gpu.has_mma() ? rows / 4 : rows) + 40 + operands + plan.gathers * 2 * passes +
-         (gpu.card().copies_ahead ? 0 : held);
+  const int64_t held = 4 * passes + !plan.resident * plan.step_weight_bytes() / (4 * threads);
+  const int64_t places = 36 + 2 * plan.taps + (1 + plan.gathers) * passes;
+  return 2 * rows + (gpu.has_mma() ? rows / 2 : rows) + EarlyOperandRegisters(task, plan.shape) +
+         places + (gpu.card().copies_ahead ? 0 : held);
+}
+
+// Each of four schedulers has 512 registers for a lane.
+int64_t MostRegisters(const Plan& plan) {
+  return std::min<int64_t>(512 / CeilDiv(plan.blocks * plan.shape.threads(), 128) / 8 * 8, 255);
 }
 
 bool Fits(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
@@ -93,27 +105,45 @@ bool Fits(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
   const int room =
       std::min(gpu.shared_per_block, gpu.shared_per_multiprocessor / plan.blocks - reserved);
   return plan.shared_bytes + TableBytes(task.layer()) <= room &&
-         Registers(task, plan, gpu) <=
-             std::min(255, 65536 / (plan.shape.threads() * plan.blocks) / 8 * 8);
+         Registers(task, plan, gpu) <= MostRegisters(plan);
 }
 
-// Clocks on the busiest multiprocessor, roughly. It only has to rank the winner among the first.
-double Estimate(const Plan& plan, const cuda::Gpu& gpu) {
-  constexpr double kLatency = 1000;
+// Such a plan can spill a few words and still win, so it is tried, but is no first choice.
+bool MaySpill(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
+  return Registers(task, plan, gpu) > MostRegisters(plan) * 7 / 8;
+}
+
+// The tiles of the busiest multiprocessor. Blocks that stay, and have one tile more than the
+// others, may well share one.
+int64_t MostTiles(const Plan& plan, const cuda::Gpu& gpu) {
+  const int64_t slots =
+      std::max<int64_t>(gpu.multiprocessors * plan.blocks / plan.channel_tiles, 1);
+  const int64_t visits = plan.one_tile ? 1 : CeilDiv(plan.tiles, slots * plan.channel_tiles);
+  return visits > 1 ? visits * plan.blocks : CeilDiv(plan.tiles, gpu.multiprocessors);
+}
+
+// Clocks on the busiest multiprocessor. It only has to rank the winner among the first. The numbers
+// are fitted to ResNet50's layers on stand-ins.
+double Estimate(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
+  constexpr double kLatency = 1250, kBytesPerClock = 40;
   const Shape& shape = plan.shape;
-  const double tiles = CeilDiv(plan.tiles, gpu.multiprocessors);
-  const double blocks = std::min<double>(plan.blocks, tiles), warps = blocks * shape.threads() / 32;
-  const double weights = plan.steps * plan.step_weight_bytes();
-  const double busy = std::min(1.0, 0.5 + warps / 16) * std::min(1.0, warps / 4);
-  const double multiply = weights * shape.rows / (shape.warp_rows() == 64 ? 2400 : 2000) / busy +
-                          plan.steps * 100 / blocks;
-  const double copy = (plan.slices * plan.input_rows * plan.depth +
-                       weights * (plan.resident ? blocks / tiles : 1)) /
-                      30;
-  const double wait = plan.steps * kLatency / ((plan.stages - 1) * blocks);
-  const double finish = shape.rows * shape.channels / 20.0 / busy;
-  const double longest = std::max({multiply, copy, wait});
-  return tiles * (longest + 0.2 * (multiply + copy + wait - longest) + finish / blocks);
+  const double tiles = MostTiles(plan, gpu), blocks = std::min<double>(plan.blocks, tiles);
+  const double warps = shape.threads() / 32;
+  const double busy = std::min({1.0, 0.85 + blocks * warps / 53, blocks * warps / 4});
+  // A second block works while the first waits. A third adds little.
+  const double exposed = blocks > 1 ? 0.5 : 1;
+  const double barrier = plan.stages == FewestStages(gpu) ? 350 : 200;
+  const double rate = std::min(gpu.card().multiply_adds, 2730) / (1 + 6.0 / shape.warp_rows());
+  const double multiply =
+      plan.step_weight_bytes() * shape.rows / rate / busy + 7 * warps + barrier * exposed;
+  const double copy = (plan.input_rows * plan.depth / plan.steps_per_slice +
+                       plan.step_weight_bytes() * (plan.resident ? blocks / tiles : 1)) /
+                      kBytesPerClock;
+  const double wait = kLatency / (std::max(plan.stages - 1, 1) * blocks);
+  const double step = std::max(multiply + 0.25 * std::max(wait - multiply, 0.0) + 0.1 * copy, copy);
+  const double results = shape.rows * shape.channels / 128.0 * (SkipStep(task) >= 0 ? 2 : 1);
+  const double finish = results * (3.7 + 3.6 * exposed) / busy + 40 * warps;
+  return tiles * (plan.steps * step + finish + plan.one_tile * kLatency / blocks);
 }
 
 // Every way to run a shape, whether or not it fits.
@@ -129,11 +159,12 @@ std::vector<Knobs> Variants(const Task& task, const Shape& shape, const cuda::Gp
     steps.insert(steps.end(), {{64, 1, true}, {64, window.x.size, true}});
     if (window.taps() <= 9) steps.push_back({64, static_cast<int>(window.taps()), true});
   }
+  const int most_stages = gpu.card().copies_ahead ? kMostStages : 2;
   std::vector<Knobs> variants;
   for (const auto& [depth, taps, halo] : steps) {
     for (int blocks = 1; blocks * shape.threads() <= 512; ++blocks) {
-      for (int stages = 2; stages <= (gpu.card().copies_ahead ? kMostStages : 2); ++stages) {
-        for (bool resident : {false, true}) {
+      for (int stages = FewestStages(gpu); stages <= most_stages; ++stages) {
+        for (bool resident : {true, false}) {
           variants.push_back({{"rows", shape.rows},
                               {"channels", shape.channels},
                               {"row_warps", shape.row_warps},
@@ -144,6 +175,8 @@ std::vector<Knobs> Variants(const Task& task, const Shape& shape, const cuda::Gp
                               {"resident", resident},
                               {"halo", halo}});
         }
+        // A block for each tile evens out the load, and its neighbour hides its start.
+        if (blocks > 1) variants.emplace_back(Knobs(variants.back()))["one_tile"] = 1;
       }
     }
   }
@@ -166,18 +199,24 @@ class Persistent final : public KernelTactic {
     const int64_t widest =
         std::min<int64_t>(RoundUp(task.output().padded_channels(), 64), WidestTile(task.layer()));
     std::vector<std::pair<double, Knobs>> estimates;
+    std::pair<double, Knobs> safest{INFINITY, {}};
     for (const Shape& shape : kShapes) {
       if (shape.channels > widest) continue;
       std::optional<std::pair<double, Knobs>> bests[2];  // alone on a multiprocessor, and not
-      for (Knobs& knobs : Variants(task, shape, gpu)) {
+      for (const Knobs& knobs : Variants(task, shape, gpu)) {
         const Plan plan(task, knobs);
         if (!Fits(task, plan, gpu)) continue;
-        const double estimate = Estimate(plan, gpu);
+        const double estimate = Estimate(task, plan, gpu);
         auto& best = bests[plan.blocks > 1];
-        if (!best || estimate < best->first) best = {estimate, std::move(knobs)};
+        if (!best || estimate < best->first) best = {estimate, knobs};
+        if (estimate < safest.first && !MaySpill(task, plan, gpu)) safest = {estimate, knobs};
       }
       for (auto& best : bests)
         if (best) estimates.push_back(std::move(*best));
+    }
+    if (!safest.second.empty()) {
+      estimates.erase(std::remove(estimates.begin(), estimates.end(), safest), estimates.end());
+      estimates.emplace_back(0, safest.second);
     }
     return Cheapest(std::move(estimates), kMostCandidates);
   }
@@ -204,8 +243,8 @@ class Persistent final : public KernelTactic {
     spec.blocks = plan.tiles;
     spec.threads = plan.shape.threads();
     spec.shared_bytes = plan.shared_bytes;
-    spec.most_resident = plan.blocks;
-    spec.grid_unit = CeilDiv(task.output().padded_channels(), plan.shape.channels);
+    spec.most_resident = plan.one_tile ? 0 : plan.blocks;
+    spec.grid_unit = plan.channel_tiles;
     return spec;
   }
 

@@ -19,15 +19,6 @@ from tvm_cudnn_int8._tools.resnet50 import build_resnet50, seeded_parameters
 
 # From NVIDIA's programming guide: the most shared memory of a block, in KiB.
 SHARED = {61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
-# The tactics whose first choice is known to spill registers. No other may.
-SPILLING = {
-    75: {"few_inputs"},
-    80: {"chain", "split_k"},
-    87: {"few_inputs", "persistent"},
-    89: {"few_inputs"},
-    90: {"depthwise_mma", "mma", "stem"},
-    100: {"depthwise_mma", "few_inputs", "mma"},
-}
 ON_TENSOR_CORES = {
     *("mma", "split_k", "stem", "chain", "few_inputs", "few_outputs", "depthwise_mma"),
     *("attention_mma", "product_mma", "persistent", "wgmma"),
@@ -64,11 +55,10 @@ def test_each_tactics_first_choice_compiles_fits_and_spills_nothing(architecture
         kernels += compiled(probe)._query("compile_kernels", batch, architecture, 1)
     assert {k["tactic"] for k in kernels} == own_tactics(architecture)
     assert all(k["registers"] > 0 for k in kernels), "the compiler's report was not read"
+    spilling = [k for k in kernels if k["spilled_bytes"]]
+    assert [(k["tactic"], k["knobs"], k["signature"]) for k in spilling] == []
     most = max(k["shared_bytes"] + k["static_shared_bytes"] for k in kernels)
     assert most <= 1024 * SHARED[architecture]
-    if spilling := {k["tactic"] for k in kernels if k["spilled_bytes"]}:
-        assert spilling <= SPILLING.get(architecture, set())
-        pytest.xfail(f"these still spill: {sorted(spilling)}")
 
 
 def test_a_card_without_int8_instructions_is_refused():

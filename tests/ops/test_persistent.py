@@ -15,8 +15,8 @@ from support.running import backends, check_exact, stages_of
     [
         (40, 200, 1, 1, 0, True, "resident"),
         (1030, 250, 1, 1, 5, False, None),
-        (100, 128, 3, 1, -9, True, "halo"),
-        (48, 56, 5, 1, 0, False, "halo"),
+        (120, 128, 3, 1, -9, True, "halo"),
+        (56, 56, 5, 1, 0, False, "halo"),
         (128, 136, 3, 2, 7, False, None),
     ],
 )

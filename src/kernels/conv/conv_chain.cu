@@ -28,6 +28,13 @@ template <int>
 void AwaitWgmmas() {}
 #endif
 
+// The first wgmma of a product overwrites its sums by itself.
+template <int N>
+void Clear(int (&sums)[N]) {
+#pragma unroll
+  for (int i = 0; i < N * !USE_WGMMA; ++i) sums[i] = 0;
+}
+
 constexpr bool kCopiesAhead = FEATURE_LEVEL >= 80;
 constexpr int kThreads = 128 * knob::warpgroups, kStages = knob::stages;
 
@@ -106,17 +113,20 @@ struct Stream {
   }
 
   Slab Next(const KernelParams& params) {
-    Slab slab = held[0];
-    if constexpr (kCopiesAhead) {
+    if constexpr (kCopiesAhead)
       asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
-      slab = {{Pack<uint8, 16>::Load(Place(0)), Pack<uint8, 16>::Load(Place(1))}};
-    }
+    const Slab slab = Oldest();
     Refill(params);
     return slab;
   }
 
   void Drain() const {
     if constexpr (kCopiesAhead) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  }
+
+  Slab Oldest() const {
+    if constexpr (!kCopiesAhead) return held[0];
+    return {{Pack<uint8, 16>::Load(Place(0)), Pack<uint8, 16>::Load(Place(1))}};
   }
 
   char* Place(int r) const { return own + (2 * slot + r) * 16 * kThreads; }
@@ -177,19 +187,16 @@ struct Product {
     for (int n = 0; n < N / 4; ++n) {
       unsigned b[4];
       LoadMatrices(b, own + (slab * kColumns + column + 8 * n) * 64);
-      int four[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) four[i] = slab ? sums[4 * n + i] : 0;
+      int (&four)[4] = reinterpret_cast<int (&)[4]>(sums[4 * n]);
       MultiplyAdd<typename From::Element>(four, input.words[0], b[0], b[1]);
       MultiplyAdd<typename From::Element>(four, input.words[1], b[2], b[3]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[4 * n + i] = four[i];
     }
 #endif
   }
 
   // Starts on one slab of the result.
   void Start(int (&sums)[32], const Fragments (&input)[kSlabsOf<From>], int slab) const {
+    Clear(sums);
     BeginWgmmas();
 #pragma unroll
     for (int k = 0; k < kSlabsOf<From>; ++k) Add(sums, input[k], k, 64 * slab);
@@ -248,7 +255,9 @@ struct Products {
       for (Fragments& slab : unprojected) slab = Fragments(stream.Next(params));
     }
     int totals[32 * kSlabsOf<Output>];
-#pragma unroll
+    Clear(totals);
+    // Unrolled, mma.sync spills. Turing needs it all the same, to pass its stages on for free.
+#pragma unroll(USE_WGMMA || !kCopiesAhead ? kSlabsOf<Input> : 1)
     for (int slab = 0; slab < kSlabsOf<Input>; ++slab) {
       int sums[32];
       Slab skip = {};

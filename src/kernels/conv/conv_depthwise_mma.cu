@@ -108,7 +108,7 @@ inline void Store(const int (&sums)[4][kRows][4], const KernelParams& params,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, CeilDiv(kRows > 4 ? 384 : 512, kThreads))
+extern "C" __global__ void __launch_bounds__(kThreads, CeilDiv(kRows >= 4 ? 384 : 512, kThreads))
     KERNEL_NAME(const __grid_constant__ KernelParams params) {
   extern __shared__ Staged shared[];
   Staged& staged = shared[0];

@@ -1,6 +1,7 @@
 // Brings tiles of a convolution's input and weights to shared memory, for cards with no TMA. Blocks
 // are persistent and keep their channels. Copies run ahead of the math from tile to tile: by
-// cp.async from Ampere on, and before that through registers, one step ahead.
+// cp.async from Ampere on, and before that through registers, which are one more stage. There a
+// single stage in shared memory will do, if another block multiplies while this one refills it.
 //
 // A step is knob::depth bytes of the product's depth.
 // knob::resident keeps a block's weights in shared memory for all of its tiles.
@@ -24,8 +25,8 @@ constexpr int kChunks = kTileDepth / 16, kRowsPerPass = kThreads / kChunks;
 constexpr int kSliceDepth = kChunks * kChunkDepth, kSlicedDepth = kHalo ? kTapDepth : kDepth;
 constexpr int kStepsPerSlice = kHalo ? kTaps / kStepTaps : 1;
 constexpr int kSteps = CeilDiv(kSlicedDepth, kSliceDepth) * kStepsPerSlice;
-static_assert(kTileRows % kRowsPerPass == 0 && kTileChannels % kRowsPerPass == 0);
-static_assert(kCopiesAhead || kStages == 2);
+static_assert(kTileChannels % kRowsPerPass == 0);
+static_assert(kCopiesAhead ? kStages >= 2 : kStages <= 2);
 
 // How many pixels of the input a tap lies after the first.
 constexpr int PixelsOn(unsigned tap) {
@@ -88,149 +89,215 @@ struct Tile {
   }
 };
 
+// Counts from 0 to kCount - 1, and returns whether it has started again.
+template <int kCount>
+bool Turn(unsigned& index) {
+  index = kCount == 1 ? 0 : kCount == 2 ? index ^ 1 : index + 1 == kCount ? 0 : index + 1;
+  return index == 0;
+}
+
 // A place in the rings. The copies and the math each have one.
 struct Cursor {
-  unsigned step = 0, input_slot = 0, weight_slot = 0;
+  unsigned slice = 0, step_of_slice = 0, input_slot = 0, weight_slot = 0;
 
-  unsigned Slice() const { return step / kStepsPerSlice; }
-  unsigned FirstTap() const { return step % kStepsPerSlice * kStepTaps; }
+  unsigned FirstTap() const { return step_of_slice * kStepTaps; }
+  unsigned FirstPixel() const {
+    return kStepTaps == 1 ? PixelsOn(step_of_slice) : step_of_slice * PixelsOn(kStepTaps);
+  }
   unsigned Input() const { return input_slot * kInputBytes; }
-  unsigned Weights() const { return kWeightsAt + (kResident ? step : weight_slot) * kWeightBytes; }
+  unsigned Weights() const {
+    const unsigned streamed = kStepsPerSlice == 1 ? input_slot : weight_slot;
+    return kWeightsAt +
+           (kResident ? slice * kStepsPerSlice + step_of_slice : streamed) * kWeightBytes;
+  }
 
   // Returns whether the tile has more steps.
   bool Advance() {
-    if (++weight_slot == kStages) weight_slot = 0;
-    if (++step % kStepsPerSlice == 0 && ++input_slot == kInputSlots) input_slot = 0;
-    if (step == kSteps) step = 0;
-    return step != 0;
+    Turn<kStages>(weight_slot);
+    if (!Turn<kStepsPerSlice>(step_of_slice)) return true;
+    Turn<kInputSlots>(input_slot);
+    return !Turn<kSteps / kStepsPerSlice>(slice);
   }
 };
 
-// A thread's copies of N chunks to one slot.
-template <int N>
-struct Copies {
-  uint4 held[N];
-  int slot = -1;  // for which they are held
+// Writes zeros unless `valid`.
+inline void CopyChunkIf(bool wanted, char* shared, const void* source, bool valid) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
+      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(SharedAddress(shared)),
+      "l"(source), "r"(valid ? 16 : 0), "r"(int(wanted))
+      : "memory");
+}
 
-  void Start(int i, char* shared, const void* source, bool valid, unsigned filler) {
-    const uint4 filled{filler, filler, filler, filler};
-    if constexpr (!kCopiesAhead) {
-      held[i] = filled;
-      if (valid) held[i] = *static_cast<const uint4*>(source);
-    } else if (valid || filler == 0) {
-      asm volatile(
-          "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
-          "l"(source), "r"(valid ? 16 : 0)
-          : "memory");
-    } else {
-      *reinterpret_cast<uint4*>(shared) = filled;
-    }
-  }
-};
+inline void LoadChunkIf(bool wanted, uint4& chunk, const void* source) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0,%1,%2,%3}, [%4]; }"
+               : "+r"(chunk.x), "+r"(chunk.y), "+r"(chunk.z), "+r"(chunk.w)
+               : "l"(source), "r"(int(wanted))
+               : "memory");
+}
 
-// A thread copies the same chunk of every kRowsPerPass-th row.
+// A thread copies the same chunk of every kRowsPerPass-th row. Its copies have no branches, so that
+// they can go between the instructions of the math: while a block's warps only copy, nothing
+// multiplies.
 class Feed {
  public:
   Feed(const KernelParams& params, char* shared) : params_(params), shared_(shared) {
     if (kHalo && threadIdx.x < 32)
       reinterpret_cast<unsigned*>(shared + kPaddingAt)[threadIdx.x] = PaddingWord(params);
+    EnterTile();
+    Plan();
   }
 
-  // Starts the copies of the next step, into slots that the block must have finished with.
-  void Start() {
-    inputs_.slot = weights_.slot = -1;
-    if (tile_.Exists(params_)) {
-      if (at_.step == 0) FindRows();
-      if (at_.FirstTap() == 0) StartInput();
-      if (!kResident || tile_.IsFirst()) StartWeights();
-      if (!at_.Advance()) tile_ = tile_.Next();
-    }
-    if constexpr (kCopiesAhead) asm volatile("cp.async.commit_group;" ::: "memory");
+  // Starts the first copies, and calls `meanwhile` before it waits for any.
+  template <class Work>
+  void Begin(Work meanwhile) {
+#pragma unroll 1
+    for (int i = 0; i < (kCopiesAhead ? kStages - 1 : 1); ++i) Fetch(0, 1);
+    if constexpr (!kStreamsWeights) CopyAllWeights();
+    meanwhile();
+    if constexpr (kLandsEarly) Start();
+  }
+
+  // Does one part of a step's copying, into slots that the block has finished with.
+  void Start(int part = 0, int parts = 1) {
+    if (kLandsEarly && part == 0) Land();
+    if (!kLandsEarly || parts == 1) return Fetch(part, parts);
+    if (part > 0) Fetch(part - 1, parts - 1);  // later, since the stores still read the registers
   }
 
   // Returns once the oldest step is in shared memory, and every warp has finished the one before.
   void Await() const {
     if constexpr (kCopiesAhead) {
       asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-    } else {
-      auto put = [&](unsigned place, uint4 chunk) {
-        *reinterpret_cast<uint4*>(shared_ + place) = chunk;
-      };
-#pragma unroll
-      for (int i = 0; i < kInputPasses; ++i) {
-        if (inputs_.slot >= 0 && HasRow(i)) put(inputs_.slot + OwnInput(i), inputs_.held[i]);
-      }
-#pragma unroll
-      for (int i = 0; i < kStepTaps * kWeightPasses; ++i) {
-        if (weights_.slot >= 0) put(weights_.slot + OwnWeights(i), weights_.held[i]);
-      }
+    } else if constexpr (!kLandsEarly) {
+      __syncthreads();
+      Land();
     }
     __syncthreads();
   }
 
+  void Drain() const {
+    if constexpr (kCopiesAhead) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  }
+
  private:
+  static constexpr bool kLandsEarly = !kCopiesAhead && kStages == 2;
+  // Resident weights would take up registers long after the first tile.
+  static constexpr bool kStreamsWeights = kCopiesAhead || !kResident;
+  // The input's come first.
+  static constexpr int kCopies = kInputPasses + kStreamsWeights * kStepTaps * kWeightPasses;
   static constexpr bool kRowsFollow =
       kHalo || (kTaps == 1 && !kPadded && WindowY::kStride * WindowX::kStride == 1);
 
   static unsigned Row(int pass) { return threadIdx.x / kChunks + pass * kRowsPerPass; }
   static unsigned Chunk() { return threadIdx.x % kChunks; }
-  static bool HasRow(int pass) {
-    return (pass + 1) * kRowsPerPass <= kInputRows || Row(pass) < kInputRows;
-  }
-  static unsigned OwnInput(int pass) {
-    return InputPlace(Row(0), Chunk()) + pass * kRowsPerPass * kTileDepth;
-  }
-  static unsigned OwnWeights(int i) {
-    return i / kWeightPasses * kTapBytes + WeightPlace(Row(i % kWeightPasses), Chunk());
-  }
 
-  unsigned Depth() const { return at_.Slice() * kSliceDepth + Chunk() * kChunkDepth; }
-  bool InDepth() const { return kSlicedDepth % kSliceDepth == 0 || Depth() < kSlicedDepth; }
+  // Where a step's copies go, and whether it has any of each kind.
+  struct Slots {
+    unsigned input, weights;
+    bool has_input, has_weights;
 
-  void FindRows() {
-    const int first = tile_.Row(params_);
-    if constexpr (kRowsFollow) {
-      pixels_[0] = first + Row(0) + WindowY::Start(0) * Input::kWidth + WindowX::Start(0);
-    } else {
+    bool Wants(int i) const {
+      if (i >= kInputPasses) return has_weights;
+      return has_input && ((i + 1) * kRowsPerPass <= kInputRows || Row(i) < kInputRows);
+    }
+    unsigned Place(int i) const {
+      if (i < kInputPasses) return input + InputPlace(Row(0), Chunk()) + i * 16 * kThreads;
+      i -= kInputPasses;
+      return weights + i / kWeightPasses * kTapBytes + WeightPlace(Row(i % kWeightPasses), Chunk());
+    }
+  };
+
+  void Fetch(int part, int parts) {
 #pragma unroll
-      for (int i = 0; i < kInputPasses; ++i) {
-        const Patch patch(min(int(first + Row(i)), params_.batch * Output::kPixels - 1), 0);
+    for (int i = 0; i < kCopies; ++i) {
+      if (i * parts / kCopies != part) continue;
+      i < kInputPasses ? StartInput(i) : StartWeights(i - kInputPasses);
+    }
+    if (part + 1 < parts) return;
+    if constexpr (kCopiesAhead) asm volatile("cp.async.commit_group;" ::: "memory");
+    held_for_ = slots_;
+    if (!at_.Advance()) tile_ = tile_.Next(), EnterTile();
+    Plan();
+  }
+
+  void Land() const {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if (held_for_.Wants(i)) *reinterpret_cast<uint4*>(shared_ + held_for_.Place(i)) = held_[i];
+    }
+  }
+
+  void CopyAllWeights() const {
+    constexpr int kSliceTaps = kHalo ? kTaps : 1;
+#pragma unroll 18
+    for (unsigned i = 0; i < kSteps * kStepTaps * kWeightPasses; ++i) {
+      const unsigned matrix = i / kWeightPasses, row = Row(i % kWeightPasses);
+      const unsigned depth = matrix / kSliceTaps * kSliceDepth + Chunk() * kChunkDepth;
+      uint4 chunk = {};
+      LoadChunkIf(
+          depth < kSlicedDepth && FirstChannel() + row < Output::kPaddedChannels, chunk,
+          WeightsOf(params_, FirstChannel() + row) + matrix % kSliceTaps * kTapDepth + depth);
+      *reinterpret_cast<uint4*>(shared_ + kWeightsAt + matrix * kTapBytes +
+                                WeightPlace(row, Chunk())) = chunk;
+    }
+  }
+
+  // No stored result depends on a row outside the tensor, so the last row is read in its place.
+  // Nor is there a test for the end of the tiles: a few steps too many cost less.
+  void EnterTile() {
+    const unsigned first = tile_.Row(params_) + Row(0), last = params_.batch * Output::kPixels - 1;
+#pragma unroll
+    for (int i = 0; i < kInputPasses; ++i) {
+      const unsigned row = first + i * kRowsPerPass;
+      if constexpr (kRowsFollow) {
+        pixels_[i] = min(row + WindowY::Start(0) * Input::kWidth + WindowX::Start(0), last);
+      } else {
+        const Patch patch(min(row, last), 0);
         pixels_[i] = patch.pixel, inside_[i] = TapsInside(patch);
       }
     }
+    Pin(pixels_);
   }
 
-  void StartInput() {
-    const unsigned k = InDepth() ? Depth() : 0, tap = kRowsFollow ? 0 : k / kTapDepth;
-    const auto* first = static_cast<const Input::Element*>(params_.input) +
-                        (Layout().Start(FirstChannel()) + k - tap * kTapDepth);
-    inputs_.slot = at_.Input();
-#pragma unroll
-    for (int i = 0; i < kInputPasses; ++i) {
-      const int pixel = kRowsFollow ? pixels_[0] + i * kRowsPerPass : pixels_[i] + PixelsOn(tap);
-      const bool valid =
-          InDepth() && (kRowsFollow ? unsigned(pixel) < params_.batch * Input::kPixels
-                                    : !kPadded || (inside_[i] >> tap & 1));
-      // A copy of no bytes reads nothing, so its address need not be in the tensor.
-      if (HasRow(i)) {
-        inputs_.Start(i, shared_ + inputs_.slot + OwnInput(i), first + int64(pixel) * Input::kPitch,
-                      valid, kRowsFollow ? 0 : PaddingWord(params_));
-      }
-    }
+  void Plan() {
+    slots_ = {at_.Input(), at_.Weights(), at_.FirstTap() == 0, !kResident || tile_.IsFirst()};
+    const unsigned start = at_.slice * kSliceDepth, own = Chunk() * kChunkDepth,
+                   depth = start + own;
+    in_depth_ = kSlicedDepth % kSliceDepth == 0 || depth < kSlicedDepth;
+    tap_ = kRowsFollow || !in_depth_ ? 0 : (kTapDepth % kSliceDepth ? depth : start) / kTapDepth;
+    input_ = static_cast<const Input::Element*>(params_.input) +
+             (Layout().Start(FirstChannel()) + own) + int64(PixelsOn(tap_)) * Input::kPitch +
+             int(start - tap_ * kTapDepth);
+    weights_ =
+        WeightsOf(params_, FirstChannel() + Row(0)) + own + (at_.FirstTap() * kTapDepth + start);
   }
 
-  void StartWeights() {
-    const int channel = FirstChannel() + Row(0);
-    const Weight* first = WeightsOf(params_, channel) + (at_.FirstTap() * kTapDepth + Depth());
-    weights_.slot = at_.Weights();
-#pragma unroll
-    for (int i = 0; i < kStepTaps * kWeightPasses; ++i) {
-      const int on = i % kWeightPasses * kRowsPerPass;
-      const bool exists =
-          Output::kPaddedChannels % kTileChannels == 0 || channel + on < Output::kPaddedChannels;
-      weights_.Start(i, shared_ + weights_.slot + OwnWeights(i),
-                     first + (int64(on) * kDepth + i / kWeightPasses * kTapDepth),
-                     exists && InDepth(), 0);
+  void StartInput(int i) {
+    constexpr bool kPads = kPadded && !kRowsFollow;
+    Copy(i, input_ + int64(pixels_[i]) * Input::kPitch,
+         in_depth_ && (!kPads || (inside_[i] >> tap_ & 1)), kPads ? PaddingWord(params_) : 0);
+  }
+
+  void StartWeights(int i) {
+    const int on = i % kWeightPasses * kRowsPerPass;
+    const bool exists = Output::kPaddedChannels % kTileChannels == 0 ||
+                        FirstChannel() + Row(0) + on < Output::kPaddedChannels;
+    Copy(kInputPasses + i, weights_ + (int64(on) * kDepth + i / kWeightPasses * kTapDepth),
+         exists && in_depth_, 0);
+  }
+
+  // Reads nothing unless `valid`, so the source need not then lie in a tensor.
+  void Copy(int i, const void* source, bool valid, unsigned filler) {
+    const uint4 filled{filler, filler, filler, filler};
+    const bool wanted = slots_.Wants(i);
+    if constexpr (kCopiesAhead) {
+      char* place = shared_ + slots_.Place(i);
+      CopyChunkIf(wanted && (valid || filler == 0), place, source, valid);
+      if (wanted && !valid && filler != 0) *reinterpret_cast<uint4*>(place) = filled;
+    } else {
+      if (!valid) held_[i] = filled;
+      LoadChunkIf(wanted && valid, held_[i], source);
     }
   }
 
@@ -240,8 +307,17 @@ class Feed {
   Cursor at_;
   int pixels_[kInputPasses];  // of each row's first tap
   TapMask inside_[kInputPasses];
-  Copies<kInputPasses> inputs_;
-  Copies<kStepTaps * kWeightPasses> weights_;
+
+  // The next step, as Plan leaves it.
+  Slots slots_;
+  const Input::Element* input_;
+  const Weight* weights_;
+  unsigned tap_;
+  bool in_depth_;
+
+  // The step that is on its way through registers.
+  Slots held_for_;
+  uint4 held_[kCopies] = {};
 };
 
 }  // namespace ci8

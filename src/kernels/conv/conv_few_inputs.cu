@@ -111,7 +111,8 @@ inline void ConvolveTile(const unsigned* patch, const Fragments* weights,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
+// Four blocks would spill on any card but Hopper.
+extern "C" __global__ void __launch_bounds__(kThreads, FEATURE_LEVEL == 90 ? 4 : 3)
     KERNEL_NAME(const __grid_constant__ KernelParams params) {
   // The patch follows, and then a chunk that the last window may read into.
   extern __shared__ Fragments weights[];

@@ -117,7 +117,8 @@ inline void MultiplyStage(Sum (&sums)[kRowBlocks][kColumnBlocks][4], const char*
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+// Left to itself, the compiler spills the largest tile to fit three blocks.
+extern "C" __global__ void __launch_bounds__(kThreads, kRowBlocks* kColumnBlocks > 16 ? 2 : 0)
     KERNEL_NAME(const __grid_constant__ KernelParams params) {
   extern __shared__ __align__(128) char ring[];
   ReleaseNextKernel();

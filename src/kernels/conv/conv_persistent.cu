@@ -35,31 +35,98 @@ struct Sums {
   Sum& At(int row, int channel) { return of[row / 2][channel / 2][row % 2 * 2 + channel % 2]; }
 };
 
-// `rows` are the places of the lane's first chunks. Later chunks differ by an exclusive or.
-inline void MultiplyByMma(Sums& sums, const char* shared, const unsigned (&rows)[kReadRows],
-                          unsigned weights) {
-  const unsigned column =
-      WeightPlace(64 * Slab() + Lane() % 8 / 2 * 16 + Lane() / 16 * 2 + Lane() % 2, Lane() / 8 % 2);
+// Where in shared memory the lane's rows are, for one tap of a step.
+class TapRows {
+ public:
+  TapRows(const Cursor& at, int tap, const TapMask (&inside)[kReadRows]) : slot_(at.Input()) {
+    const unsigned on = at.FirstPixel() + PixelsOn(tap);
+    first_ = InputPlace(ReadRow() + on, kUsesDp4a ? 0 : Lane() / 16);
 #pragma unroll
-  for (int k = 0; k < kTileDepth; k += 32) {
-    unsigned a[kReadRows][4];
-#pragma unroll
-    for (int m = 0; m < kReadRows; ++m) LoadMatrices(a[m], shared + (rows[m] ^ k));
-#pragma unroll
-    for (int n = 0; n < 8; n += 2) {
-      unsigned b[4];
-      LoadMatrices(b, shared + (weights + (column ^ k)) + 2 * n * kTileDepth);
-#pragma unroll
-      for (int m = 0; m < kOwnRows / 2; ++m) {
-        Mma(sums.of[m][n], a[m], b[0], b[1]);
-        Mma(sums.of[m][n + 1], a[m], b[2], b[3]);
-      }
+    for (int m = 0; m < kReadRows; ++m) {
+      // The padding is read from the banks that the row would have used.
+      masked_[m] = inside[m] >> at.FirstTap() >> tap & 1 ? slot_ + first_ + m * kPitch
+                                                         : kPaddingAt + first_ % 128;
     }
   }
+
+  // Of row m, from byte k of its depth on.
+  unsigned Place(int m, int k) const {
+    return kHalo ? masked_[m] ^ k : slot_ + (first_ ^ k) + m * kPitch;
+  }
+
+ private:
+  static constexpr int kPitch = kReadEvery * kTileDepth;
+  unsigned slot_, first_, masked_[kReadRows];
+};
+
+// A step is multiplied in groups: all of a warp's rows, 16 channels, and 32 bytes of depth.
+constexpr int kTapGroups = kTileDepth / 8, kGroups = kStepTaps * kTapGroups;
+// The next copies start among a step's first groups: the sooner, the fewer stages.
+constexpr int kFeedParts = !kCopiesAhead ? 3 : kGroups * (kStages > 2 ? 3 : 1) / 4;
+
+struct Fragments {
+  unsigned rows[2][kReadRows][4], columns[4][4];
+
+  void Load(int group, const char* shared, const Cursor& at, const TapMask (&inside)[kReadRows]) {
+    const int tap = group / kTapGroups, k = group % kTapGroups / 4 * 32;
+    if (group % 4 == 0) {
+      const TapRows places(at, tap, inside);
+#pragma unroll
+      for (int m = 0; m < kReadRows; ++m)
+        LoadMatrices(rows[group / 4 % 2][m], shared + places.Place(m, k));
+    }
+    const unsigned column = WeightPlace(
+        64 * Slab() + Lane() % 8 / 2 * 16 + Lane() / 16 * 2 + Lane() % 2, Lane() / 8 % 2);
+    LoadMatrices(columns[group % 4], shared + (at.Weights() + (column ^ k)) + tap * kTapBytes +
+                                         group % 4 * 4 * kTileDepth);
+  }
+
+  void Multiply(int group, Sums& sums) const {
+    const unsigned* b = columns[group % 4];
+#pragma unroll
+    for (int m = 0; m < kOwnRows / 2; ++m) {
+      Mma(sums.of[m][group % 4 * 2], rows[group / 4 % 2][m], b[0], b[1]);
+      Mma(sums.of[m][group % 4 * 2 + 1], rows[group / 4 % 2][m], b[2], b[3]);
+    }
+  }
+};
+
+// Fragments are loaded kAhead groups before their use. So a step's barrier comes before its last
+// groups, which keep the tensor cores busy until the next step's first fragments arrive. The loop
+// begins in the middle of a step: the first products then add to a literal zero, and no
+// instructions are spent on clearing the sums.
+inline void MultiplyByMma(Sums& sums, const char* shared, Cursor& at,
+                          const TapMask (&inside)[kReadRows], Feed& feed) {
+  constexpr int kAhead = 2, kLast = kGroups - kAhead;
+  Fragments fragments;
+  auto enter_step = [&] {
+    feed.Await();
+#pragma unroll
+    for (int group = 0; group < kAhead; ++group) fragments.Load(group, shared, at, inside);
+  };
+  auto multiply = [&](int first, int end) {
+#pragma unroll
+    for (int group = first; group < end; ++group) {
+      if (group < kLast) fragments.Load(group + kAhead, shared, at, inside);
+      fragments.Multiply(group, sums);
+      if (group < kFeedParts) feed.Start(group, kFeedParts);
+    }
+  };
+  enter_step();
+  multiply(0, 4);
+#pragma unroll 1
+  while (true) {
+    multiply(4, kLast);
+    if (!at.Advance()) break;
+    enter_step();
+    multiply(kLast, kGroups);
+    multiply(0, 4);
+  }
+  multiply(kLast, kGroups);
 }
 
-inline void MultiplyByDp4a(Sums& sums, const char* shared, const unsigned (&rows)[kReadRows],
-                           unsigned weights) {
+inline void MultiplyTapByDp4a(Sums& sums, const char* shared, const TapRows& rows,
+                              unsigned weights) {
   using Chunk = Pack<int8, 16>;
   const unsigned columns[2] = {WeightPlace(64 * Slab() + Lane() % 4 * 16, 0),
                                WeightPlace(64 * Slab() + Lane() % 4 * 16 + 1, 0)};
@@ -67,7 +134,7 @@ inline void MultiplyByDp4a(Sums& sums, const char* shared, const unsigned (&rows
   for (int k = 0; k < kTileDepth; k += 16) {
     Chunk a[kReadRows];
 #pragma unroll
-    for (int r = 0; r < kReadRows; ++r) a[r] = Chunk::Load(shared + (rows[r] ^ k));
+    for (int r = 0; r < kReadRows; ++r) a[r] = Chunk::Load(shared + rows.Place(r, k));
 #pragma unroll
     for (int c = 0; c < 16; ++c) {
       const Chunk b =
@@ -82,25 +149,15 @@ inline void MultiplyByDp4a(Sums& sums, const char* shared, const unsigned (&rows
   }
 }
 
-inline void MultiplyStep(Sums& sums, const char* shared, const Cursor& at,
-                         const TapMask (&inside)[kReadRows]) {
-#pragma unroll(kUsesDp4a ? 1 : kStepTaps)
-  for (int i = 0; i < kStepTaps; ++i) {
-    const unsigned tap = at.FirstTap() + i;
-    const unsigned place =
-        at.Input() + InputPlace(ReadRow() + PixelsOn(tap), kUsesDp4a ? 0 : Lane() / 16);
-    unsigned rows[kReadRows];
-#pragma unroll
-    for (int m = 0; m < kReadRows; ++m) {
-      // The padding is read from the banks that the row would have used.
-      rows[m] = !kHalo || (inside[m] >> tap & 1) ? place + m * kReadEvery * kTileDepth
-                                                 : kPaddingAt + place % 128;
-    }
-    if constexpr (kUsesDp4a) {
-      MultiplyByDp4a(sums, shared, rows, at.Weights() + i * kTapBytes);
-    } else {
-      MultiplyByMma(sums, shared, rows, at.Weights() + i * kTapBytes);
-    }
+inline void MultiplyByDp4a(Sums& sums, const char* shared, Cursor& at,
+                           const TapMask (&inside)[kReadRows], Feed& feed) {
+#pragma unroll 1
+  for (int step = 0; step < kSteps; ++step, at.Advance()) {
+    feed.Await();
+    feed.Start();
+#pragma unroll 1
+    for (int tap = 0; tap < kStepTaps; ++tap)
+      MultiplyTapByDp4a(sums, shared, {at, tap, inside}, at.Weights() + tap * kTapBytes);
   }
 }
 
@@ -150,12 +207,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::blocks)
   ReleaseNextKernel();
   Feed feed(params, shared);
   AwaitPreviousKernel();
-#pragma unroll 1
-  for (int i = 0; i < kStages - 1; ++i) feed.Start();
   const SharedConstants<Constants> constants{shared + kFeedBytes};
-  constants.Load(params, params.corrections, FirstChannel(), kTileChannels,
-                 Output::kPaddedChannels);
-  Epilogue<4>::CopyTables(params);
+  feed.Begin([&] {
+    constants.Load(params, params.corrections, FirstChannel(), kTileChannels,
+                   Output::kPaddedChannels);
+    Epilogue<4>::CopyTables(params);
+  });
 
   Cursor at;
   for (Tile tile; tile.Exists(params); tile = tile.Next()) {
@@ -175,18 +232,22 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::blocks)
       inside[m] = TapsInside(Patch(first_row + ReadRow() + m * kReadEvery, 0));
 
     Sums sums;
-#pragma unroll 1
-    for (int step = 0; step < kSteps; ++step, at.Advance()) {
-      feed.Await();
-      feed.Start();
-      MultiplyStep(sums, shared, at, inside);
+    if constexpr (kUsesDp4a) {
+      MultiplyByDp4a(sums, shared, at, inside, feed);
+    } else {
+      MultiplyByMma(sums, shared, at, inside, feed);
     }
+    constexpr int kAtOnce = sizeof(operands) <= 128 ? kOwnRows : 2;
 #pragma unroll
     for (int i = 0; i < kOwnRows; i += 2) {
-      if (!kLoadsOperandsEarly) load_operands(i), load_operands(i + 1);
+#pragma unroll
+      for (int row = i; row < i + kAtOnce; ++row) {
+        if (!kLoadsOperandsEarly && i % kAtOnce == 0) load_operands(row);
+      }
       FinishPair(sums, i, operands + i, params, constants, first_row);
     }
   }
+  feed.Drain();
 }
 
 }  // namespace ci8

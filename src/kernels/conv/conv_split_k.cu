@@ -22,7 +22,8 @@ using Four = Either<kFloatInput, float4, int4>::Type;
 
 inline bool InDepth(int k) { return kDepth % (kSliceDepth * kWarps) == 0 || k < kDepth; }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+// Unless it is told that one block is enough, the compiler may spill to fit more.
+extern "C" __global__ void __launch_bounds__(kThreads, FEATURE_LEVEL == 90 ? 0 : 1)
     KERNEL_NAME(const __grid_constant__ KernelParams params) {
   extern __shared__ __align__(16) Sum partial_sums[];  // [warp][row][kSumPitch]
   ReleaseNextKernel();

@@ -57,7 +57,9 @@ inline void FillPatch(unsigned* patch, const KernelParams& params, int image, in
 
 // Whether some pool window reaches outside the convolution's output at row y of a band.
 inline bool MayBeOutside(int y) {
-  return kPooled && (y < kPoolTop || 2 * Output::kHeight - kPoolTop >= kConvHeight);
+  const int last_top = (Output::kHeight - 1) / kBand * 2 * kBand - kPoolTop;
+  const bool below = last_top + y >= kConvHeight && last_top + y <= 2 * Output::kHeight - kPoolTop;
+  return kPooled && (y < kPoolTop || below || last_top >= kConvHeight);
 }
 
 // Opaque, so that the compiler cannot regroup it and lose Hopper's three-way instruction.
@@ -120,8 +122,13 @@ inline void ConvolveStrip(const unsigned* patch, const Filters& filters, const K
   }
 }
 
+// Three blocks would spill on Blackwell, and with wgmma where pool windows reach below the image.
+constexpr bool kOverhangs =
+    kPooled && 2 * KnownOr(Output::kHeight, 2) - KnownOr(kPoolTop, 0) >= KnownOr(kConvHeight, 0);
+constexpr int kBlocks = FEATURE_LEVEL >= 100 || (USE_WGMMA && kOverhangs) ? 2 : 3;
+
 // The grid is a multiple of kChannelTiles, so a block keeps its channels.
-extern "C" __global__ void __launch_bounds__(kThreads, FEATURE_LEVEL >= 100 ? 2 : 3)
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     KERNEL_NAME(const __grid_constant__ KernelParams params) {
   __shared__ unsigned patch[kPatchHeight * kPatchWidth];
   ReleaseNextKernel();
