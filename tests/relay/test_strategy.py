@@ -19,6 +19,7 @@ TYPES = {
     ("float16", "float32"): "float16_to_float32",
     ("float32", "float32"): "float32",
 }
+HAS_CUDNN = tvm.get_global_func("tvm.contrib.cudnn.exists", True) is not None
 LAYOUTS = [("NCHW", "OIHW"), ("NHWC", "HWIO"), ("NHWC", "OHWI")]
 each_type = pytest.mark.parametrize("types", TYPES, ids=TYPES.values())
 each_layout = pytest.mark.parametrize("layouts", LAYOUTS, ids="-".join)
@@ -222,9 +223,16 @@ def test_ops_that_tvm_fuses_behind_ours(device):
     np.testing.assert_array_equal(run(lib, conv.inputs, device), expected)
 
 
-@pytest.mark.skipif(
-    tvm.get_global_func("tvm.contrib.cudnn.exists", True) is not None, reason="TVM has cuDNN"
-)
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_CUDNN, reason="TVM was built without cuDNN")
+def test_floats_that_we_do_not_take_go_to_tvms_own_cudnn_code():
+    conv = Conv(("float64", "float64"), LAYOUTS[0])
+    lib = build(module_of(conv.call), "cuda")
+    assert selected(conv.call) == "conv2d_cudnn.cuda"
+    conv.check(lib, "cuda")
+
+
+@pytest.mark.skipif(HAS_CUDNN, reason="TVM has cuDNN")
 def test_what_we_do_not_take_goes_to_the_stock_strategy():
     doubles = ("float64", "float64")
     assert selected(Conv(doubles, LAYOUTS[0]).call) == "conv2d_nchw.cuda"
