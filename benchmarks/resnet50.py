@@ -4,12 +4,14 @@ Every row starts from float32 NCHW images on the device and ends with logits the
 as a user calls it, with PyTorch's tensors, and stock TVM's through its VM. Each rotates among
 several batches. A time is the median over rounds, in each of which every row takes a turn of
 back-to-back calls. The logits that those calls gave are then checked, and a wrong one ends the run.
+TensorRT is a row too where it is installed.
 The start-up times use a cache of their own; the rows use yours.
 """
 
 import argparse
 import dataclasses
 import functools
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -37,6 +39,7 @@ from tvm_cudnn_int8.quantize import quantize_model
 
 PEER = "fp16 cuDNN, fused"
 STOCK = "Stock TVM"
+TENSORRT = "TensorRT, symmetric"
 MAIN_ROW = "Ours, symmetric"
 # The library and the allowed tactics of each of our rows.
 OURS = {
@@ -164,6 +167,13 @@ def peer_row(batches: list[np.ndarray]) -> Row:
     return Row(PEER, contestant, batches, lambda images: network(torch.from_numpy(images)).numpy())
 
 
+def tensorrt_row(batches: list[np.ndarray]) -> Row:
+    from tensorrt_peer import tensorrt_engine
+
+    engine = tensorrt_engine(quantized_resnet50("symmetric"), batches[0].shape)
+    return Row(TENSORRT, replayed(engine, on_gpu(batches)), batches, in_onnxruntime("symmetric"))
+
+
 def stock_row(library: Path, batches: list[np.ndarray]) -> Row:
     device = tvm.cuda(0)
     main = tvm.relax.VirtualMachine(tvm.runtime.load_module(library), device)["main"]
@@ -181,6 +191,8 @@ def measure_batch(batch: int, ours: dict[str, tuple], stock: bool, folder: Path)
     models = {name: load_ours(*how, folder) for name, how in ours.items()}
     rows = [our_row(name, ours[name][0], model, batches) for name, model in models.items()]
     rows.append(peer_row(batches))
+    if importlib.util.find_spec("tensorrt"):
+        rows.append(tensorrt_row(batches))
     if stock:
         rows.append(stock_row(folder / f"stock{batch}.so", batches))
     return {
@@ -260,7 +272,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8, 32, 128])
     parser.add_argument("--throughput-batch", type=int, nargs="*", default=[256, 512])
-    parser.add_argument("--quick", action="store_true", help="only our symmetric row and the peer")
+    parser.add_argument("--quick", action="store_true", help="only our symmetric row and the peers")
     parser.add_argument(
         "--sustained",
         type=float,
