@@ -47,6 +47,7 @@ void Schedule::Launch(size_t index, Memory& memory, Queue& queue) const {
   std::unique_lock lock(cudnn_mutex_, std::defer_lock);
   if (stage.choice.best().uses_cudnn()) lock.lock();
   memory.backwards = index % 2;
+  memory.upcoming = stages_.all[(index + 1) % stages_.all.size()].runner->Constants(memory);
   stage.runner->Launch(memory, queue);
 }
 

@@ -32,11 +32,12 @@ int Slabs(const Region& region, int tensor) {
 
 // The layers of a task, by their part in conv_chain.cu.
 struct Parts {
-  const Layer *projection, *expansion, *reduction;
+  const Layer *window, *projection, *expansion, *reduction;
   int skip_step;  // of the expansion, or -1
 
   explicit Parts(const Task& task)
-      : projection(task.span.count == 3 ? &task.layer() : nullptr),
+      : window(task.layer().window.taps() > 1 ? &task.layer() : nullptr),
+        projection(task.span.count - !!window == 3 ? &task.layer(!!window) : nullptr),
         expansion(&task.layer(task.span.count - 2)),
         reduction(&task.last()),
         skip_step(WholeOperandStep(*task.region, *expansion, 1)) {}
@@ -49,38 +50,37 @@ struct Parts {
   int Skip() const { return projection ? projection->input : Added(); }
 };
 
-bool IsPlainProduct(const Region& region, const Layer& layer) {
-  const Window& window = layer.window;
+// A small window that keeps the image's size.
+bool IsPlainWindow(const Region& region, const Layer& layer) {
+  auto suits = [](const Axis& axis) {
+    return axis.size <= 3 && axis.stride == 1 && axis.extent() <= 9 &&
+           axis.pad_before + axis.pad_after + 1 == axis.extent();
+  };
   return SuitsTensorCores(region, layer) && layer.groups == 1 && layer.given_weights < 0 &&
-         window.taps() == 1 && !window.padded() && window.y.stride * window.x.stride == 1;
+         suits(layer.window.y) && suits(layer.window.x) && Slabs(region, layer.input) <= kMostSlabs;
 }
 
-// Whether a layer's output is a whole tensor, which the rest of the task reads just once.
-bool IsHandedOn(const Task& task, int index) {
-  const int tensor = task.layer(index).output;
-  int uses = 0;
-  for (int later = index + 1; later < task.span.count; ++later) {
-    for (int read : ReadsOf(task.layer(later))) uses += task.region->HostOf(read) == tensor;
-  }
-  return uses == 1 && task.region->tensors[tensor].in_arena();
-}
-
-bool IsChain(const Task& task) {
+bool IsChain(const Task& task, const cuda::Gpu& gpu) {
   const Region& region = *task.region;
-  size_t steps = 0;
-  for (int i = 0; i < task.span.count; ++i) {
-    if (!IsPlainProduct(region, task.layer(i))) return false;
-    if (i + 1 < task.span.count && !IsHandedOn(task, i)) return false;
-    steps += task.layer(i).epilogue.size();
-  }
   const Parts parts(task);
-  if (const Layer* projection = parts.projection) {
-    if (parts.Added() != projection->output || Slabs(region, projection->input) > kMostSlabs ||
-        WritesOf(region, task.span).front() == projection->output) {
-      return false;
-    }
+  const int windows = !!parts.window, products = task.span.count - windows;
+  if (products < 2 || products > 3) return false;
+  for (int i = 0; i < task.span.count; ++i) {
+    if (!(i < windows ? IsPlainWindow : IsPlainProduct)(region, task.layer(i))) return false;
+    if (i + 1 < task.span.count && !IsHandedOn(task, i)) return false;
   }
-  return steps <= kMaxKernelSteps && parts.reduction->input == parts.expansion->output &&
+  // Its copies travel with those of the skip.
+  if (parts.window &&
+      (!gpu.has_wgmma() || parts.skip_step < 0 || parts.expansion->input != parts.window->output ||
+       WritesOf(region, task.span).front() == parts.window->output)) {
+    return false;
+  }
+  if (parts.projection &&
+      (!IsProjection(task, windows) || Slabs(region, parts.projection->input) > kMostSlabs)) {
+    return false;
+  }
+  return StepsBefore(task, task.span.count) <= kMaxKernelSteps &&
+         parts.reduction->input == parts.expansion->output &&
          Slabs(region, parts.expansion->input) <= kMostSlabs &&
          Slabs(region, parts.reduction->output) <= kMostSlabs;
 }
@@ -90,9 +90,14 @@ int64_t SharedBytes(const Task& task, const Shape& shape, const cuda::Gpu& gpu) 
   if (gpu.card().copies_ahead) bytes += shape.warpgroups * shape.stages * kSlabBytes;
   for (int i = 0; i < task.span.count; ++i) {
     const Layer& layer = task.layer(i);
+    const auto& [y, x] = layer.window;
+    const int64_t slabs = Slabs(*task.region, layer.input);
+    const int constants = ConstantsPerChannel(layer) + (layer.zero_point && layer.window.padded());
     bytes += Slabs(*task.region, layer.output) *
-             (int64_t{kSlabBytes} * Slabs(*task.region, layer.input) +
-              64 * 4 * ConstantsPerChannel(layer));
+             (kSlabBytes * slabs * layer.window.taps() + 64 * 4 * constants);
+    // As window_lines.cuh keeps them.
+    if (layer.window.taps() > 1)
+      bytes += 512 + 4 * shape.warpgroups * y.size * slabs * 64 * (15 + x.extent());
   }
   return bytes;
 }
@@ -101,61 +106,57 @@ int64_t SharedBytes(const Task& task, const Shape& shape, const cuda::Gpu& gpu) 
 void AppendWeights(std::vector<char>& image, const Region& region, const Layer& layer) {
   const int depth = region.tensors[layer.input].padded_channels();
   const int filters = region.tensors[layer.output].padded_channels();
-  const int columns = 64 * Slabs(region, layer.output),
-            words = Slabs(region, layer.input) * columns * 16;
+  const int columns = 64 * Slabs(region, layer.output), slabs = Slabs(region, layer.input);
+  const int taps = layer.window.taps(), words = taps * slabs * columns * 16;
   const size_t start = image.size();
   image.resize(start + 4 * words);
   for (int word = 0; word < words; ++word) {
     // A thread holds 16 channels in a row. wgmma takes 4 of every 16 inputs from it, and gives it 2
     // of every 8 columns.
-    const int channel = word / 16 / columns * 64 + word % 4 * 16 + word / 4 % 4 * 4;
+    const int tap = word / 16 / columns / slabs;
+    const int channel = word / 16 / columns % slabs * 64 + word % 4 * 16 + word / 4 % 4 * 4;
     const int column = word / 16 % columns;
     const int filter = column / 64 * 64 + column % 8 / 2 * 16 + column % 64 / 8 * 2 + column % 2;
     if (filter >= filters || channel >= depth) continue;
     const int swizzled = word ^ (word / 32 % 4 * 4);
     std::memcpy(&image[start + 4 * swizzled],
-                region.Data<char>(layer.weights) + filter * depth + channel, 4);
+                region.Data<char>(layer.weights) + (filter * taps + tap) * depth + channel, 4);
   }
 }
 
 SourceBuilder DefineChain(const Task& task) {
   const Region& region = *task.region;
   const Parts parts(task);
-  const auto& [projection, expansion, reduction, skip_step] = parts;
+  const auto& [window, projection, expansion, reduction, skip_step] = parts;
   const Tensor &source = region.tensors[expansion->input], &skip = region.tensors[parts.Skip()];
   const Tensor &projected = region.tensors[parts.Added()],
                &input = region.tensors[reduction->input];
-  const std::vector<Step> first_steps = projection ? projection->epilogue : std::vector<Step>{};
-  const int second_step = first_steps.size(), third_step = second_step + expansion->epilogue.size();
+  auto steps_of = [](const Layer* layer) { return layer ? layer->epilogue : std::vector<Step>{}; };
+  const int first_step = StepsBefore(task, !!window);
+  const int second_step = StepsBefore(task, task.span.count - 2);
+  const int third_step = StepsBefore(task, task.span.count - 1);
   SourceBuilder definitions;
-  return definitions.Define("Source", source)
+  return definitions.Define("Seen", task.input())
+      .Define("Source", source)
       .Define("Skip", skip)
       .Define("Projected", projected)
       .Define("Input", input)
       .Define("Output", task.output())
-      .Define(reduction->window)
+      .Define(task.layer().window)
       .Define(SavedLayout(region, *reduction))
-      .Define("kHasSkip", skip_step >= 0)
+      .Define("kSkipStep", skip_step < 0 ? -1 : second_step + skip_step)
       .Define("kProjects", projection != nullptr)
       .Define("kStoresInput", WritesOf(region, task.span).size() > 1)
+      .Define("kWindowHasZeroPoint", window && window->zero_point != 0)
       .Define("kProjectionHasZeroPoint", projection && projection->zero_point != 0)
       .Define("kExpansionHasZeroPoint", expansion->zero_point != 0)
       .Define("kHasZeroPoint", reduction->zero_point != 0)
-      .Define("ProjectionEpilogue", {region, first_steps, skip.dtype, projected})
+      .Define("WindowEpilogue", {region, steps_of(window), task.input().dtype, source})
+      .Define("ProjectionEpilogue",
+              {region, steps_of(projection), skip.dtype, projected, first_step})
       .Define("ExpansionEpilogue",
               {region, expansion->epilogue, source.dtype, input, second_step, skip_step})
       .Define("Epilogue", {region, reduction->epilogue, input.dtype, task.output(), third_step});
-}
-
-void SetTensors(const Parts& parts, const Memory& memory, KernelParams& params) {
-  auto corrections = [&](const Layer* layer) {
-    return layer ? memory.Data<int>(layer->corrections) : nullptr;
-  };
-  params.input = cuda::Pointer(memory.tensors[parts.expansion->input]);
-  params.chain = {
-      cuda::Pointer(memory.tensors[parts.Skip()]),
-      cuda::Pointer(memory.tensors[parts.expansion->output]),
-      {corrections(parts.projection), corrections(parts.expansion), corrections(parts.reduction)}};
 }
 
 class Chain final : public KernelTactic {
@@ -163,10 +164,10 @@ class Chain final : public KernelTactic {
   const char* name() const override { return "chain"; }
 
   int Takes(const Region& region, int first, const cuda::Gpu& gpu) const override {
-    for (int count : {3, 2}) {
+    for (int count : {4, 3, 2}) {
       const Task task{&region, {first, count}, 1};
       if (gpu.has_mma() && task.span.end() <= static_cast<int>(region.layers.size()) &&
-          IsChain(task) && !Propose(task, gpu).empty()) {
+          IsChain(task, gpu) && !Propose(task, gpu).empty()) {
         return count;
       }
     }
@@ -201,9 +202,6 @@ class Chain final : public KernelTactic {
       std::vector<char> image;
       for (int i = 0; i < task.span.count; ++i) AppendWeights(image, *task.region, task.layer(i));
       return image;
-    };
-    spec.encode_maps = [parts = Parts(task)](const Memory& memory, KernelCall& call) {
-      SetTensors(parts, memory, call.params);
     };
     return spec;
   }

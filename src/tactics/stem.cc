@@ -91,10 +91,22 @@ class Stem final : public KernelTactic {
         estimates.push_back({waves * (4 * conv_rows + patch / 128.0), knobs});
       }
     }
-    return Cheapest(std::move(estimates), 4);
+    std::vector<Knobs> candidates = Cheapest(std::move(estimates), 4), ahead;
+    for (Knobs knobs : candidates) {
+      const bool suits = parts.pool ? knobs.at("wgmma") : knobs.at("channels") <= 32;
+      if (!gpu.has_wgmma() || !suits || ahead.size() == 2 ||
+          Tiles(task, knobs) <= gpu.multiprocessors)
+        continue;
+      knobs["ahead"] = 1;
+      ahead.push_back(knobs);
+    }
+    candidates.insert(candidates.end(), ahead.begin(), ahead.end());
+    return candidates;
   }
 
-  KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
+  KernelSpec Specify(const Task& task, const Knobs& given, const cuda::Gpu&) const override {
+    Knobs knobs = given;
+    knobs.insert({"ahead", 0});
     const Region& region = *task.region;
     const auto [prologue, conv, pool] = Parts(task);
     const Tensor& unpooled = region.tensors[conv->output];

@@ -85,7 +85,7 @@ struct Geometry {
 
   int64_t SharedBytes() const {
     return stages * RoundUp(boxes * input_rows * depth, 1024) +
-           (resident ? weight_boxes : stages * boxes) * channels * depth +
+           (resident ? weight_boxes : stages * weight_boxes / steps) * channels * depth +
            operand_stages * rows * operand_pitch + kBarrierBytes + constant_bytes;
   }
 };
@@ -98,7 +98,7 @@ bool CanUseHalo(const Task& task, const Geometry& geometry) {
          geometry.tiles * geometry.rows <= kMaxPixels;
 }
 
-enum Weights { kStreamed, kResident, kResidentWithHalo };
+enum Weights { kStreamed, kResident, kResidentWithHalo, kStreamedWithHalo };
 
 // All but the rings' sizes.
 Knobs KnobsOf(const Task& task, const Shape& shape, Weights weights, int boxes) {
@@ -115,12 +115,12 @@ Knobs KnobsOf(const Task& task, const Shape& shape, Weights weights, int boxes) 
           {"teams", shape.teams},
           {"registers", borrows ? kBorrowedRegisters : 0},
           {"shared_constants", shared_constants},
-          {"depth", tap_bytes <= 32                ? 32
-                    : RoundUp(tap_bytes, 64) % 128 ? 64
-                                                   : 128},
+          {"depth", tap_bytes <= 32                                                ? 32
+                    : RoundUp(tap_bytes, 64) % 128 || weights == kStreamedWithHalo ? 64
+                                                                                   : 128},
           {"boxes", boxes},
-          {"resident", weights != kStreamed},
-          {"halo", weights == kResidentWithHalo},
+          {"resident", weights == kResident || weights == kResidentWithHalo},
+          {"halo", weights == kResidentWithHalo || weights == kStreamedWithHalo},
           {"stages", 0},
           {"operand_stages", 0}};
 }
@@ -216,6 +216,16 @@ std::vector<Knobs> ProposeForFewTiles(const Task& task, const cuda::Gpu& gpu) {
   return candidates;
 }
 
+// Where no tile's weights fit beside a halo and there is one wave, copies take most of the time.
+std::optional<Knobs> ProposeForLongFilters(const Task& task, const cuda::Gpu& gpu) {
+  if (FitRings(task, {64, 64, 1}, kResidentWithHalo, gpu)) return std::nullopt;
+  for (const Shape& shape : {Shape{64, 32, 1}, {64, 64, 1}, {128, 64, 1}}) {
+    const auto knobs = FitRings(task, shape, kStreamedWithHalo, gpu);
+    if (knobs && Geometry(task, *knobs).tiles <= gpu.multiprocessors) return knobs;
+  }
+  return std::nullopt;
+}
+
 // Clocks on the busiest multiprocessor, roughly. It only has to rank the winner among the first.
 double Estimate(const Task& task, const Knobs& knobs, const cuda::Gpu& gpu) {
   const Geometry g(task, knobs);
@@ -284,6 +294,7 @@ class Wgmma final : public KernelTactic {
     for (Knobs& knobs : Cheapest(std::move(estimates), room))
       candidates.push_back(std::move(knobs));
     for (Knobs& knobs : ProposeForFewTiles(task, gpu)) candidates.push_back(std::move(knobs));
+    if (const auto knobs = ProposeForLongFilters(task, gpu)) candidates.push_back(*knobs);
     return candidates;
   }
 

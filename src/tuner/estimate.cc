@@ -11,11 +11,26 @@ namespace ci8 {
 namespace {
 
 // Those made for a kind of layer come before the general ones. Any that is not named follows.
-constexpr const char* kLikeliestFirst[] = {
-    "few_outputs", "few_inputs", "stem",  "depthwise_mma", "depthwise_staged",
-    "depthwise",   "split_k",    "wgmma", "persistent",    "dp4a",
-    "mma",         "cudnn",      "fma"};
+constexpr const char* kLikeliestFirst[] = {"few_outputs",
+                                           "few_inputs",
+                                           "stem",
+                                           "depthwise_mma",
+                                           "depthwise_staged",
+                                           "depthwise",
+                                           "split_k",
+                                           "wgmma",
+                                           "persistent",
+                                           "dp4a",
+                                           "mma",
+                                           "fma_staged",
+                                           "cudnn",
+                                           "fma"};
 constexpr double kWorthLoadingCudnn = 1e9;  // operations
+
+// These win at some sizes and lose by far at others, which only timing can tell.
+bool MustBeTimed(const std::string& tactic) {
+  return tactic == "stack" || tactic == "shortcut" || tactic == "excite" || tactic == "expand";
+}
 
 // Whether the task is of the size that the tactic is for.
 bool Suits(const std::string& tactic, const Task& task, const cuda::Gpu& gpu) {
@@ -54,6 +69,7 @@ std::vector<Option> Estimate(const Region& region, int batch, const cuda::Gpu& g
     // By the count of layers, whether the user left it out, and rank.
     std::multimap<std::tuple<int, bool, int>, const Tactic*> ranked;
     for (const Tactic* tactic : AllTactics()) {
+      if (MustBeTimed(tactic->name()) && settings.tactics.empty()) continue;
       const Task task{&region, {first, tactic->Takes(region, first, gpu)}, batch};
       const bool left_out = !settings.Allows(tactic->name());
       if (task.span.count == 0 || (left_out && task.span.count > 1)) continue;

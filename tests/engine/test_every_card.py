@@ -23,6 +23,7 @@ ON_TENSOR_CORES = {
     *("mma", "split_k", "stem", "chain", "few_inputs", "few_outputs", "depthwise_mma"),
     *("attention_mma", "product_mma", "persistent", "wgmma"),
 }
+ONLY_ON = {"stack": {90}, "shortcut": {90}, "expand": SHARED.keys() - {61, 70, 75}}
 
 
 def own_tactics(architecture):
@@ -30,6 +31,7 @@ def own_tactics(architecture):
         absent = ON_TENSOR_CORES
     else:
         absent = {"dp4a", "persistent" if architecture == 90 else "wgmma"}
+    absent = absent | {tactic for tactic, has in ONLY_ON.items() if architecture not in has}
     return {*ffi.environment()["tactics"]} - absent - {"cudnn"}
 
 

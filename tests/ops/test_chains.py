@@ -1,11 +1,13 @@
 """1x1 convolutions that run as one kernel give the bits that they give one by one."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import tvm_cudnn_int8 as ci8
 from support.net import Net
-from support.running import backends, check_all_exact, compile_for, layers_of, stages_of
+from support.running import backends, check_fused, layers_of
 
 # On the reference each case compiles its kernels, which takes seconds.
 many_cases = pytest.mark.parametrize(
@@ -35,20 +37,7 @@ def blocks(net, sizes, channels, skip, zero_point=0):
     return y, net.quantize(net.relu(net.exact_conv(y, last)), 2**-5, -128)
 
 
-def check_chains(backend, net, *outputs):
-    """The number of layers in each chain that ran."""
-    if backend == "reference":
-        model = check_all_exact(backend, net, *outputs)
-        kernels = model._query("compile_kernels", 3, 90, 1)
-        return [k["signature"].count("-> conv") for k in kernels if k["tactic"] == "chain"]
-    model = compile_for(backend, net.module(*outputs))
-    for _ in range(2):
-        results = model(*net.arrays)
-        for result, output in zip(results if len(outputs) > 1 else [results], outputs, strict=True):
-            np.testing.assert_array_equal(result, output.value)
-    chains = [stage for stage in stages_of(model) if stage["tactic"] == "chain"]
-    assert [c["rejection"] for stage in chains for c in stage["candidates"] if c["rejection"]] == []
-    return [len(stage["layers"]) for stage in chains]
+check_chains = functools.partial(check_fused, "chain")
 
 
 @many_cases
@@ -74,7 +63,29 @@ def test_both_results_are_exact(backend, sizes, channels, zero_point, skip):
         zero_point,
     )
     lengths = check_chains(backend, net, net.in_arena(z), net.in_arena(y))
-    assert max(lengths) == (3 if skip == "projected" else 2)
+    takes_window = "@" not in backend and channels[0] <= 64
+    assert max(lengths) == (3 + takes_window if skip == "projected" else 2)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("reference", marks=pytest.mark.slow),
+        pytest.param("chain", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize(
+    ("sizes", "seen", "dilation", "zero_point"),
+    [((139, 137), 64, 1, 0), ((5, 3), 24, 2, 9), ((33, 1), 100, 1, -128)],
+)
+def test_a_window_before_the_chain(backend, sizes, seen, dilation, zero_point):
+    net = Net()
+    skip = net.in_arena(net.features(136, *sizes, 3, batch=3))
+    x = net.in_arena(net.features(seen, *sizes, zero_point, batch=3))
+    x = net.round_trip(net.exact_conv(x, 40, 3, dilation=dilation), 2**-5, zero_point)
+    y = net.round_trip(net.add(net.exact_conv(x, 136), skip), 2**-4, zero_point)
+    z = net.quantize(net.exact_conv(y, 24), 2**-5)
+    assert max(check_chains(backend, net, net.in_arena(z), net.in_arena(y))) == 3
 
 
 @backends("chain")
@@ -120,7 +131,8 @@ def test_chains_that_differ_are_tuned_apart():
     def signatures(narrow, keeps):
         net = Net()
         y, z = blocks(net, (5, 5), (narrow, 48, 32), "projected")
-        model = ci8.compile(net.module(*map(net.in_arena, (z, y) if keeps else (z,))))
+        with ci8.options(tactics=["chain"]):
+            model = ci8.compile(net.module(*map(net.in_arena, (z, y) if keeps else (z,))))
         kernels = model._query("compile_kernels", 3, 90, 1)
         return max((k["signature"] for k in kernels if k["tactic"] == "chain"), key=len)
 

@@ -4,6 +4,7 @@ The tuner checks every candidate that it tries, so a test covers them all, not j
 """
 
 import pytest
+import tvm
 
 from support.net import Net
 from support.running import backends, check_exact, stages_of
@@ -14,13 +15,13 @@ def sizes_for(backend, tiles_across):
     return (5, 7) if backend == "reference" else (139, 139 // tiles_across)
 
 
-def tried(model, knob):
-    """The values that a knob had among the wgmma candidates that passed their check."""
+def tried(model, knob, tactic="wgmma"):
+    """The values that a knob had among a tactic's candidates that passed their check."""
     return {
-        candidate["knobs"][knob]
+        candidate["knobs"].get(knob, 0)
         for stage in stages_of(model)
         for candidate in stage["candidates"]
-        if candidate["tactic"] == "wgmma" and not candidate["rejection"]
+        if candidate["tactic"] == tactic and not candidate["rejection"]
     }
 
 
@@ -73,3 +74,27 @@ def test_deep_layer_whose_weights_and_constants_are_not_in_registers(backend):
     if backend == "wgmma":
         assert 1 in tried(model, "shared_constants")
         assert 0 in tried(model, "resident")
+
+
+@backends("stem")
+@pytest.mark.parametrize(("filters", "pooled", "dtype"), [(72, True, "uint8"), (24, False, "int8")])
+def test_a_stem_that_works_ahead(backend, filters, pooled, dtype):
+    net = Net()
+    shape = (2, 3, 9, 11) if backend == "reference" else (37, 3, 131, 157)
+    x = net.dequantize(net.input(net.bytes(shape, dtype)), 2**-6, 5)
+    y = net.quantize(net.exact_conv(x, filters, 5, stride=2), 2**-5, -3)
+    model, _ = check_exact(
+        backend, net, net.pool("max", y, (3, 3), (2, 2), (1,) * 4) if pooled else y
+    )
+    if backend != "reference" and tvm.cuda(0).compute_version == "9.0":
+        assert tried(model, "ahead", "stem") == {0, 1}
+
+
+@backends("wgmma")
+@pytest.mark.parametrize(("batch", "zero_point"), [(3, 0), (50, -9)])
+def test_a_halo_beside_weights_that_do_not_fit(backend, batch, zero_point):
+    net = Net()
+    x = net.features(500, 5, 7, zero_point, batch=1 if backend == "reference" else batch)
+    model, _ = check_exact(backend, net, net.quantize(net.exact_conv(x, 200, 3), 2**-5))
+    if backend != "reference":
+        assert tried(model, "halo") == {0, 1}

@@ -79,6 +79,23 @@ def test_few_input_channels(backend, stored, shape, filters, size, attributes):
     check_staged(backend, stored, shape, filters, size, attributes)
 
 
+@backends("fma_staged", "fma_staged@61")
+@pytest.mark.parametrize(
+    ("layout", "shape", "filters", "size", "attributes"),
+    [
+        ("NHWC", (2, 3, 45, 71), 64, (7, 7), {"stride": 2, "padding": 3}),
+        ("NCHW", (40, 1, 61, 35), 100, (2, 5), {"padding": (1, 0, 0, 2)}),
+        ("NCHW", (1, 4, 3, 3), 10, (3, 3), {}),
+    ],
+)
+def test_few_input_channels_of_float32(backend, layout, shape, filters, size, attributes):
+    net = Net(layout=layout)
+    x = net.relu(net.input(net.eighths(net.shape(*shape), "float32", 64)))
+    w = net.constant(net.eighths((filters, shape[1], *size), "float32"))
+    y = net.conv(x, w, kernel_layout="OIHW", **attributes)
+    check_all_exact(backend, net, net.add(y, net.eighths(net.shape(1, filters, 1, 1), "float32")))
+
+
 @backends("few_outputs", "few_outputs@75")
 @pytest.mark.parametrize(
     ("stored", "shape", "filters", "size", "attributes"),

@@ -185,7 +185,9 @@ class Net:
         )
         scale = 2.0 ** -(6 + round(np.log2(depth * size**2) / 2))
         weights = self.dequantize(self.constant(integers), scale)
-        return self.conv(x, weights, padding=size // 2, **attributes)
+        return self.conv(
+            x, weights, padding=size // 2 * attributes.get("dilation", 1), **attributes
+        )
 
     def to_nhwc(self, value):
         return value.transpose([self.layout.index(axis) for axis in "NHWC"])

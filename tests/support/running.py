@@ -60,8 +60,8 @@ def compile_for(backend, model):
     if backend in ("reference", "cpu", "cuda"):
         return ci8.compile(model, device="cuda" if backend == "cuda" else "cpu")
     tactic, _, level = backend.partition("@")
-    if tactic == "wgmma" and tvm.cuda(0).compute_version != "9.0":
-        pytest.skip("wgmma is Hopper's")
+    if tactic in ("wgmma", "stack", "shortcut") and tvm.cuda(0).compute_version != "9.0":
+        pytest.skip(f"{tactic} is Hopper's")
     environment = {"TVM_CUDNN_INT8_TEST_FEATURE_LEVEL": level}
     with ci8.options(tactics=[tactic]), mock.patch.dict(os.environ, environment):
         return ci8.compile(model)
@@ -122,3 +122,23 @@ def check_exact(backend, net, output):
     model, (actual,) = run(backend, net, output)
     np.testing.assert_array_equal(actual, output.value)
     return model, actual
+
+
+def check_fused(tactic, backend, net, *outputs):
+    """Checks exactly, and gives the number of layers in each of the tactic's kernels.
+
+    On the reference those are only compiled.
+    """
+    if backend == "reference":
+        with ci8.options(tactics=[tactic]):
+            model = check_all_exact(backend, net, *outputs)
+        kernels = model._query("compile_kernels", len(net.arrays[0]), 90, 1)
+        return [k["signature"].count(" -> ") // 2 for k in kernels]
+    model = compile_for(backend, net.module(*outputs))
+    for _ in range(2):
+        results = model(*net.arrays)
+        for result, output in zip(results if len(outputs) > 1 else [results], outputs, strict=True):
+            np.testing.assert_array_equal(result, output.value)
+    fused = [stage for stage in stages_of(model) if stage["tactic"] == tactic]
+    assert [c["rejection"] for stage in fused for c in stage["candidates"] if c["rejection"]] == []
+    return [len(stage["layers"]) for stage in fused]

@@ -80,8 +80,16 @@ def _image(net: _Network) -> None:
     net.conv(net.relu(net.conv(x, 32, 32, 3, group=32)), 32, 3, 3)
 
 
+def _mobile(net: _Network) -> None:
+    x = net.relu(net.conv(net.as_bytes("x"), 3, 24, 3, 2))
+    x = net.relu(net.conv(net.relu(net.conv(x, 24, 144)), 144, 144, 3, 2, group=144))
+    squeezed = net.relu(net.conv(net.as_bytes(net.node("GlobalAveragePool", x)), 144, 6))
+    gate = net.as_bytes(net.node("HardSigmoid", net.conv(squeezed, 6, 144)))
+    net.conv(net.as_bytes(net.node("Mul", x, gate)), 144, 40)
+
+
 def _floats(net: _Network) -> None:
-    x = net.conv(net.conv("x", 8, 32, 3), 32, 32, 7, group=32)
+    x = net.conv(net.conv("x", 4, 32, 3), 32, 32, 7, group=32)
     x = net.node("Transpose", net.node("DepthToSpace", x, blocksize=2), perm=[0, 2, 1, 3])
     x = net.node("Resize", x, "", np.array([1, 1, 2, 2], np.float32), mode="linear")
     net.node("Softmax", net.node("ReduceMax", x, axes=[3], keepdims=0), axis=1)
@@ -133,13 +141,14 @@ class Probe:
 _LARGE, _SMALL = (6, 3, 201, 187), (2, 3, 61, 47)
 PROBES = (
     Probe(_residual, _LARGE, ("wgmma", "persistent", "mma", "dp4a", "direct", "stem", "chain")),
-    Probe(_residual, _SMALL, ("split_k", "pool", "pointwise")),
+    Probe(_residual, _SMALL, ("split_k", "pool", "pointwise", "stack", "shortcut")),
     Probe(_residual, _SMALL, ("cudnn",), 0.03),  # it rounds in its own way
     Probe(_image, _SMALL, ("few_inputs", "few_outputs", "depthwise", "depthwise_mma")),
+    Probe(_mobile, _SMALL, ("expand", "excite")),
     Probe(
         _floats,
-        (2, 8, 21, 19),
-        ("fma", "depthwise_staged", "rearrange", "upsample", "reduce", "softmax"),
+        (2, 4, 21, 19),
+        ("fma", "fma_staged", "depthwise_staged", "rearrange", "upsample", "reduce", "softmax"),
         1e-4,
         quantized=False,
     ),

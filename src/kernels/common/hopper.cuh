@@ -1,36 +1,10 @@
-// Hopper's asynchronous copies, barriers and matrix instructions. Addresses are in shared memory.
+// Hopper's rings of buffers, tensor copies and matrix instructions. Addresses are in shared memory.
 #pragma once
 
 #include "conv.cuh"
+#include "copies.cuh"
 
 namespace ci8 {
-
-struct Barrier {
-  unsigned address;
-
-  void Init(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
-                 : "memory");
-  }
-  void Arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
-  void ArriveExpecting(int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
-                 : "memory");
-  }
-  void Wait(int parity) const {
-    asm volatile(
-        "{ .reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again; }" ::"r"(address),
-        "r"(parity)
-        : "memory");
-  }
-};
-
-// Orders this thread's ordinary accesses to shared memory before those of TMA and wgmma.
-inline void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // One side's place in a ring of buffers. The producer fills a slot once it is empty; each
 // consuming warp releases it once.
@@ -104,14 +78,6 @@ void GrowRegisters() {
 
 inline void Prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-inline void CopyBytes(unsigned shared, const void* source, int bytes, Barrier done) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared),
-      "l"(source), "r"(bytes), "r"(done.address)
-      : "memory");
-}
-
 inline void CopyRows(unsigned shared, const TensorMap& map, Barrier done, int channel, int row) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -177,19 +143,19 @@ unsigned long long MatrixDescriptor(unsigned shared) {
   }
 
 // A warpgroup multiplies 64 rows x 32 bytes by 32 bytes x 32, 64 or 128 channels.
-template <class T>
+template <bool kSignedInput = ci8::kSignedInput, class T>
 void Wgmma(T (&sums)[16], unsigned long long a, unsigned long long b, int accumulate) {
   CI8_WGMMA("m64n32", "{" CI8_FIRST_16 "}, %16, %17", "%18", ", 1, 1, 0, 0", CI8_SUMS_16, "l"(a),
             "l"(b), "r"(accumulate))
 }
 
-template <class T>
+template <bool kSignedInput = ci8::kSignedInput, class T>
 void Wgmma(T (&sums)[32], unsigned long long a, unsigned long long b, int accumulate) {
   CI8_WGMMA("m64n64", "{" CI8_FIRST_32 "}, %32, %33", "%34", ", 1, 1, 0, 0", CI8_SUMS_32, "l"(a),
             "l"(b), "r"(accumulate))
 }
 
-template <class T>
+template <bool kSignedInput = ci8::kSignedInput, class T>
 void Wgmma(T (&sums)[64], unsigned long long a, unsigned long long b, int accumulate) {
   CI8_WGMMA("m64n128", "{" CI8_FIRST_32 "," CI8_SECOND_32 "}, %64, %65", "%66", ", 1, 1, 0, 0",
             CI8_SUMS_64, "l"(a), "l"(b), "r"(accumulate))

@@ -8,7 +8,7 @@ template <class Result, int V>
 void StoreOutput(const KernelParams& params, int row, int channel,
                  const Pack<typename Result::Element, V>& pack) {
 #ifdef HAS_SECOND_OUTPUT
-  Result::Store(params.first_output, row, channel, pack);
+  Result::Store(params.layers[0].output, row, channel, pack);
   using Steps = SecondEpilogue<4>;
   Pack<SecondOutput::Element, V> second;
 #pragma unroll

@@ -25,23 +25,32 @@ struct ViewParams {
   float zero_point, scale;
 };
 
-// What conv_chain.cu reads and writes besides its input and output.
-struct ChainParams {
-  const void* skip;
-  void* between;
-  const int* corrections[3];
+// What a kernel that runs several layers needs of each.
+constexpr int kMaxKernelLayers = 4;
+
+struct LayerParams {
+  const void* input;
+  void* output;
+  const signed char* weights;  // as they are saved
+  const int* corrections;
+  unsigned fill;  // the input's zero point, repeated to four bytes
 };
 
-// It keeps what follows its barrier in shared memory on a line of the banks.
+// conv_chain.cu keeps what follows its barrier in shared memory on a line of the banks.
 constexpr int kChainBarrierBytes = 128;
 
 // What sizes.cuh reads.
 constexpr int kMaxKernelSizes = 64;
 
+// Some constants that the next kernel will read, in whole chunks of 16 bytes.
+struct Upcoming {
+  const char* data;
+  int chunks;
+};
+
 struct KernelParams {
   const void* input;
   void* output;
-  void* first_output;  // that of a task's first layer, for output.cuh
   void* workspace;
   const signed char* weights;
   const int* corrections;
@@ -57,7 +66,8 @@ struct KernelParams {
   float epsilon;                          // a norm's
   StepParams steps[kMaxKernelSteps + 1];  // the last is for ZeroPadding, which reads nothing
   ViewParams views[kMaxKernelViews];
-  ChainParams chain;
+  Upcoming upcoming[2];
+  LayerParams layers[kMaxKernelLayers];
   // These stay last, so that a launch copies none to a kernel whose sizes are all constants.
 #if !defined(__CUDACC_RTC__) || defined(HAS_OPEN_SIZES)
   int sizes[kMaxKernelSizes];
@@ -73,6 +83,10 @@ struct alignas(64) TensorMap {
 constexpr int SlabChannels(int tile_channels, int element_bytes) {
   return tile_channels < 64 / element_bytes ? tile_channels : 64 / element_bytes;
 }
+
+// Rows of bytes in shared memory are an odd number of 16-byte chunks apart, so that ldmatrix meets
+// no bank conflict.
+constexpr int OddPitch(int channels) { return (channels / 16 | 1) * 16; }
 
 // A second argument, for kernels that copy through the tensor memory accelerator.
 struct TensorMaps {

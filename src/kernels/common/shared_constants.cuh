@@ -48,8 +48,8 @@ struct SharedConstants {
   // Takes `count` channels from `first` on, by as many of a block's first threads as are needed.
   // A barrier must come between this and Get.
   void Load(const KernelParams& params, const int* corrections, int first, int count,
-            int padded_channels) const {
-    for (unsigned channel = 4 * threadIdx.x; channel < count; channel += 4 * blockDim.x) {
+            int padded_channels, unsigned thread = threadIdx.x) const {
+    for (unsigned channel = 4 * thread; channel < count; channel += 4 * blockDim.x) {
       Constants constants;
       constants.Load(params, corrections, min(int(first + channel), padded_channels - 4));
       char* at = Place(channel / kSlabChannels, channel % kOwn / 4, channel / kOwn % 4);

@@ -80,6 +80,20 @@ inline void AwaitPreviousKernel() {
 #endif
 }
 
+// One thread of each block brings its share of the next kernel's constants into L2.
+inline void PrefetchUpcoming(const KernelParams& params) {
+#if FEATURE_LEVEL >= 90
+  for (const Upcoming& range : params.upcoming) {
+    const unsigned share = range.chunks / gridDim.x + 1;
+    const int first = blockIdx.x * share, count = min(int(share), range.chunks - first);
+    if (count > 0) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(range.data + 16ll * first),
+                   "r"(16 * count));
+    }
+  }
+#endif
+}
+
 inline unsigned SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 inline int64 GlobalThread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }

@@ -1,7 +1,8 @@
-// Two or three 1x1 convolutions, which hand their bytes on in registers:
+// Two or three 1x1 convolutions, and perhaps a window before them, which hand their bytes on in
+// registers. Input is stored if other layers read it.
 //
-//   skip ─► [Projection] ─┐
-//   source ─► Expansion ◄─┘ ─► Input (stored if others read it) ─► Reduction ─► Output
+//                skip ─► [Projection] ─┐
+//   [Seen ─► Window] ─► Source ─► Expansion ─► Input ─► Reduction ─► Output
 //
 // In a residual network these are the end of one block and the start of the next. Each layer rounds
 // as it does alone, so the bits are the same.
@@ -10,10 +11,13 @@
 // memory. Each thread copies ahead exactly the bytes that it will use, so the loop has no barrier.
 // Without USE_WGMMA each warp multiplies its own 16 rows, and Turing copies ahead into registers.
 //
-// The host defines what conv.cuh needs for the reduction, the knobs, Source, Skip, Projected,
-// kHasSkip, kProjects, kStoresInput, and for the other two layers an epilogue and kHasZeroPoint.
+// The host defines what conv.cuh needs for the reduction, but with the first layer's window. It
+// adds the knobs, Seen, Source, Skip, Projected, kSkipStep (-1 for none), kProjects, kStoresInput,
+// and for the other layers an epilogue and kHasZeroPoint.
 #include "conv.cuh"
+#include "copies.cuh"
 #include "shared_constants.cuh"
+#include "window_lines.cuh"
 #if USE_WGMMA
 #include "hopper.cuh"
 #endif
@@ -38,8 +42,13 @@ void Clear(int (&sums)[N]) {
 constexpr bool kCopiesAhead = FEATURE_LEVEL >= 80;
 constexpr int kThreads = 128 * knob::warpgroups, kStages = knob::stages;
 
+constexpr bool kHasWindow = kTaps > 1, kHasSkip = kSkipStep >= 0;
+constexpr int kProjectionLayer = kHasWindow, kExpansionLayer = kProjectionLayer + kProjects;
+
 template <class T>
 constexpr int kSlabsOf = CeilDiv(T::kPaddedChannels, 64);
+constexpr int kSourcePieces = kHasWindow ? 0 : kSlabsOf<Source>;
+constexpr int kPieces = kSourcePieces + kHasSkip * kSlabsOf<Skip>;
 
 // Sixteen channels of a thread's two rows.
 struct Slab {
@@ -102,13 +111,15 @@ struct Stream {
   void Refill(const KernelParams& params) {
 #pragma unroll
     for (int i = 0; i + 1 < kStages; ++i) held[i] = held[i + 1];
-    if (!kHasSkip || piece < kSlabsOf<Source>) {
-      Copy<Source>(params.input, piece);
+    if (!kHasSkip || piece < kSourcePieces) {
+      Copy<Source>(params.layers[kExpansionLayer].input, piece);
     } else {
-      Copy<Skip>(params.chain.skip, piece - kSlabsOf<Source>);
+      Copy<Skip>(kProjects ? params.layers[kProjectionLayer].input
+                           : params.steps[kHasSkip * kSkipStep].first_array,
+                 piece - kSourcePieces);
     }
-    if constexpr (kCopiesAhead) asm volatile("cp.async.commit_group;" ::: "memory");
-    if (++piece == kSlabsOf<Source> + kHasSkip * kSlabsOf<Skip>) piece = 0, rows.Advance(params);
+    if constexpr (kCopiesAhead) CommitChunks();
+    if (++piece == kPieces) piece = 0, rows.Advance(params);
     if (++slot == kStages) slot = 0;
   }
 
@@ -155,18 +166,19 @@ struct Room {
   char* rest;
 };
 
-// One convolution. Its weights are a swizzled matrix of 64-byte rows for each slab of its input.
-template <class From, class To, template <int> class Steps, bool kCorrects, bool kExists = true>
+// One convolution. Its weights are a swizzled matrix of 64-byte rows for each tap and each slab of
+// its input. One with no taps does not exist.
+template <class From, class To, template <int> class Steps, bool kCorrects, int kOwnTaps = 1>
 struct Product {
   using Constants = FourConstants<Steps<4>, kCorrects>;
   static constexpr int kColumns = 64 * kSlabsOf<To>;
-  static constexpr int kWeightBytes = kExists * kSlabsOf<From> * kColumns * 64;
+  static constexpr int kWeightBytes = kOwnTaps * kSlabsOf<From> * kColumns * 64;
   unsigned weights;
   SharedConstants<Constants> constants;
 
   Product(const KernelParams& params, const int* corrections, Room& room)
       : weights(room.weights), constants{room.rest} {
-    if constexpr (kExists) {
+    if constexpr (kOwnTaps != 0) {
       room.weights += kWeightBytes, room.rest += kSlabsOf<To> * constants.kSlabBytes;
       constants.Load(params, corrections, 0, kColumns, To::kPaddedChannels);
     }
@@ -238,18 +250,62 @@ struct Product {
 using Projection = Product<Skip, Projected, ProjectionEpilogue, kProjectionHasZeroPoint, kProjects>;
 using Expansion = Product<Source, Input, ExpansionEpilogue, kExpansionHasZeroPoint>;
 using Reduction = Product<Input, Output, Epilogue, kHasZeroPoint>;
-constexpr int kAllWeightBytes =
-    Projection::kWeightBytes + Expansion::kWeightBytes + Reduction::kWeightBytes;
+using Window = Product<Seen, Source, WindowEpilogue, kWindowHasZeroPoint, kHasWindow * kTaps>;
+constexpr int kAllWeightBytes = Window::kWeightBytes + Projection::kWeightBytes +
+                                Expansion::kWeightBytes + Reduction::kWeightBytes;
+
+using Lines = WindowLines<Seen, kSlabsOf<Seen>>;
 
 struct Products {
+  Window window;
   Projection projection;
   Expansion expansion;
   Reduction reduction;
 
-  void RunTile(const KernelParams& params, const Rows& rows, Stream& stream) const {
-    Fragments source[kSlabsOf<Source>], unprojected[kSlabsOf<Skip>];
+  // The next tile's lines join the stream's next group of copies.
+  void RunWindow(Fragments (&source)[kSlabsOf<Source>], const KernelParams& params,
+                 const Rows& rows, const Lines& lines) const {
+    const Lines::Borders borders[2] = {{rows.first}, {rows.first + 8}};
+    AwaitChunks<Min(kStages, kPieces) - 1>();
+    __syncwarp();
+    int sums[32 * kSlabsOf<Source>];
 #pragma unroll
-    for (Fragments& slab : source) slab = Fragments(stream.Next(params));
+    for (int y = 0; y < WindowY::kSize; ++y) {
+      constexpr int kRowSlabs = WindowX::kSize * kSlabsOf<Seen>;
+      Fragments seen[kRowSlabs];
+#pragma unroll
+      for (int i = 0; i < kRowSlabs; ++i) {
+        const int x = i / kSlabsOf<Seen>, slab = i % kSlabsOf<Seen>;
+        seen[i] = Fragments(
+            {{lines.Read(borders[0], 0, y, x, slab), lines.Read(borders[1], 8, y, x, slab)}});
+      }
+      BeginWgmmas();
+#pragma unroll
+      for (int i = 0; i < kRowSlabs; ++i) window.Add(sums, seen[i], y * kRowSlabs + i, 0);
+      CommitWgmmas();
+      if (y > 0) AwaitWgmmas<1>();
+    }
+    __syncwarp();
+    Rows next = rows;
+    next.Advance(params);
+    if (next.tile < next.tiles) lines.Fetch(params, next.first, rows.count);
+    AwaitWgmmas<0>();
+    Pin(sums);
+#pragma unroll
+    for (int slab = 0; slab < kSlabsOf<Source>; ++slab)
+      source[slab] =
+          Fragments(window.Finish<false>(sums + 32 * slab, {}, params, rows, slab, nullptr));
+  }
+
+  void RunTile(const KernelParams& params, const Rows& rows, Stream& stream,
+               const Lines& lines) const {
+    Fragments source[kSlabsOf<Source>], unprojected[kSlabsOf<Skip>];
+    if constexpr (kHasWindow) {
+      RunWindow(source, params, rows, lines);
+    } else {
+#pragma unroll
+      for (Fragments& slab : source) slab = Fragments(stream.Next(params));
+    }
     if constexpr (kProjects) {
 #pragma unroll
       for (Fragments& slab : unprojected) slab = Fragments(stream.Next(params));
@@ -271,8 +327,8 @@ struct Products {
       if constexpr (kHasSkip && !kProjects) skip = stream.Next(params);
       AwaitWgmmas<0>();
       Pin(sums);
-      const Fragments input(
-          expansion.Finish<kStoresInput>(sums, skip, params, rows, slab, params.chain.between));
+      const Fragments input(expansion.Finish<kStoresInput>(sums, skip, params, rows, slab,
+                                                           params.layers[kExpansionLayer].output));
       BeginWgmmas();
       reduction.Add(totals, input, slab, 0);
       CommitWgmmas();
@@ -304,20 +360,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   for (int at = 16 * threadIdx.x; at < kAllWeightBytes; at += 16 * kThreads)
     Pack<int8, 16>::Load(params.weights + at).Store(shared + at);
 #endif
-  const Products products{{params, params.chain.corrections[0], room},
-                          {params, params.chain.corrections[1], room},
-                          {params, params.chain.corrections[2], room}};
-  ShareTables<ProjectionEpilogue<4>, ExpansionEpilogue<4>, Epilogue<4>>(params);
+  const Products products{{params, params.layers[0].corrections, room},
+                          {params, params.layers[kProjectionLayer].corrections, room},
+                          {params, params.layers[kExpansionLayer].corrections, room},
+                          {params, params.layers[kExpansionLayer + 1].corrections, room}};
+  ShareTables<WindowEpilogue<4>, ProjectionEpilogue<4>, ExpansionEpilogue<4>, Epilogue<4>>(params);
   Rows rows(params, __shfl_sync(~0u, threadIdx.x / 128, 0));
   Stream stream{rows, room.rest + 16 * threadIdx.x};
+  const Lines lines(room.rest + 32 * kStages * kThreads);
+  if constexpr (kHasWindow) lines.FillPadding(params.layers[0].fill);
+  if (threadIdx.x == 32) PrefetchUpcoming(params);
   AwaitPreviousKernel();
+  if constexpr (kHasWindow) lines.Fetch(params, rows.first, rows.count);
 #pragma unroll(kCopiesAhead ? 1 : kStages)
   for (int i = 0; i < kStages; ++i) stream.Refill(params);
   __syncthreads();
 #if USE_WGMMA
   has_weights.Wait(0);
 #endif
-  for (; rows.tile < rows.tiles; rows.Advance(params)) products.RunTile(params, rows, stream);
+  for (; rows.tile < rows.tiles; rows.Advance(params))
+    products.RunTile(params, rows, stream, lines);
   stream.Drain();
 }
 

@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(128)
   FilterRow filter[WindowY::kSize];
 #pragma unroll
   for (int i = 0; i < kFilterChunks; ++i) {
-    filter[i / kRowChunks][i % kRowChunks] = FilterChunk(params, channel / 4, i);
+    filter[i / kRowChunks][i % kRowChunks] = *FilterChunk(params, channel / 4, i);
   }
   const Finisher<4> finisher(params, channel);
   const int top = WindowY::Start(y), left = WindowX::Start(x);
@@ -34,6 +34,7 @@ extern "C" __global__ void __launch_bounds__(128)
       static_cast<const Input::Element*>(params.input) + channel +
       ((int64(image) * Input::kHeight + top) * Input::kWidth + left) * Input::kPitch;
   ShareTables<Epilogue<4>>(params);
+  if (threadIdx.x == 0) PrefetchUpcoming(params);
   AwaitPreviousKernel();
   if (image >= params.batch) return;
 

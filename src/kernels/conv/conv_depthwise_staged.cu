@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, CeilDiv(384, kThreads))
 #pragma unroll
   for (int first = 0; first < kFilterChunks; first += knob::down * knob::across) {
     const int chunk = first + member;
-    if (chunk < kFilterChunks) filter[chunk] = FilterChunk(params, channel / 4, chunk);
+    if (chunk < kFilterChunks) filter[chunk] = *FilterChunk(params, channel / 4, chunk);
   }
   const Finisher<4> finisher(params, channel);
   ShareTables<Prologue<4>, Epilogue<4>>(params);

@@ -53,6 +53,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, FEATURE_LEVEL == 90 ? 0 :
   for (int i = 0; i < 2 * kRowBlocks; ++i)
     patches[i] = Patch(min(first_row + 8 * i + quad, rows - 1), first_channel);
   ShareTables<Epilogue<4>>(params);
+  if (threadIdx.x == 0) PrefetchUpcoming(params);
   AwaitPreviousKernel();
 
   uint4 inputs[kSlices][2 * kRowBlocks];

@@ -11,6 +11,9 @@
 // TMA pads with zeros, so another zero point needs corrections that differ near the
 // borders. All places from kFirstInner to kLastInner along an axis share theirs.
 //
+// For the `shortcut` tactic, a tile's first steps sum the Projection of its skip. Then
+// maps.operand is that layer's input, and each row of weights starts with that layer's.
+//
 // The host defines what conv.cuh needs, the knobs, kHaloHeight, kHaloWidth, kInputRows, those
 // two for Y and X, and kStagedSize, the bytes of an element of the operand that TMA brings.
 #include "conv.cuh"
@@ -19,8 +22,23 @@
 
 namespace ci8 {
 
+#ifdef HAS_PROJECTION
+constexpr bool kProjects = true;
+#else
+constexpr bool kProjects = false;
+struct Projection {
+  using Input = ci8::Input;
+  using Output = ci8::Input;
+  using WindowY = ci8::WindowY;
+  using WindowX = ci8::WindowX;
+  template <int V>
+  using Epilogue = Chain<V, 0>;
+  static constexpr bool kCorrects = false;
+};
+#endif
+
 constexpr int kTileRows = knob::rows, kTileChannels = knob::channels, kTileDepth = knob::depth;
-constexpr int kStages = knob::stages, kOperandStages = knob::operand_stages;
+constexpr int kStages = knob::stages, kOperandStages = kProjects ? 0 : knob::operand_stages;
 constexpr bool kResident = knob::resident, kHalo = knob::halo;
 constexpr bool kSharesConstants = knob::shared_constants;
 constexpr bool kKeepsChannels = kResident || kSharesConstants;
@@ -40,9 +58,11 @@ inline int LineRows() { return kHalo ? kHaloWidth : Output::kWidth; }
 // A box is kTileDepth bytes of the depth. A step, which has one slot of the ring, multiplies
 // kStepBoxes boxes of weights: by as many boxes of input, or with a halo all by the same one.
 constexpr int kTapBytes = kTapDepth * sizeof(Input::Element);
-constexpr int kBoxesPerTap = CeilDiv(kTapBytes, kTileDepth), kBoxes = kTaps * kBoxesPerTap;
+constexpr int kSkipBoxes = kProjects ? CeilDiv(Projection::Input::kPaddedChannels, kTileDepth) : 0;
+constexpr int kBoxesPerTap = kSkipBoxes + CeilDiv(kTapBytes, kTileDepth),
+              kBoxes = kTaps * kBoxesPerTap;
 constexpr int kInputBoxes = knob::boxes, kStepBoxes = kHalo ? kTaps : kInputBoxes;
-constexpr int kSteps = kBoxes / kStepBoxes;
+constexpr int kSteps = kBoxes / kStepBoxes, kSkipSteps = kSkipBoxes / kStepBoxes;
 constexpr int kInputBytes = kInputRows * kTileDepth, kWeightBytes = kTileChannels * kTileDepth;
 constexpr int kInputSlotBytes = CeilDiv(kInputBoxes * kInputBytes, 1024) * 1024;
 constexpr int kOperandPitch = kTileChannels * kStagedSize,
@@ -119,10 +139,27 @@ inline void CopyInput(const Pipeline& pipe, const TensorMap& map, const Tile& ti
   }
 }
 
+inline void CopySkip(const Pipeline& pipe, const TensorMap& map, const Tile& tile, unsigned step) {
+  using Down = Projection::WindowY;
+  using Across = Projection::WindowX;
+  const unsigned row = tile.Row();
+#pragma unroll
+  for (int i = 0; i < kInputBoxes; ++i) {
+    const unsigned place = pipe.InputSlot() + i * kInputBytes;
+    const int channel = (step * kInputBoxes + i) * kTileDepth;
+    if constexpr (Down::kStride * Across::kStride == 1) {
+      CopyRows(place, map, pipe.steps.Full(), channel, row);
+    } else {
+      CopyTap(place, map, pipe.steps.Full(), channel, Across::Start(row % Output::kWidth),
+              Down::Start(row % Output::kPixels / Output::kWidth), row / Output::kPixels, 0, 0);
+    }
+  }
+}
+
 inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps& maps) {
   Tile tile(params);
   Prefetch(maps.input);
-  if (kOperandStages) Prefetch(maps.operand);
+  if (kOperandStages || kProjects) Prefetch(maps.operand);
 
   // Weights do not depend on the layer before, so the first ones go ahead.
   int ahead = Min(kStages, kSteps);
@@ -140,7 +177,11 @@ inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps&
         pipe.steps.AwaitEmpty();
         BeginStep(pipe, maps.weights, tile, step);
       }
-      CopyInput(pipe, maps.input, tile, step);
+      if (kProjects && step < kSkipSteps) {
+        CopySkip(pipe, maps.operand, tile, step);
+      } else {
+        CopyInput(pipe, maps.input, tile, step - kSkipSteps);
+      }
     }
     if constexpr (kOperandStages != 0) {
       pipe.operands.AwaitEmpty();
@@ -154,11 +195,12 @@ inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps&
 
 using Sums = Sum[kTileChannels / 2];
 
-// Leaves the last step running, and returns its place in the ring.
-inline Ring<kStages> StartProduct(Sums& sums, Pipeline& pipe, int warpgroup) {
-  auto previous = pipe.steps;
+// Leaves the last step running, and returns its place in the ring. `previous` is that of the step
+// before kFirst.
+template <int kFirst, int kEnd, class From>
+Ring<kStages> StartProduct(Sums& sums, Pipeline& pipe, int warpgroup, Ring<kStages> previous) {
 #pragma unroll 1
-  for (int step = 0; step < kSteps; ++step, pipe.steps.Advance()) {
+  for (int step = kFirst; step < kEnd; ++step, pipe.steps.Advance()) {
     const auto input = MatrixDescriptor<kTileDepth>(pipe.InputSlot() + warpgroup * 64 * kTileDepth);
     const auto weights = MatrixDescriptor<kTileDepth>(pipe.WeightSlot(step));
     pipe.steps.AwaitFull();
@@ -170,8 +212,9 @@ inline Ring<kStages> StartProduct(Sums& sums, Pipeline& pipe, int warpgroup) {
                                 : i * kInputRows;
 #pragma unroll
       for (int k = 0; k < kTileDepth; k += 32) {
-        Wgmma(sums, input + (rows_on * kTileDepth + k) / 16, weights + (i * kWeightBytes + k) / 16,
-              step + i + k != 0);
+        Wgmma<kSame<typename From::Element, int8>>(sums, input + (rows_on * kTileDepth + k) / 16,
+                                                   weights + (i * kWeightBytes + k) / 16,
+                                                   step + i + k != kFirst);
       }
     }
     CommitWgmmas();
@@ -293,6 +336,34 @@ inline void LoadStaged(Row (&rows)[2], Pipeline& pipe, const char* first_row) {
   pipe.operands.Advance(kTeams);
 }
 
+// Turns the sums of a projection into the bytes that the epilogue adds.
+struct Projector {
+  using Steps = Projection::Epilogue<4>;
+  SharedConstants<FourConstants<Steps, Projection::kCorrects>, kSlabChannels> constants;
+
+  void Load(const KernelParams& params, int first_channel) const {
+    constants.Load(params, params.layers[0].corrections, first_channel, kTileChannels,
+                   Output::kPaddedChannels);
+  }
+
+  void Finish(const Sums& sums, int slab, const KernelParams& params, Row (&rows)[2],
+              int channel) const {
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) {
+      const auto four = constants.Get(slab, i);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        Steps::Operands operands;
+        operands.Load(params, rows[r].exists ? rows[r].index : 0, Readable(channel) + 4 * i);
+        const Sum* at = &sums[kSlabChannels / 2 * slab + 8 * i + 2 * r];
+        const Sum own[4] = {at[0], at[1], at[4], at[5]};
+        rows[r].staged[slab].word[i] =
+            four.Finish<Projection::Output::Element>(own, params, operands).word[0];
+      }
+    }
+  }
+};
+
 inline void Consume(Pipeline pipe, const KernelParams& params, char* shared, unsigned warp) {
   const int team = kTeams > 1 ? warp / kTeamWarps : 0, own_warp = warp - team * kTeamWarps;
   const int own_row = own_warp * 16 + threadIdx.x % 32 / 4;
@@ -301,15 +372,21 @@ inline void Consume(Pipeline pipe, const KernelParams& params, char* shared, uns
   pipe.steps.Advance(team * kSteps);
   pipe.operands.Advance(team);
   TileConstants constants{{shared + kConstantsAt}};
+  const Projector projector{{shared + kConstantsAt + kSlabs * constants.shared.kSlabBytes}};
+  if constexpr (kProjects) projector.Load(params, tile.Channel());
   if constexpr (kKeepsChannels) constants.Load(params, tile.Channel());
+  if (warp == 1 && IsElected()) PrefetchUpcoming(params);
   AwaitPreviousKernel();
 
   for (; tile.Exists(); tile.Advance(kTeams)) {
     if constexpr (!kKeepsChannels) constants.Load(params, tile.Channel());
     // Taking turns also keeps a team from waiting a lap ahead on the ring that they all share.
     if (kTeams > 1 && !tile.IsFirst()) AwaitThreads<64 * kTeamWarps>(kFirstTurnBarrier + team);
-    Sums sums;
-    const auto last_step = StartProduct(sums, pipe, unsigned(own_warp) / 4);
+    Sums skip_sums, sums;
+    const int warpgroup = unsigned(own_warp) / 4;
+    auto last_step =
+        StartProduct<0, kSkipSteps, Projection::Input>(skip_sums, pipe, warpgroup, pipe.steps);
+    last_step = StartProduct<kSkipSteps, kSteps, Input>(sums, pipe, warpgroup, last_step);
     if constexpr (kTeams > 1) {
       if (!tile.IsLast()) ReleaseThreads<64 * kTeamWarps>(kFirstTurnBarrier + (team + 1) % kTeams);
       pipe.steps.Advance((kTeams - 1) * kSteps);
@@ -320,8 +397,11 @@ inline void Consume(Pipeline pipe, const KernelParams& params, char* shared, uns
     AwaitWgmmas<0>();
     last_step.Release();
     Pin(sums);
+    if constexpr (kProjects) Pin(skip_sums);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
+      if constexpr (kProjects)
+        projector.Finish(skip_sums, slab, params, rows, tile.Channel() + OwnChannel(slab));
       FinishSlab(sums, slab, constants, params, rows, tile.Channel() + OwnChannel(slab));
     }
   }
@@ -341,6 +421,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::blocks)
     FenceAsyncProxy();
   }
   Epilogue<4>::CopyTables(params);
+  Projector::Steps::CopyTables(params);
   __syncthreads();
   if (warp >= kConsumerWarps) {
     if constexpr (knob::registers != 0) ShrinkRegisters<32>();

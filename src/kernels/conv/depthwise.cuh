@@ -14,9 +14,10 @@ constexpr int kFilterChunks = WindowY::kSize * kRowChunks;
 using Pixel = Pack<Input::Element, 4>;
 using FilterRow = uint4[kRowChunks];  // of four channels
 
-inline uint4 FilterChunk(const KernelParams& params, int vector, int chunk) {
+inline const uint4* FilterChunk(const KernelParams& params, int vector, int chunk) {
   const int quad = chunk / kQuadChunks * kVectors + vector;
-  return reinterpret_cast<const uint4*>(params.weights)[quad * kQuadChunks + chunk % kQuadChunks];
+  return reinterpret_cast<const uint4*>(params.weights) +
+         (quad * kQuadChunks + chunk % kQuadChunks);
 }
 
 // From the first input that a tile sees, to the one that an output's tap sees.

@@ -40,13 +40,17 @@ struct Filters {
     descriptor = MatrixDescriptor<32>(SharedAddress(words));
   }
 
-  void Multiply(int (&sums)[32], const unsigned (*lines)[4]) const {
+  void Start(int (&sums)[32], const unsigned (*lines)[4]) const {
     BeginWgmmas();
 #pragma unroll
     for (int y = 0; y < WindowY::kSize; ++y)
       Wgmma(sums, lines[y], descriptor + y * kRowWords / 4, y);
     CommitWgmmas();
-    AwaitWgmmas<0>();
+  }
+
+  template <int kStillRunning>
+  void Await(int (&sums)[32]) const {
+    AwaitWgmmas<kStillRunning>();
     Pin(sums);
   }
 };
@@ -68,7 +72,7 @@ struct Filters {
     }
   }
 
-  void Multiply(int (&sums)[2 * kVector], const unsigned (*lines)[4]) const {
+  void Start(int (&sums)[2 * kVector], const unsigned (*lines)[4]) const {
     int blocks[kBlocks][4] = {};
 #pragma unroll
     for (int i = 0; i < kBlocks * WindowY::kSize; ++i) {
@@ -78,6 +82,9 @@ struct Filters {
 #pragma unroll
     for (int i = 0; i < 2 * kVector; ++i) sums[i] = blocks[i / 4][i % 4];
   }
+
+  template <int>
+  void Await(int (&)[2 * kVector]) const {}
 };
 
 #endif

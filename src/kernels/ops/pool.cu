@@ -3,6 +3,8 @@
 //
 // The host defines Input, Output, WindowY, WindowX, Epilogue<V>, kVector, kSplit, kThreads,
 // kAverage and kCountPadding.
+#include "mean.cuh"
+
 namespace ci8 {
 
 template <class Window>
@@ -73,11 +75,8 @@ struct Batch {
   }
 };
 
-// For integers this rounds as a division does, without its slow path for zeros.
 inline float Divide(float sum, float count) {
-  if constexpr (!kBytes) return sum / count;
-  const float reciprocal = __frcp_rn(count), quotient = __fmul_rn(sum, reciprocal);
-  return fmaf(fmaf(-quotient, count, sum), reciprocal, quotient);
+  return kBytes ? MeanOfIntegers(sum, count) : sum / count;
 }
 
 inline void CombineInWarp(float (&values)[kVector]) {
@@ -127,6 +126,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   float values[kVector];
   Clear(values);
   ShareTables<Epilogue<4>>(params);
+  if (threadIdx.x == 0) PrefetchUpcoming(params);
   AwaitPreviousKernel();
 
   for (int first = part; first < Taps(); first += Batch::kSize * kSplit) {

@@ -9,10 +9,10 @@ namespace {
 // Their kernels follow sizes.cuh for heights, widths, windows and views.
 const std::set<std::string_view>& ForOpenPixels() {
   static const auto* names = new std::set<std::string_view>{
-      "attention", "attention_mma", "chain",      "depthwise",  "depthwise_mma", "depthwise_staged",
-      "direct",    "dp4a",          "dual",       "few_inputs", "few_outputs",   "fma",
-      "mma",       "normalize",     "persistent", "pool",       "reduce",        "split_k",
-      "stem",      "upsample",      "wgmma"};
+      "attention",  "attention_mma", "chain",     "depthwise",  "depthwise_mma", "depthwise_staged",
+      "direct",     "dp4a",          "dual",      "few_inputs", "few_outputs",   "fma",
+      "fma_staged", "mma",           "normalize", "persistent", "pool",          "reduce",
+      "split_k",    "stem",          "upsample",  "wgmma"};
   return *names;
 }
 

@@ -38,7 +38,7 @@ CUdeviceptr DeviceWeights::Prepare(const Memory& memory, Queue& queue) const {
     call.params.output = cuda::Pointer(packed_.get());
     queue.Kernel(call);
   }
-  return packed_.get() ? packed_.get() : memory.constants + conv_.weights.offset;
+  return Address(memory);
 }
 
 }  // namespace ci8

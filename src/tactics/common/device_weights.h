@@ -13,6 +13,10 @@ class DeviceWeights {
   // Their address. Those that the caller passes are packed by a kernel that this enqueues.
   CUdeviceptr Prepare(const Memory& memory, Queue& queue) const;
 
+  CUdeviceptr Address(const Memory& memory) const {
+    return packed_.get() ? packed_.get() : memory.constants + conv_.weights.offset;
+  }
+
   // If so, a kernel must not start early: it would read them before they are packed.
   bool change() const { return packer_.has_value(); }
 

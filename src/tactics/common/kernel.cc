@@ -36,6 +36,7 @@ int SharedBytesOnStandIn(const KernelCall& call, int static_bytes, const cuda::G
 
 int64_t GridOf(const KernelSpec& spec, CUfunction function, int shared_bytes,
                const cuda::Gpu& gpu) {
+  if (spec.cluster > 1) return spec.blocks;
   int resident;
   CI8_CUDA(cuOccupancyMaxActiveBlocksPerMultiprocessor, &resident, function, spec.threads,
            shared_bytes);

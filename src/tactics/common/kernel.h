@@ -18,6 +18,7 @@ struct KernelSpec {
   // If set, blocks loop over tiles, and the grid is cut to what the GPU holds at once, to at
   // most `most_resident` a multiprocessor, and to a multiple of `grid_unit`.
   int most_resident = 0, grid_unit = 1;
+  int cluster = 1;  // see UseClusters
   // Kernels that run first with the same arguments, and leave their results in the workspace.
   std::vector<KernelSpec> earlier;
   int64_t workspace_bytes = 0;
@@ -33,6 +34,13 @@ struct KernelSpec {
 
   // A digest of the kernel's code and of how it is launched.
   std::string Revision(const cuda::Gpu& gpu) const;
+
+  // For a kernel that is declared with CLUSTER. Its grid is never cut.
+  void UseClusters(int blocks_each) {
+    cluster = blocks_each;
+    definitions.Append(cluster > 1 ? "#define CLUSTER __cluster_dims__(knob::cluster)"
+                                   : "#define CLUSTER");
+  }
 
   void ReadWeightsAs(const WeightLayout& wanted) {
     layout = wanted;

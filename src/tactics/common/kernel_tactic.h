@@ -33,8 +33,11 @@ bool IsDepthwise(const Region& region, const Layer& layer);
 // An 8-bit convolution that is not: it is a matrix product, or one for each band.
 bool SuitsTensorCores(const Region& region, const Layer& layer);
 
-// Such a convolution, or one of float16 with one group: a band's zeros would turn an infinity in
-// one group into NaNs in the others.
+// Such a convolution with one group and constant weights, which is 1x1 at stride 1.
+bool IsPlainProduct(const Region& region, const Layer& layer);
+
+// One that suits tensor cores, or one of float16 with one group: a band's zeros would turn an
+// infinity in one group into NaNs in the others.
 bool SuitsMma(const Region& region, const Layer& layer);
 
 // The bytes of one row of the product's left side.
@@ -44,6 +47,9 @@ int64_t DepthBytes(const Task& task);
 int WidestTile(const Layer& conv);
 
 int64_t Tiles(const Task& task, int rows, int channels);
+
+// How many clusters run at once if a multiprocessor holds `resident` blocks, roughly.
+int ClustersAtOnce(int cluster, int resident, const cuda::Gpu& gpu);
 
 // The `most` candidates with the lowest estimated cost.
 std::vector<Knobs> Cheapest(std::vector<std::pair<double, Knobs>> estimates, size_t most);

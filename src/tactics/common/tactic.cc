@@ -12,9 +12,12 @@ const Tactic& DepthwiseStagedTactic();
 const Tactic& DirectTactic();
 const Tactic& Dp4aTactic();
 const Tactic& DualTactic();
+const Tactic& ExciteTactic();
+const Tactic& ExpandTactic();
 const Tactic& FewInputsTactic();
 const Tactic& FewOutputsTactic();
 const Tactic& FmaTactic();
+const Tactic& FmaStagedTactic();
 const Tactic& MmaTactic();
 const Tactic& PersistentTactic();
 const Tactic& PointwiseTactic();
@@ -26,8 +29,10 @@ const Tactic& ProductMmaTactic();
 const Tactic& ProductTactic();
 const Tactic& RearrangeTactic();
 const Tactic& ReduceTactic();
+const Tactic& ShortcutTactic();
 const Tactic& SoftmaxTactic();
 const Tactic& SplitKTactic();
+const Tactic& StackTactic();
 const Tactic& StemTactic();
 const Tactic& UpsampleTactic();
 const Tactic& WgmmaTactic();
@@ -40,7 +45,8 @@ const std::vector<const Tactic*>& AllTactics() {
       &PoolTactic(),       &SoftmaxTactic(),    &PointwiseTactic(),    &AttentionMmaTactic(),
       &ProductMmaTactic(), &AttentionTactic(),  &NormalizeTactic(),    &ProductTactic(),
       &RearrangeTactic(),  &ReduceTactic(),     &DualTactic(),         &ChainTactic(),
-      &UpsampleTactic(),   &PersistentTactic(), &Dp4aTactic()};
+      &UpsampleTactic(),   &PersistentTactic(), &Dp4aTactic(),         &StackTactic(),
+      &ShortcutTactic(),   &ExciteTactic(),     &ExpandTactic(),       &FmaStagedTactic()};
   return *tactics;
 }
 

@@ -2,6 +2,7 @@
 // tactic.cc.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 #include <vector>
@@ -17,7 +18,9 @@ namespace ci8 {
 struct Memory {
   std::vector<CUdeviceptr> tensors;  // by the region's index
   CUdeviceptr constants, made, workspace = 0;
-  bool backwards = false;  // see KernelParams
+  // See KernelParams for these.
+  bool backwards = false;
+  std::array<Upcoming, 2> upcoming{};
 
   // Knows where the region's constants are, and none of the other tensors.
   Memory(const Region& region, CUdeviceptr constants)
@@ -40,6 +43,8 @@ class Runner {
  public:
   virtual ~Runner() = default;
   virtual int64_t workspace_size() const { return 0; }
+  // Its weights and its other constants, for the kernel before it to prefetch.
+  virtual std::array<Upcoming, 2> Constants(const Memory&) const { return {}; }
   virtual void Launch(const Memory& memory, Queue& queue) const = 0;
 };
 

@@ -5,6 +5,7 @@
 #include "jit/source_builder.h"
 #include "program/view.h"
 #include "support/error.h"
+#include "tactics/common/hopper_epilogue.h"
 
 namespace ci8 {
 
@@ -192,6 +193,31 @@ bool FeedsOnlyNext(const Region& region, int layer) {
     for (int read : ReadsOf(region.layers[later])) uses += region.HostOf(read) == tensor;
   }
   return uses == 1 && region.tensors[tensor].in_arena() && !region.tensors[tensor].is_slice();
+}
+
+bool IsHandedOn(const Task& task, int index) {
+  const int tensor = task.layer(index).output;
+  int uses = 0;
+  for (int later = index + 1; later < task.span.count; ++later) {
+    for (int read : ReadsOf(task.layer(later))) uses += task.region->HostOf(read) == tensor;
+  }
+  return uses == 1 && task.region->tensors[tensor].in_arena();
+}
+
+bool IsProjection(const Task& task, int index) {
+  if (index + 1 == task.span.count || !IsHandedOn(task, index)) return false;
+  const Region& region = *task.region;
+  const int output = task.layer(index).output;
+  const Layer& next = task.layer(index + 1);
+  const int step = WholeOperandStep(region, next, 1);
+  return step >= 0 && next.epilogue[step].tensor == output &&
+         WritesOf(region, {task.span.first + index, 2}).size() == 1;
+}
+
+int StepsBefore(const Task& task, int end) {
+  int steps = 0;
+  for (int i = 0; i < end; ++i) steps += task.layer(i).epilogue.size();
+  return steps;
 }
 
 }  // namespace ci8

@@ -41,4 +41,13 @@ const char* ShortName(const Step& step);
 // Whether a layer's output is the next layer's input and has no other use.
 bool FeedsOnlyNext(const Region& region, int layer);
 
+// Whether the output of a task's layer is a whole tensor, which the rest of it reads just once.
+bool IsHandedOn(const Task& task, int index);
+
+// Whether only the next layer's epilogue reads that output, as a skip of its own shape.
+bool IsProjection(const Task& task, int index);
+
+// The steps of a task's layers before `end`.
+int StepsBefore(const Task& task, int end);
+
 }  // namespace ci8
