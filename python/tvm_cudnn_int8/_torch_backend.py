@@ -2,23 +2,26 @@
 
 PyTorch hands over a graph whose inputs are the weights, the open sizes and the caller's tensors. It
 reuses that graph for every module of the same class, and after the weights change. So each set of
-weights is compiled in at its first call, and again when one of them has been written to.
+weights is compiled in at its first call, and again when one of them has been written to. Looking at
+every weight takes tens of microseconds, so a call first starts the model that is likely right.
 """
 
 from __future__ import annotations
 
+import copy
 import operator
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from . import _options
 from ._api import compile
-from ._options import given_options, options
 from ._report import DeclinedWarning
+from ._torch_guards import withdraw_weights
 from .importers.torch_export import InTraining, OpenAxes, trace
 
 _NEEDS_GRADIENTS = (
@@ -107,12 +110,35 @@ class _Compiled(NamedTuple):
 
 class _Graph:
     def __init__(self, module: torch.fx.GraphModule, inputs: _Inputs) -> None:
-        self._module, self._inputs, self._options = module, inputs, dict(given_options())
+        self._module, self._inputs, self._options = module, inputs, dict(_options.given_options())
         self._weights, self._tensors = _picker(inputs.weights), _picker(inputs.tensors)
         self._compiled: dict[Hashable, _Compiled] = {}
+        self._likely: dict[int, _Compiled] = {}  # by the id of the first weight
         self._lock = threading.Lock()
 
     def call(self, *arguments: Any) -> Any:
+        likely = self._likely.get(id(arguments[self._inputs.weights[0]]))
+        result = likely and likely.model and likely.model(*self._tensors(arguments))
+        return self._confirmed(likely, result, arguments)
+
+    def holding(self, held: Mapping[int, Any], count: int) -> Call:
+        """A call that is not passed these weights, by their places among `count` arguments."""
+        passed = [place for place in range(count) if place not in held]
+        tensors = _picker([passed.index(place) for place in self._inputs.tensors])
+        template, mark = list(map(held.get, range(count))), id(held.get(self._inputs.weights[0]))
+
+        def call(*given: Any) -> Any:
+            likely = self._likely.get(mark)
+            result = likely and likely.model and likely.model(*tensors(given))
+            arguments = template.copy()
+            for place, value in zip(passed, given, strict=True):
+                arguments[place] = value
+            return self._confirmed(likely, result, arguments)
+
+        return call
+
+    def _confirmed(self, likely: _Compiled | None, result: Any, arguments: Sequence[Any]) -> Any:
+        """The likely model's result if that model is the right one, and else the right one's."""
         key: Hashable = tuple(map(id, self._weights(arguments)))
         if self._inputs.numbers:
             numbers = (arguments[place] for place in self._inputs.numbers)
@@ -122,6 +148,10 @@ class _Graph:
                 found = self._current(key, arguments) or self._compile(key, arguments)
         if found.model is None:
             return self._module.forward(*arguments)
+        if found is likely:
+            return result
+        if not self._inputs.numbers:
+            self._likely[id(arguments[self._inputs.weights[0]])] = found
         return found.model(*self._tensors(arguments))
 
     def _current(self, key: Hashable, arguments: Sequence[Any]) -> _Compiled | None:
@@ -133,10 +163,13 @@ class _Graph:
         model = self._build(arguments)
         places = [n for n in self._inputs.weights if model and not arguments[n].is_inference()]
         # Another tensor may take the id of one that is gone.
-        watchers = [
-            weakref.ref(weight, lambda _: self._compiled.pop(key, None))
-            for weight in self._weights(arguments)
-        ]
+        mark = id(arguments[self._inputs.weights[0]])
+
+        def forget(_: object) -> None:
+            self._compiled.pop(key, None)
+            self._likely.pop(mark, None)
+
+        watchers = [weakref.ref(weight, forget) for weight in self._weights(arguments)]
         versions = [arguments[place]._version for place in places]
         found = self._compiled[key] = _Compiled(model, _picker(places), versions, watchers)
         return found
@@ -147,7 +180,7 @@ class _Graph:
         try:
             named = {name: tensor.detach() for name, tensor in zip(axes, tensors, strict=True)}
             network = trace(frozen, named, len(tensors), axes)
-            with options(**self._options):
+            with _options.options(**self._options):
                 return compile(network, device=str(tensors[0].device))
         except InTraining:
             raise
@@ -178,8 +211,12 @@ def _refuse_gradients(*_: Any) -> None:
     raise RuntimeError(_NEEDS_GRADIENTS)
 
 
-def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Call:
+def backend(
+    module: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Call:
     """The `torch_dynamo_backends` entry point. It is called for each graph between two breaks."""
+    if unknown := set(options or ()) - {"frozen"}:
+        raise ValueError(f"the backend's one option is 'frozen', not {min(unknown)!r}")
     inputs = _Inputs(module.graph, examples)
     if not inputs.tensors or all(examples[place].ndim < 2 for place in inputs.weights):
         return module.forward  # it has no convolution or dense layer
@@ -190,4 +227,8 @@ def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Call:
     if reason := _obstacle(module.graph, inputs):
         _leave_to_pytorch(reason)
         return module.forward
+    if options and options.get("frozen"):
+        graph = _Graph(torch.fx.GraphModule(module, copy.deepcopy(module.graph)), inputs)
+        held = {place: examples[place] for place in withdraw_weights(module, inputs.weights)}
+        return graph.holding(held, len(examples))
     return _Graph(module, inputs).call

@@ -86,6 +86,48 @@ def test_weights_that_change_or_belong_to_another_module(models):
     assert len(models) == 3
 
 
+def test_a_weight_that_is_replaced(place):
+    module, x = classifier().to(place), photos(2).to(place)
+    fast = compiled(module)
+    for _ in range(2):
+        assert_near(fast(x), module(x), 2e-3)
+        assert_near(fast(x), module(x), 2e-3)
+        module[-1].weight = nn.Parameter(-module[-1].weight)
+
+
+def test_a_frozen_module_is_known_by_its_identity(models, place):
+    first, second = (
+        nn.Sequential(nn.Conv2d(3, 4, 3, stride)).eval().to(place) for stride in (1, 2)
+    )
+    x = photos(2).to(place)
+    fast, other = (compiled(module, options={"frozen": True}) for module in (first, second))
+    for _ in range(2):
+        assert_near(fast(x), first(x), 2e-3)
+        assert_near(other(x), second(x), 2e-3)
+    first.load_state_dict(second.state_dict())
+    expected = first(x)
+    assert_near(fast(x), expected, 2e-3)
+    first[0].stride, first[0].weight = (2, 2), nn.Parameter(-first[0].weight)
+    assert_near(fast(x), expected, 2e-3)
+    assert len(models) == 3
+    with pytest.raises(Exception, match="one option is 'frozen', not 'freeze'"):
+        compiled(classifier(), options={"freeze": True})(photos(2))
+
+
+@pytest.mark.slow
+def test_a_frozen_module_with_graph_breaks_and_open_sizes(place):
+    module = nn.Sequential(Block(3, 3, 1), Block(3, 3, 1)).to(place)
+    fast = compiled(module, dynamic=True, options={"frozen": True})
+    for count in 2, 3:
+        x = photos(count).to(place)
+        assert_near(fast(x), module(x), 2e-3)
+    module, shift = TwoInputs().eval(), torch.zeros(2, 4)
+    fast = compiled(module, options={"frozen": True})
+    assert_near(fast(photos(2), shift=shift).logits, module(photos(2), shift=shift).logits, 1e-5)
+    with pytest.raises(ValueError, match="training mode"):
+        fast.train()(photos(2), shift=shift)
+
+
 @pytest.mark.slow
 def test_python_numbers_that_change_in_inference_mode():
     with torch.inference_mode():
