@@ -145,14 +145,17 @@ class Measured:
 class Judge:
     """Runs both models side by side, so that no outputs pile up."""
 
-    def __init__(self, float_model: ir.Model, metric: Metric | None) -> None:
-        self._model, self._metric = float_model, metric
-        self._names = output_names(float_model)
+    def __init__(self, float_model: ir.Model, metric: Metric | None, judged: Sequence[str]) -> None:
+        """The metric gets the outputs, and the other figures are of the `judged` tensors."""
+        self._metric, self._outputs = metric, output_names(float_model)
+        values = ir.convenience.create_value_mapping(float_model.graph)
+        self._judged = [values[name] for name in judged if name in values]
+        self._names = [*self._outputs, *map(name_of, self._judged)]
         self._probe = Probe(float_model, self._names)
 
     def _score(self, expected: Feeds, actual: Feeds) -> float:
         assert self._metric
-        results = (tuple(one[name] for name in self._names) for one in (expected, actual))
+        results = (tuple(one[name] for name in self._outputs) for one in (expected, actual))
         score = float(self._metric(*(r[0] if len(r) == 1 else r for r in results)))
         if not math.isfinite(score):
             raise ValueError(f"the metric must give a finite number, and gave {score}")
@@ -164,7 +167,7 @@ class Judge:
         left, score = samples.count, 0.0
         for feeds in samples.batches("Measuring the result"):
             expected, actual, rows = self._probe(feeds), probe(feeds), min(left, size)
-            for name, value in zip(self._names, self._model.graph.outputs, strict=True):
+            for name, value in zip(map(name_of, self._judged), self._judged, strict=True):
                 if isinstance(array := expected[name], np.ndarray) and array.dtype.kind in "fiub":
                     if name not in figures:
                         kind = output_kind(value, array.shape, size)

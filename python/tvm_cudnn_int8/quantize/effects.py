@@ -86,6 +86,7 @@ def measure_effects(
     samples: Samples,
     is_corrected: bool,
     least_samples: int = 2,
+    judged: Sequence[str] = (),
 ) -> list[float]:
     """For each pair: the outputs' error if that layer alone is quantized.
 
@@ -94,8 +95,9 @@ def measure_effects(
     """
     run = len(pairs) * sum(exact.weights.size for exact, _ in pairs)
     few = spread(samples, max(least_samples, int(min(_MOST_WEIGHTS_RUN // run, _MOST_SAMPLES))))
-    twins = Twins(float_model, pairs, output_names(float_model))
-    nudged = Nudger(float_model, [exact.result for exact, _ in pairs], output_names(float_model))
+    judged = judged or output_names(float_model)
+    twins = Twins(float_model, pairs, judged)
+    nudged = Nudger(float_model, [exact.result for exact, _ in pairs], judged)
     means = [np.zeros((), np.float32)] * len(pairs)
     if is_corrected and samples.count >= LEAST_FOR_A_MEAN:
         means = _mean_errors(twins, pairs, spread(samples, MEAN_SAMPLES))

@@ -18,6 +18,7 @@ from ..importers import warn_if_refused
 from .accuracy import Judge, describe_output
 from .calibration import measure_extremes
 from .channels import ChannelFinder
+from .choices import judged_tensors
 from .equalization import choose_factors
 from .halving import find_halved, fits_float16
 from .names import label_layers, select_layers
@@ -100,9 +101,8 @@ def run_pipeline(model: onnx.ModelProto, all_samples: Samples, settings: Setting
 
     samples, held_back = hold_back(all_samples)
     calibration = calibrate(network, float16, samples, settings)
-    search = Search(
-        network, calibration, Judge(original, settings.metric), samples, held_back, settings
-    )
+    judge = Judge(original, settings.metric, judged_tensors(network))
+    search = Search(network, calibration, judge, samples, held_back, settings)
     mix = search.run(float16)
     accuracy = {
         "samples": mix.measured.samples,

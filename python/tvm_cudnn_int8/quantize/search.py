@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from .._support.terminal import announce
 from .accuracy import NEAR_TIE_ERROR, Judge, Measured, closeness
+from .choices import judged_tensors
 from .effects import measure_effects
 from .mixing import affordable, by_merit, fewest_that_suffice
 from .network import Network
@@ -78,9 +79,8 @@ class Search:
         pairs = match(read_layers(self._network.model), layers)
         work = len(pairs) * sum(map(self._network.multiplications, self._network.layers.values()))
         count = min(max(int(_RANKING_WORK * self._samples.batch_size / max(work, 1)), 2), 32)
-        effects = measure_effects(
-            self._network.model, pairs, self._samples, self._settings.bias_correction, count
-        )
+        settings = self._settings.bias_correction, count, judged_tensors(self._network)
+        effects = measure_effects(self._network.model, pairs, self._samples, *settings)
         self.effects = {pair[1].name: effect for pair, effect in zip(pairs, effects, strict=True)}
 
     def _meets(self, mix: Mix, target: float) -> bool:
