@@ -31,13 +31,28 @@ bool Sums(const Layer& layer) {
           (layer.reduction == Reduction::kSum || layer.reduction == Reduction::kSumSquares));
 }
 
+// A list has room for indices even where there is nothing to list, and nothing uses those.
+bool Selects(const Layer& layer) {
+  return layer.op == Layer::Op::kFind || layer.op == Layer::Op::kSuppress ||
+         layer.op == Layer::Op::kEmbedding;
+}
+
+void CountNoBoxes(Layer& layer, Region& region) {
+  View count;
+  count.tensor = region.tensors.size();
+  count.axes = {{Mode{}}};
+  region.tensors.push_back(ZeroOf(DType::kInt32, region));
+  layer.views.resize(2);
+  layer.views.push_back(count);
+}
+
 void ReplaceEmptyViews(Layer& layer, Region& region) {
   auto has_no_digits = [](const std::vector<Mode>& modes) {
     return std::any_of(modes.begin(), modes.end(), [](const Mode& mode) { return mode.size == 0; });
   };
   for (View& view : layer.views) {
     if (std::none_of(view.axes.begin(), view.axes.end(), has_no_digits)) continue;
-    if (!Sums(layer)) throw NoValue(layer.name);
+    if (!Sums(layer) && !Selects(layer)) throw NoValue(layer.name);
     View zero;
     zero.tensor = region.tensors.size();
     for (std::vector<Mode>& modes : view.axes) {
@@ -48,7 +63,9 @@ void ReplaceEmptyViews(Layer& layer, Region& region) {
     region.tensors.push_back(ZeroOf(region.tensors[view.tensor].dtype, region));
     view = zero;
   }
-  if (!layer.views.empty()) layer.input = layer.views[0].tensor;
+  if (layer.views.empty() || layer.input == layer.views[0].tensor) return;
+  layer.input = layer.views[0].tensor;
+  if (layer.op == Layer::Op::kSuppress && layer.views.size() > 1) CountNoBoxes(layer, region);
 }
 
 // Of a convolution or a gather whose input is empty, so that it sees nothing but padding.

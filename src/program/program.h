@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -233,6 +234,10 @@ struct Layer {
   // A norm's, beside `groups`.
   bool over_pixels = false, centered = false;
   float epsilon = 0;
+
+  bool largest = true;  // a top-k's
+  // A suppression's, beside `centered`. A NaN stands for no least score.
+  float most_overlap = 0, least_score = std::numeric_limits<float>::quiet_NaN();
 };
 
 // A tensor that the caller passes, with its shape after any batch axis as the model has it.

@@ -124,6 +124,7 @@ Layer ReadLayer(const Json& json, const Region& region) {
       [[fallthrough]];
     case Op::kEmbedding:
     case Op::kProduct:
+    case Op::kFind:
       ReadViews(json, region, layer);
       break;
     case Op::kReduce:
@@ -142,6 +143,16 @@ Layer ReadLayer(const Json& json, const Region& region) {
       ReadViews(json, region, layer);
       layer.result = ReadView(json.at("result"), region);
       layer.scale = Finite(json.at("scale"));
+      break;
+    case Op::kTopK:
+      ReadViews(json, region, layer);
+      layer.largest = json.at("largest").get<bool>();
+      break;
+    case Op::kSuppress:
+      ReadViews(json, region, layer);
+      layer.centered = json.at("centered").get<bool>();
+      layer.most_overlap = Finite(json.at("most_overlap"));
+      if (!json.at("least_score").is_null()) layer.least_score = Finite(json.at("least_score"));
       break;
   }
   return layer;

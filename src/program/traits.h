@@ -146,6 +146,9 @@ enum class LayerOp {
   kProduct,
   kAttention,
   kBatchMax,
+  kTopK,
+  kFind,
+  kSuppress,
 };
 
 struct LayerTraits {
@@ -159,7 +162,8 @@ struct LayerTraits {
     kReduction,
     kNorm,
     kProduct,
-    kAttention
+    kAttention,
+    kSelection
   };
   // The field of the layer that gives the value outside its input.
   enum Outside { kZeroPoint, kFill };
@@ -190,6 +194,9 @@ constexpr LayerTraits TraitsOf(LayerOp op) {
     case O::kProduct:     return {"product",      T::kProduct,     T::kZeroPoint};
     case O::kAttention:   return {"attention",    T::kAttention,   T::kZeroPoint};
     case O::kBatchMax:    return {"batch_max",    T::kPerElement,  T::kZeroPoint};
+    case O::kTopK:        return {"top_k",        T::kSelection,   T::kZeroPoint};
+    case O::kFind:        return {"find",         T::kSelection,   T::kZeroPoint};
+    case O::kSuppress:    return {"suppress",     T::kSelection,   T::kZeroPoint};
   }
   // clang-format on
   return {};

@@ -132,6 +132,10 @@ void ValidateOp(const Region& region, const Layer& layer) {
       return ValidateProduct(region, layer);
     case Op::kAttention:
       return ValidateAttention(region, layer);
+    case Op::kTopK:
+    case Op::kFind:
+    case Op::kSuppress:
+      return ValidateSelection(region, layer);
   }
 }
 

@@ -32,6 +32,7 @@ void ValidateEmbedding(const Region& region, const Layer& layer);
 void ValidateReduce(const Region& region, const Layer& layer);
 void ValidateProduct(const Region& region, const Layer& layer);
 void ValidateAttention(const Region& region, const Layer& layer);
+void ValidateSelection(const Region& region, const Layer& layer);
 
 // Throws unless every executor can run the region without leaving its buffers.
 void Validate(const Region& region);

@@ -7,6 +7,8 @@
 namespace ci8 {
 namespace {
 
+constexpr int64_t kMaxLine = 1 << 24;  // of a selection
+
 // Widens the bounds by what one mode can add. False if all its digits are outside.
 bool Reach(const Region& region, const View& view, const Mode& mode, bool may_leave, Place& low,
            Place& high) {
@@ -131,6 +133,26 @@ void ValidateAttention(const Region& region, const Layer& layer) {
   RequireShape(layer.result, {groups, queries, value.size(2)});
   Require(1.0 * groups * queries * value.size(2) == output.pixels() * output.channels,
           "a result does not cover the output");
+}
+
+void ValidateSelection(const Region& region, const Layer& layer) {
+  const Tensor& output = region.tensors[layer.output];
+  const size_t count = layer.views.size();
+  const bool suppresses = layer.op == Layer::Op::kSuppress;
+  Require(suppresses ? count == 2 || count == 3 : count == 1, "a layer has wrong views");
+  for (size_t i = 0; i < count; ++i) {
+    const View& view = layer.views[i];
+    ValidateView(region, view, i == 2 ? 1 : 2, false);
+    const bool is_wide = region.tensors[view.tensor].dtype == DType::kInt32;
+    Require(is_wide ? view.scale == 1 && view.zero_point == 0 : i != 2,
+            "a selection scales int32, or has a count of another type");
+  }
+  RequireShape(layer.views[0], {output.pixels()});
+  const int64_t length = layer.views[0].size(1);
+  Require(length <= kMaxLine && (layer.op != Layer::Op::kTopK || output.channels <= length),
+          "a selection has a wrong size");
+  if (suppresses) RequireShape(layer.views[1], {length, 4});
+  if (count == 3) RequireShape(layer.views[2], {1});
 }
 
 }  // namespace ci8

@@ -166,6 +166,12 @@ void RunLayer(const Layer& layer, const Image& image, const std::vector<Image>& 
       return RunProduct(layer, image);
     case Op::kAttention:
       return RunAttention(layer, image);
+    case Op::kTopK:
+      return RunTopK(layer, image);
+    case Op::kFind:
+      return RunFind(layer, image);
+    case Op::kSuppress:
+      return RunSuppress(layer, image);
   }
 }
 

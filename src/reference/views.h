@@ -11,5 +11,8 @@ void RunReduce(const Layer& layer, const Image& image);
 void RunNormalize(const Layer& layer, const Image& image);
 void RunProduct(const Layer& layer, const Image& image);
 void RunAttention(const Layer& layer, const Image& image);
+void RunTopK(const Layer& layer, const Image& image);
+void RunFind(const Layer& layer, const Image& image);
+void RunSuppress(const Layer& layer, const Image& image);
 
 }  // namespace ci8::reference

@@ -15,6 +15,7 @@ bool MaySumFloats(const Region& region, const Layer& layer) {
       return layer.op != Layer::Op::kMaxPool && IsFloat(region.tensors[layer.input].dtype);
     case LayerTraits::kPerElement:
     case LayerTraits::kCopy:
+    case LayerTraits::kSelection:
       return false;
     case LayerTraits::kSoftmax:
     case LayerTraits::kReduction:

@@ -21,10 +21,13 @@ from tvm_cudnn_int8.importers import import_model
 from tvm_cudnn_int8.relax import cuda_build
 
 ENDINGS = {
-    "suppression": """kept = NonMaxSuppression(boxes, scores, most, iou, low)
+    # The engine takes only constant limits.
+    "suppression": """top = ReduceMax<keepdims=0>(scores)  least = Mul(top, low)
+        kept = NonMaxSuppression(boxes, scores, most, iou, least)
         which = Gather<axis=1>(kept, two)  y = Gather<axis=1>(boxes, which)""",
-    "nonzero": """high = Greater(scores, low)  at = NonZero(high)
-        pairs = Transpose(at)  y = GatherND(scores, pairs)""",
+    # It also takes no list whose length follows the batch.
+    "nonzero": """all = Flatten<axis=0>(scores)  high = Greater(all, low)  at = NonZero(high)
+        pairs = Transpose(at)  y = GatherND(all, pairs)""",
     "unique": "y = Unique(scores)",
 }
 
@@ -88,10 +91,11 @@ def test_only_the_op_without_a_kernel_goes_to_the_host(ending, tmp_path):
 
 
 def test_op_that_tvm_leaves_unscheduled_never_reads_the_gpus_memory_from_the_host():
-    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 17]>
-    g (float[1,2,8,8] x, float[1,4] regions, int64[1] images) => (float[] y) {
-        y = RoiAlign<output_height=2, output_width=3>(x, regions, images)
-    }""")
+    x, regions = (relax.Var("x", relax.TensorType(s, "float32")) for s in ((1, 2, 8, 8), (1, 5)))
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x, regions]):
+        builder.emit_func_output(relax.op.vision.roi_align(x, regions, (2, 3), 1.0))
+    model = builder.get()
     with pytest.warns(UserWarning, match="no CUDA kernel for .*roi_align"):
         compiled = ci8.compile(model)
     assert "vm.builtin.to_device" in compiled._module["as_text"]()

@@ -53,7 +53,7 @@ IN_ONNXRUNTIME = [
     rf"(affine_grid|col2im|cumprod|cumsum|reduce_){AS_INPUT}",
     rf"resize_{AS_INPUT}(antialias|crop_and_resize|not_larger|not_smaller){AS_INPUT}",
     r"(constant_pad|constant_pad_negative|negative_pad)_axes",
-    r"(ai_onnx_ml_|bernoulli|bitcast|det|dft|stft|melweightmatrix|roialign_mode_max).*",
+    r"(ai_onnx_ml_|bernoulli|bitcast|det|dft|stft|melweightmatrix).*",
     r"(loop11|scan|tensorscatter|tfidfvectorizer|linear_attention_|pack_|unpack_).*",
 ]
 # One for each way in which TVM's own importer is wrong.
@@ -79,12 +79,13 @@ SAMPLE = [
     "qlinearmatmul_3D_uint8_float16/constants",
     "reduce_max_empty_set/constants",
     "reshape_allowzero_reordered/constants",
+    "roialign_mode_max",
     "rotary_embedding/constants",
     "spacetodepth_crd_mode_example",
     "upsample_nearest/constants",
     *("batchnorm_example_training_mode", "cast_FLOAT_to_INT4"),
     # And some that onnxruntime runs for us.
-    *("bernoulli", "dft_inverse", "loop11", "pack_3bit", "roialign_mode_max", "scan9_sum", "stft"),
+    *("bernoulli", "dft_inverse", "loop11", "pack_3bit", "scan9_sum", "stft"),
     "reduce_max_empty_set_bool",
 ]
 SHARDS = 64

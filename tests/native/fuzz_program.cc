@@ -23,6 +23,7 @@ bool IsQuickToRun(const ci8::Region& region) {
     const ci8::Tensor& output = region.tensors[layer.output];
     const double per_pixel = 1.0 * layer.window.taps() * output.channels + layer.weights.size;
     work += output.pixels() * per_pixel;
+    if (layer.op == ci8::Layer::Op::kSuppress) work += per_pixel * layer.views[1].size(0);
     for (const ci8::View& view : layer.views) {
       // A product or an attention reads each view again for each row of another.
       double elements = view.axes.size() == 3 ? layer.views[0].size(1) : 1;

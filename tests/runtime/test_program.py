@@ -233,6 +233,22 @@ def test_an_inconsistent_table_of_pixels_is_refused(damage, message):
         ffi.program_module(reseal(header, constants, version=3))
 
 
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda r: fastest_mode(r, "top_k").update(size=2), "wrong size"),
+        (lambda r: fastest_mode(r, "suppress", 1).update(size=3), "wrong shape"),
+        (lambda r: layer_of(r, "suppress")["views"][2].update(tensor=1), "count of another type"),
+        (lambda r: layer_of(r, "find")["views"][0]["axes"][0][0].update(size=1), "wrong shape"),
+    ],
+)
+def test_an_inconsistent_selection_is_refused(damage, message):
+    header, constants = header_of((FIXTURES / "program_v3_selection.bin").read_bytes())
+    damage(header["regions"][0])
+    with pytest.raises(ValueError, match=message):
+        ffi.program_module(reseal(header, constants, version=3))
+
+
 def test_region_checks_its_tensors():
     case = np.load(FIXTURES / "program_v1.npz")
     x, y = case["input"], case["expected"].astype(np.float32)

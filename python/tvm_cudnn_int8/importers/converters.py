@@ -21,7 +21,6 @@ from .onnx_ops import (
     reductions,
     resize,
     sampling,
-    selection,
     windows,
 )
 from .onnx_ops.operands import Attributes, Converter, Inputs, are_known, constant, literal, opset_of
@@ -119,7 +118,6 @@ CONVERTERS: dict[str, Converter] = {
     **recurrent.CONVERTERS,
     **resize.CONVERTERS,
     **sampling.CONVERTERS,
-    **selection.CONVERTERS,
     **windows.CONVERTERS,
     "Clip": _clip,
     "HardSigmoid": _hard_sigmoid,

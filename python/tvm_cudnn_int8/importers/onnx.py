@@ -19,6 +19,8 @@ from .._data.onnx_file import standard_opset
 from .._data.onnx_parts import names_read
 from ..relax.partition import NAMES_ATTRIBUTE
 from .converters import CONVERTERS
+from .counted import CountedSizes
+from .counted.counts import Counts
 from .function_bodies import expand_function_bodies
 from .host_nodes import HostNodes, Unheld
 from .onnx_ops.operands import as_tensor, by_tvm, constant
@@ -53,7 +55,9 @@ class _Importer(ONNXGraphImporter):
         self._dtype: dict[str, str] = {}  # take each input's type from the model
         self.node_of_result: dict[str, str] = {}
         self.name_of_input: dict[str, str] = {}
-        self._sizes = OpenSizes()
+        counts = Counts()
+        self._sizes = OpenSizes(counts.as_tensor)
+        self.counted = CountedSizes(model, counts, self._convert_plainly, self._sizes.items)
         self._host = HostNodes(model)
         self._uncompilable = uncompilable
         self._is_speculating = False
@@ -71,6 +75,8 @@ class _Importer(ONNXGraphImporter):
         """onnxruntime may have them."""
 
     def _construct_nodes(self, graph: onnx.GraphProto) -> None:
+        if not self.has_begun:
+            self.counted.find_batch([self._nodes[one.name] for one in graph.input])
         self.has_begun = True
         read = {name for node in graph.node for name in names_read(node)}
         read |= {output.name for output in graph.output}
@@ -126,6 +132,9 @@ class _Importer(ONNXGraphImporter):
     def _convert_node(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
         if node.op_type == "If":
             return self._convert_if(node, inputs[0])
+        return [self._bind(result, node.name) for result in self.counted.convert(node, inputs)]
+
+    def _convert_plainly(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
         if results := self._sizes.convert(node, inputs, self.opset):
             return [self._bind(result, node.name) for result in results]
         if node.op_type not in _TAKE_SIZES:
@@ -248,4 +257,4 @@ def import_onnx(model: onnx.ModelProto, uncompilable: Collection[str] = ()) -> t
         "inputs": importer.name_of_input,
         "outputs": [output.name for output in model.graph.output],
     }
-    return mod.with_attr(NAMES_ATTRIBUTE, json.dumps(names))
+    return importer.counted.finish(mod).with_attr(NAMES_ATTRIBUTE, json.dumps(names))

@@ -9,8 +9,10 @@ Such a value is also an ordinary tensor, which is dropped if no op reads it as o
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +24,7 @@ from .._data.onnx_file import node_attributes
 from . import size_algebra
 from .folding import evaluate, fold
 from .onnx_ops import open_shapes
-from .onnx_ops.operands import Inputs, compute, constant, dtype_of, size_tensor, sizes_of
+from .onnx_ops.operands import Inputs, compute, constant, dtype_of, has_shape, sizes_of
 from .size_algebra import Size, as_expr, is_open, simplified
 
 _MOST_SIZES = 64
@@ -33,6 +35,7 @@ _MOVERS = {
     *("Squeeze", "Transpose", "Unsqueeze"),
 }
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_REDUCTIONS = {"ReduceMax": tirx.max, "ReduceMin": tirx.min, "ReduceProd": operator.mul}
 # The operand that these ops' converters take as a shape.
 _SHAPE_OPERANDS = {"ConstantOfShape": 0, "Expand": 1, "Resize": 3, "Split": 1, "TopK": 1}
 
@@ -47,20 +50,16 @@ class _Sizes(NamedTuple):
         return np.arange(first, first + len(self.items)).reshape(self.shape)
 
 
-def _has_shape(expr: Any) -> bool:
-    ty = getattr(expr, "ty", None)
-    return isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr)
-
-
 class OpenSizes:
     """Is offered each node before its converter is."""
 
-    def __init__(self) -> None:
+    def __init__(self, size_tensor: Callable[[Size, str], relax.Expr]) -> None:
+        self._size_tensor = size_tensor
         self._of_tensor: dict[relax.Var, _Sizes] = {}
 
     def convert(self, node: onnx.NodeProto, inputs: Inputs, opset: int) -> list[Any] | None:
         """None leaves the node to its converter, with any change that was made to its inputs."""
-        if not all(x is None or _has_shape(x) for x in inputs):
+        if not all(x is None or has_shape(x) for x in inputs):
             return None
         if folded := fold(node, inputs, opset):
             return folded
@@ -74,7 +73,7 @@ class OpenSizes:
             moved := self._follow(node, inputs, opset)
         ):
             return moved
-        if shaped := open_shapes.convert(node, inputs, self._items):
+        if shaped := open_shapes.convert(node, inputs, self.items):
             return shaped
         index = _SHAPE_OPERANDS.get(node.op_type, len(inputs))
         if index < len(inputs) and inputs[index] in self._of_tensor:
@@ -89,7 +88,7 @@ class OpenSizes:
             return None
         return _Sizes(array.ravel().tolist(), array.shape)
 
-    def _items(self, expr: relax.Expr) -> list[Size] | None:
+    def items(self, expr: relax.Expr) -> list[Size] | None:
         sizes = self._read(expr)
         return None if sizes is None else list(sizes.items)
 
@@ -106,7 +105,7 @@ class OpenSizes:
             return value
 
         if dtype != "bool" and all("int" in str(as_expr(item).ty) for item in sizes.items):
-            parts = [relax.op.reshape(size_tensor(item, dtype), [1]) for item in sizes.items]
+            parts = [relax.op.reshape(self._size_tensor(item, dtype), [1]) for item in sizes.items]
             joined = relax.op.concat(parts) if len(parts) > 1 else parts[0]
             tensor = relax.BlockBuilder.current().emit(relax.op.reshape(joined, sizes.shape))
         else:
@@ -128,13 +127,11 @@ class OpenSizes:
             dtype = helper.tensor_dtype_to_np_dtype(attributes["to"]).name
             items = [size_algebra.cast(item, dtype) for item in first.items]
             return [self._tensor(_Sizes(items, first.shape), dtype)] if dtype in _TYPES else None
-        if (
-            op == "ReduceProd"
-            and len(first.shape) == 1
-            and "noop_with_empty_axes" not in attributes
-        ):
+        is_vector = len(first.shape) == 1 and first.items
+        if op in _REDUCTIONS and is_vector and "noop_with_empty_axes" not in attributes:
+            total = functools.reduce(_REDUCTIONS[op], map(as_expr, first.items))
             shape = (1,) * attributes.get("keepdims", 1)
-            return [self._tensor(_Sizes([simplified(math.prod(first.items))], shape), dtype)]
+            return [self._tensor(_Sizes([simplified(total)], shape), dtype)]
         if op == "Clip" and len(operands) == 2:
             op = "Min" if inputs[1] is None else "Max"
         if operation := size_algebra.elementwise(op, dtype, attributes):

@@ -36,7 +36,7 @@ def describe_outputs(mod: tvm.IRModule) -> list[dict[str, Any]]:
         return [describe(relax.Var("output", ty))]
 
     main = {var.name_hint: function for var, function in mod.functions_items()}.get("main")
-    values = flattened(main.ret_ty) if isinstance(main, relax.Function) else ()
+    values = flattened(main.body.body.ty) if isinstance(main, relax.Function) else ()
     return [{"shape": value.shape, "dtype": value.dtype} for value in values]
 
 

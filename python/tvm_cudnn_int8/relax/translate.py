@@ -14,7 +14,7 @@ from ..graph import ops
 from ..graph.ir.layers import Axis, Window
 from ..graph.ir.op_graph import Decline
 from ..graph.ops.base import require, require_layout
-from . import elementwise, movement, products, reductions
+from . import elementwise, movement, products, reductions, selection
 from .host_calls import op_in_onnxruntime
 from .reductions import axes_of
 
@@ -172,6 +172,7 @@ _TRANSLATORS: dict[str, Translator] = {
     "image.resize3d": _resize,
     **movement.TRANSLATORS,
     **reductions.TRANSLATORS,
+    **selection.TRANSLATORS,
 }
 # Ops that give a tuple, of which each part becomes a node.
 _PART_TRANSLATORS = {"split": _split_part, "batch_norm": _batch_norm_part}
@@ -181,7 +182,11 @@ def _kind(expr: relax.Expr) -> str:
     if not isinstance(expr, relax.Call):
         return ""
     name = expr.op.name if isinstance(expr.op, tvm.ir.Op) else "call"
-    return op_in_onnxruntime(expr) or name.removeprefix("relax.").removeprefix("nn.")
+    return (
+        op_in_onnxruntime(expr)
+        or selection.own_kernel(expr)
+        or name.removeprefix("relax.").removeprefix("nn.")
+    )
 
 
 def _tensors(

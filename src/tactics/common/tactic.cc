@@ -29,6 +29,7 @@ const Tactic& ProductMmaTactic();
 const Tactic& ProductTactic();
 const Tactic& RearrangeTactic();
 const Tactic& ReduceTactic();
+const Tactic& SelectTactic();
 const Tactic& ShortcutTactic();
 const Tactic& SoftmaxTactic();
 const Tactic& SplitKTactic();
@@ -46,7 +47,8 @@ const std::vector<const Tactic*>& AllTactics() {
       &ProductMmaTactic(), &AttentionTactic(),  &NormalizeTactic(),    &ProductTactic(),
       &RearrangeTactic(),  &ReduceTactic(),     &DualTactic(),         &ChainTactic(),
       &UpsampleTactic(),   &PersistentTactic(), &Dp4aTactic(),         &StackTactic(),
-      &ShortcutTactic(),   &ExciteTactic(),     &ExpandTactic(),       &FmaStagedTactic()};
+      &ShortcutTactic(),   &ExciteTactic(),     &ExpandTactic(),       &FmaStagedTactic(),
+      &SelectTactic()};
   return *tactics;
 }
 
@@ -77,6 +79,8 @@ const Tactic& BaselineTactic(const Layer& layer) {
       return ProductTactic();
     case LayerTraits::kAttention:
       return AttentionTactic();
+    case LayerTraits::kSelection:
+      return SelectTactic();
     case LayerTraits::kPerElement:
       break;
   }

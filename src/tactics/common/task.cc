@@ -95,7 +95,13 @@ std::string DescribeOp(const Region& region, const Layer& layer) {
     case Layer::Op::kRearrange:
     case Layer::Op::kEmbedding:
     case Layer::Op::kProduct:
+    case Layer::Op::kFind:
       return name + DescribeViews(region, layer);
+    case Layer::Op::kTopK:
+      return Concat(name, layer.largest ? "" : " smallest", DescribeViews(region, layer));
+    case Layer::Op::kSuppress:
+      return Concat(name, layer.centered ? " centered " : " ", layer.most_overlap, ",",
+                    layer.least_score, DescribeViews(region, layer));
     case Layer::Op::kReduce:
       return Concat(name, " ", kReductionNames[static_cast<int>(layer.reduction)],
                     DescribeViews(region, layer));

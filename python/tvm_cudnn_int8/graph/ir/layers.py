@@ -223,6 +223,30 @@ class Attention(ViewOp):
     scale: float
 
 
+@dataclass(frozen=True, eq=False)
+class TopK(ViewOp):
+    """For each line of one view [lines, length], the indices of its best elements, in order."""
+
+    largest: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Find(ViewOp):
+    """For each line of one view: the indices of its elements that are not 0, zeros, their count."""
+
+
+@dataclass(frozen=True, eq=False)
+class Suppress(ViewOp):
+    """Lists the boxes that stay as `Find` lists its indices, for each class.
+
+    The views are scores [classes, boxes], corners [boxes, 4] and perhaps the number of boxes [1].
+    """
+
+    centered: bool
+    most_overlap: float
+    least_score: float | None
+
+
 LayerOp = (
     Conv
     | MaxPool
@@ -239,6 +263,9 @@ LayerOp = (
     | Reduce
     | Product
     | Attention
+    | TopK
+    | Find
+    | Suppress
     | Move
     | Join
     | Split
@@ -269,6 +296,9 @@ YIELDS: dict[type, Yields] = {
     Reduce: Yields.FRACTIONS,
     Product: Yields.SUMS,
     Attention: Yields.FRACTIONS,
+    TopK: Yields.FRACTIONS,
+    Find: Yields.FRACTIONS,
+    Suppress: Yields.FRACTIONS,
     Move: Yields.INPUT_VALUES,
     Join: Yields.INPUT_VALUES,
     Split: Yields.INPUT_VALUES,

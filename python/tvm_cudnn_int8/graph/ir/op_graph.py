@@ -196,6 +196,8 @@ class Op:
     is_convolution = False
     # A region is worth making only around a convolution or a dense layer.
     is_anchor = False
+    # Rather than lose it, the ops that moved the batch before it are left to TVM.
+    insists_on_batch_first = False
     # Its inputs and output have one layout, whichever that is.
     is_elementwise = False
     # It only moves or selects elements, so it works on the integers behind a dequantize.

@@ -29,6 +29,7 @@ from .product import Einsum
 from .quantization import Dequantize, Quantize
 from .reduction import REDUCTIONS, BatchMax, Max, Mean, Min, Reduction, Sum, Variance
 from .sampling import Pad, Repeat, Resize, Slice
+from .selection import Find, PickRows, Suppress, TopK
 from .shape import Broadcast, Reshape, Transpose
 from .softmax import LogSoftmax, Softmax
 from .take import Take
@@ -54,6 +55,7 @@ __all__ = [
     "Divide",
     "Einsum",
     "Extreme",
+    "Find",
     "Function",
     "GridSample",
     "Identity",
@@ -70,6 +72,7 @@ __all__ = [
     "Op",
     "Opaque",
     "Pad",
+    "PickRows",
     "Power",
     "Prelu",
     "Quantize",
@@ -89,9 +92,11 @@ __all__ = [
     "Square",
     "Subtract",
     "Sum",
+    "Suppress",
     "Take",
     "TakeAlong",
     "Tanh",
+    "TopK",
     "Transpose",
     "Variance",
     "Where",

@@ -166,7 +166,10 @@ def partition_graph(graph: OpGraph, refused: Mapping[Node, Reason]) -> Partition
     infer_layouts(graph)
     while True:
         partition = _Partitioner(graph, refused).run()
-        ports = (value for one in partition.regions for value in (*one.inputs, *one.outputs))
+        ports = [value for one in partition.regions for value in (*one.inputs, *one.outputs)]
+        ports += (
+            x for one in partition.declined if one.op.insists_on_batch_first for x in one.inputs
+        )
         # What follows a refused node takes its own first axis for the batch.
         if not (culprits := first_to_move_the_batch(ports)):
             return partition

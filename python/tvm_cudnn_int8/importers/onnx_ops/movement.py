@@ -20,7 +20,6 @@ from .operands import (
     as_tensor,
     cast,
     compute,
-    constant,
     dtype_of,
     is_float,
     literal,
@@ -198,22 +197,15 @@ def _top_k(inputs: Inputs, attrs: Attributes) -> list[relax.Expr]:
         keys = cast(data, "float32" if is_float(data) else "int64")
     largest, builder = bool(attrs.get("largest", 1)), relax.BlockBuilder.current()
     if isinstance(count, int) and count > 0:
-        both = builder.emit(op.topk(keys, count, axis, "both", largest, "int64"))
-        values, indices = (builder.emit(relax.TupleGetItem(both, index)) for index in (0, 1))
-        if keys is data:
-            return [values, indices]
+        indices = builder.emit(op.topk(keys, count, axis, "indices", largest, "int64"))
     else:
         indices = _part(op.argsort(keys, axis, largest, "int64"), axis, 0, count)
     return [op.gather_elements(data, indices, axis), indices]
 
 
 def _compress(inputs: Inputs, attrs: Attributes) -> relax.Expr:
-    data, builder = inputs[0], relax.BlockBuilder.current()
-    if (known := constant(inputs[1])) is not None:
-        indices = literal(np.flatnonzero(known))
-    else:
-        found = relax.TensorType([1, tirx.Var(builder.get_unique_name("size"), "int64")], "int64")
-        indices = op.reshape(builder.match_cast(op.nonzero(inputs[1]), found), [-1])
+    """By a constant. Another condition gives a counted size."""
+    data, indices = inputs[0], literal(np.flatnonzero(setting(inputs[1], "condition")))
     data = data if "axis" in attrs else op.reshape(data, [-1])
     return op.take(data, indices, attrs.get("axis", 0), "wrap")
 

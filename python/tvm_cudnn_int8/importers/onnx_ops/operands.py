@@ -17,6 +17,7 @@ Inputs = list[Any]
 Attributes = dict[str, Any]
 # None leaves the node to TVM, with any change that was made to its inputs and attributes.
 Converter = Callable[[Inputs, Attributes], Any]
+NEVER_FUSED = {"op_pattern": 8}  # a kernel's attribute
 
 
 def opset_of(attrs: Attributes) -> int:
@@ -68,6 +69,17 @@ def like(expr: relax.Expr, number: float) -> relax.Expr:
 def typed(expr: relax.Expr) -> relax.Expr:
     """Whose shape and type can be read."""
     return relax.BlockBuilder.current().normalize(expr)
+
+
+def emit(expr: relax.Expr) -> relax.Expr:
+    """As a variable, unless it is one already or a constant."""
+    is_plain = isinstance(expr, relax.Var | tvm.ir.GenericConst)
+    return expr if is_plain else relax.BlockBuilder.current().emit(expr)
+
+
+def has_shape(expr: Any) -> bool:
+    ty = getattr(expr, "ty", None)
+    return isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr)
 
 
 def cast(expr: relax.Expr, dtype: str) -> relax.Expr:
@@ -146,6 +158,13 @@ def compute(
 
     builder = relax.BlockBuilder.current()
     return builder.emit_te(kernel, list(shape), *arguments, primfunc_name_hint=name)
+
+
+def call_kernel(
+    name: str, kernel: tirx.PrimFunc, operands: Inputs, shape: Sequence[Any], dtype: str
+) -> relax.Expr:
+    function = relax.BlockBuilder.current().add_func(kernel, name)
+    return emit(relax.call_tir(function, list(operands), relax.TensorType(shape, dtype)))
 
 
 def elementwise(name: str, element: Callable[..., Any], *tensors: relax.Expr) -> relax.Expr:

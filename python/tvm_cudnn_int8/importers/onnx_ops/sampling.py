@@ -18,10 +18,10 @@ from .operands import (
     dtype_of,
     in_float32,
     is_float,
-    like,
     sizes_of,
     typed,
 )
+from .roi_align import roi_align
 from .windows import Window, is_inside
 
 op = relax.op
@@ -136,14 +136,6 @@ def _deformable_convolution(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     return sums if bias is None else op.add(sums, op.reshape(bias, [1, -1, *ones]))
 
 
-def _align_regions(inputs: Inputs, attrs: Attributes) -> relax.Expr:
-    if attrs.get("mode") == b"max":
-        raise ValueError("its mode is max, and only avg is supported")
-    # Or TVM would move them by half a pixel of the image, and not of the feature map.
-    regions = typed(op.multiply(inputs[1], like(inputs[1], attrs.pop("spatial_scale", 1.0))))
-    return by_tvm("RoiAlign")([inputs[0], regions, inputs[2]], attrs)
-
-
 def _sample_grid(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     if not is_float(inputs[0]):
         raise ValueError(f"it samples {dtype_of(inputs[0])}, and only floats are supported")
@@ -153,5 +145,5 @@ def _sample_grid(inputs: Inputs, attrs: Attributes) -> relax.Expr:
 CONVERTERS: dict[str, Converter] = {
     "DeformConv": in_float32(_deformable_convolution),
     "GridSample": in_float32(_sample_grid),
-    "RoiAlign": in_float32(_align_regions),
+    "RoiAlign": in_float32(roi_align),
 }
