@@ -76,11 +76,13 @@ def street(tmp_path, monkeypatch, device):
 
 
 @pytest.mark.parametrize("more", [["--size", str(SIDE)], ["--model", "yolov8n.onnx"]], ids=" ".join)
-def test_the_example_draws_what_is_there(more, street, monkeypatch, capsys):
+@pytest.mark.parametrize("quantizes", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_example_draws_what_is_there(quantizes, more, street, monkeypatch, capsys):
     loader = types.SimpleNamespace(from_pretrained=lambda _: Detr())
     stand_in = types.SimpleNamespace(AutoModelForObjectDetection=loader)
     monkeypatch.setitem(sys.modules, "transformers", stand_in)
     script, *arguments = shlex.split(re.search(r"^python (examples/.*)", PAGE, re.MULTILINE)[1])
+    arguments = arguments if quantizes else arguments[: arguments.index("--calibration")]
     monkeypatch.setattr(sys, "argv", [script, *arguments, *more])
     runpy.run_path(str(ROOT / script), run_name="__main__")
     printed = re.findall(r"^(\w+) [01]\.\d\d at (.*)", capsys.readouterr().out, re.MULTILINE)
