@@ -88,6 +88,12 @@ def _mobile(net: _Network) -> None:
     net.conv(net.as_bytes(net.node("Mul", x, gate)), 144, 40)
 
 
+def _ranking(net: _Network) -> None:
+    scores = net.node("Flatten", net.conv(net.as_bytes("x"), 3, 4, 3, 2))
+    net.node("TopK", scores, np.array([100]))
+    net.nodes[-1].output.append("places")
+
+
 def _floats(net: _Network) -> None:
     x = net.conv(net.conv("x", 4, 32, 3), 32, 32, 7, group=32)
     x = net.node("Transpose", net.node("DepthToSpace", x, blocksize=2), perm=[0, 2, 1, 3])
@@ -145,6 +151,7 @@ PROBES = (
     Probe(_residual, _SMALL, ("cudnn",), 0.03),  # it rounds in its own way
     Probe(_image, _SMALL, ("few_inputs", "few_outputs", "depthwise", "depthwise_mma")),
     Probe(_mobile, _SMALL, ("expand", "excite")),
+    Probe(_ranking, _SMALL, ("select",)),
     Probe(
         _floats,
         (2, 4, 21, 19),
