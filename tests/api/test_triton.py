@@ -61,7 +61,8 @@ def test_32_clients_get_their_own_answers_beside_a_bad_request(python, home, tmp
     serve = [python, ROOT / "examples" / "triton_server.py", "model.so", "--port", port]
     drive = [python, ROOT / "tests" / "support" / "triton_clients.py", port]
     settings = "--max-batch", "12", "--wait-us", "200000"
-    with subprocess.Popen([*serve, *settings], **place) as server:
+    # A shell starts background jobs with SIGINT ignored, and the server would inherit that.
+    with subprocess.Popen(["env", "--default-signal=INT", *serve, *settings], **place) as server:
         try:
             printed = subprocess.check_output(drive, timeout=400, text=True, **place)
         finally:

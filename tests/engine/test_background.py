@@ -328,16 +328,17 @@ def test_cudnn_is_not_even_asked_its_version_for_bytes_on_hopper(tmp_path):
 
 
 def test_process_exits_cleanly_while_the_real_nvrtc_compiles(tmp_path):
-    (tmp_path / "program").write_bytes(softmax_program())
+    """Its convolutions leave the tuner many seconds of work."""
     code = """
-        import pathlib, time
+        import time
         from support import fake_gpu
         fake_gpu.STAND_INS.clear()
         gpu = fake_gpu.Host(fake_gpu.build(), fake_gpu.installed_runtime(), 91400)
         gpu.driver.FakeSetHook(None)
-        model = gpu.load("cache", tuning="background", program=open("program", "rb").read())
+        model = gpu.load("cache", tuning="background")
         assert gpu.run(model, 1) == 1
-        gpu.ffi.register_global_func("keeps_the_model", gpu.models[model]["main"])
+        region = gpu.models[model][gpu.regions[model]["name"]]
+        gpu.ffi.register_global_func("keeps_the_model", region)
         time.sleep(0.08)
         print(gpu.query(model, "profile")[0]["tuned"])
     """

@@ -151,7 +151,7 @@ def test_network_matches_onnxruntime(name, device, capfd):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_only_loops_go_to_the_host_when_compiling_for_cuda(name, tmp_path, recwarn):
     ci8.compile(NETWORKS[name]).save(tmp_path / "model.so")
-    loops = {"detector": "non_max_suppression, nonzero", "lstm": "lstm", "gru": "gru", "rnn": "rnn"}
+    loops = {"lstm": "lstm", "gru": "gru", "rnn": "rnn"}
     loop = loops.get(name.partition("_")[0])
     said = [str(w.message).partition(".")[0] for w in recwarn if w.category is UserWarning]
     assert said == ([f"TVM has no CUDA kernel for {loop}"] if loop else [])
