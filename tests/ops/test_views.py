@@ -91,12 +91,12 @@ def test_views_that_mix_images_are_left_to_tvm(mix, kind):
 
 
 @every_batch
-def test_a_convolution_of_folded_frames_gets_a_region_of_its_own(kind):
+def test_a_convolution_of_folded_frames_stays_in_the_region(kind):
     net, x = start(kind)
     frames = net.round_trip(reshape(net, x, -3, 4, 4, 6), 2**-5)
     y = reshape(net, net.exact_conv(frames, 2, 3), -1, 6, 4, 6)
     model = ci8.compile(net.module(y), device="cpu")
-    assert model.report.convs_offloaded == model.report.regions == 2
+    assert (model.report.convs_offloaded, model.report.regions) == (2, 1)
     np.testing.assert_array_equal(model(*net.arrays), y.value)
 
 
