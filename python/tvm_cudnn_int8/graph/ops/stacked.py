@@ -19,11 +19,8 @@ def _transposed(formula: Formula, x: Value, axes: tuple[int, ...]) -> Value:
 
 
 def _lower_in_a_column(node: Node, builder: Builder) -> Stored:
-    formula, layouts, column = (
-        Formula(node, builder),
-        node.op.layouts(node),
-        node.op.for_column(node),
-    )
+    formula, layouts = Formula(node, builder), node.op.layouts(node)
+    column = node.op.for_column(node)
     assert layouts and column
     layout, (op, rows, result_rows), (data, *constants) = layouts[0], column, node.inputs
     to_nhwc, back = ((0, 2, 3, 1), (0, 3, 1, 2)) if layout == NCHW else ((0, 1, 2, 3),) * 2
@@ -41,13 +38,11 @@ def _lower_in_a_column(node: Node, builder: Builder) -> Stored:
     return formula.result(_transposed(formula, y, back))
 
 
-def lower_stacked(node: Node, builder: Builder) -> Stored:
+def _lower_side_by_side(node: Node, builder: Builder) -> Stored:
     formula, layouts, rank = Formula(node, builder), node.op.layouts(node), node.output.rank
     (count, *before), (_, *after) = node.inputs[0].one_image, node.output.one_image
     stacked = node.op.for_stack(node, count)
-    if not stacked:
-        return _lower_in_a_column(node, builder)
-    assert layouts
+    assert layouts and stacked
     layout, (op, *constants) = layouts[0], stacked
     x = formula.given(node.inputs[0], node.inputs[0].dtype)
     if layout == NCHW:
@@ -61,3 +56,8 @@ def lower_stacked(node: Node, builder: Builder) -> Stored:
         y = formula.apply(Reshape(), y, shape=(*after[:-1], count, after[-1]))
         y = _transposed(formula, y, (rank - 2, *range(rank - 2), rank - 1))
     return formula.result(y)
+
+
+def lower_stacked(node: Node, builder: Builder) -> Stored:
+    lower = _lower_side_by_side if node.op.for_stack(node, 1) else _lower_in_a_column
+    return lower(node, builder)
