@@ -149,7 +149,10 @@ std::string StepType(const SourceBuilder::Steps& chain, int index) {
   if (&step == &chain.steps.back() && EndsShifted(chain)) return "ShiftRaised";
   if (step.saved >= 0) return Concat(CamelCase(step.name()), "<", step.saved, ">");
   if (step.scales) return Concat("ChannelAffine<", value, ">");
-  if (step.table) return step.signed_table ? "Lookup<int8>" : "Lookup<uint8>";
+  if (step.table) {
+    return Concat("Lookup<", step.signed_table ? "int8" : "uint8", ", ",
+                  step.low == 0 && step.high == 255, ">");
+  }
   if (step.tensor >= 0) {
     return Concat("WithTensor<", value, ", ", step.kind != Kind::kMultiplyTensor, ", ",
                   TypeOf(chain.region.tensors[step.tensor]), ", ", TypeOf(chain.to), ", ",

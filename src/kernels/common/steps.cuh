@@ -137,8 +137,9 @@ unsigned* SharedTable() {
   return words;
 }
 
-// first_array: the table; first and second: the values of its ends.
-template <class Entry>
+// first_array: the table; first and second: the values of its ends. kOfBytes if those are 0 and
+// 255.
+template <class Entry, bool kOfBytes>
 struct Lookup : Step<int> {
   static constexpr bool kHasTable = true;
 
@@ -156,6 +157,10 @@ struct Lookup : Step<int> {
     const Entry* entries = reinterpret_cast<const Entry*>(table);
     if constexpr (kSame<Given, int>) {
       return entries[min(max(value, low), high) - low];
+    } else if constexpr (kOfBytes) {
+      unsigned index;
+      asm("cvt.rni.u8.f32 %0, %1;" : "=r"(index) : "f"(value));
+      return entries[index];
     } else {
       const float rounded = __fadd_rn(fminf(fmaxf(value, low), high), kRounder);
       return entries[__float_as_int(rounded) - (kRounderBits + low)];

@@ -8,6 +8,7 @@ from .distribute import distribute_over_joins
 from .drop_copies import drop_copies
 from .drop_unused import drop_unused
 from .fold_padding import fold_padding
+from .fold_zero_points import fold_zero_points
 from .fuse import fuse_pointwise
 from .hoist import hoist_over_gathers
 from .merge_normalization import merge_normalization
@@ -40,5 +41,11 @@ def optimize(graph: LayerGraph, fusion: bool) -> None:
     fusions = _FUSIONS if fusion else [resolve_moves]
     for rewrite in (drop_unused, simplify_epilogues, *fusions):
         attempt(rewrite, graph)
-    for rewrite in (place_slices, finish_epilogues, merge_normalization, tabulate):
+    for rewrite in (
+        place_slices,
+        finish_epilogues,
+        merge_normalization,
+        tabulate,
+        fold_zero_points,
+    ):
         rewrite(graph)
