@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(128)
   for (int i = 0; i < kFilterChunks; ++i) {
     filter[i / kRowChunks][i % kRowChunks] = *FilterChunk(params, channel / 4, i);
   }
-  const Finisher<4> finisher(params, channel);
+  const TileFinisher finisher(params, channel);
   const int top = WindowY::Start(y), left = WindowX::Start(x);
   const Input::Element* corner =
       static_cast<const Input::Element*>(params.input) + channel +
@@ -38,7 +38,8 @@ extern "C" __global__ void __launch_bounds__(128)
   AwaitPreviousKernel();
   if (image >= params.batch) return;
 
-  Sums sums = {};
+  Sums sums;
+  finisher.Start(sums);
   SumTile(sums, filter, [&](int down) {
     const bool row_inside = !MayBeOutside<WindowY, kRows>(down, Input::kHeight, TilesDown()) ||
                             unsigned(top + down) < Input::kHeight;

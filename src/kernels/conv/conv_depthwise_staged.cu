@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, CeilDiv(384, kThreads))
     const int chunk = first + member;
     if (chunk < kFilterChunks) filter[chunk] = *FilterChunk(params, channel / 4, chunk);
   }
-  const Finisher<4> finisher(params, channel);
+  const TileFinisher finisher(params, channel);
   ShareTables<Prologue<4>, Epilogue<4>>(params);
   AwaitPreviousKernel();
   StagePatch<kPatchHeight, kPatchWidth, knob::channels / kPackChannels, kPackChannels, kThreads>(
@@ -49,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, CeilDiv(384, kThreads))
   const auto* corner =
       patch + (y * WindowY::kStride * kPatchWidth + x * WindowX::kStride) * knob::channels +
       4 * vector;
-  Sums sums = {};
+  Sums sums;
+  finisher.Start(sums);
   SumTile(sums, reinterpret_cast<const FilterRow*>(filter), [&](int down) {
     const auto* line = corner + down * kPatchWidth * knob::channels;
     return [line](int across) { return Pixel::Load(line + across * knob::channels); };

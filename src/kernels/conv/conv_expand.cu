@@ -129,7 +129,7 @@ inline void Expand(Shared& shared, const KernelParams& params, unsigned first) {
 
 // A thread keeps four channels, and takes some of the tile's parts of kRows x kColumns.
 inline void Convolve(const Shared& shared, const KernelParams& params, const FilterRow* filter,
-                     const Finisher<4>& finisher, const Tile& tile, int channel) {
+                     const TileFinisher& finisher, const Tile& tile, int channel) {
   constexpr unsigned kBlockVectors = 4 * kSlabs, kAcross = knob::width / kColumns;
   const Rectangle seen(tile);
 #pragma unroll 1
@@ -140,7 +140,8 @@ inline void Convolve(const Shared& shared, const KernelParams& params, const Fil
     const int first =
         (y * WindowY::kStride - seen.top) * kPlaneWidth + x * WindowX::kStride - seen.left;
     const char* corner = shared.plane + first * kPitch + threadIdx.x % kBlockVectors * 4;
-    Sums sums = {};
+    Sums sums;
+    finisher.Start(sums);
     SumTile(sums, filter, [&](int down) {
       const char* line = corner + down * kPlaneWidth * kPitch;
       return [line](int across) { return Pixel::Load(line + across * kPitch); };
@@ -163,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::blocks)
   uint4* window = shared.windows[threadIdx.x % (4 * kSlabs)];
   for (int i = threadIdx.x / (4 * kSlabs); i < kFilterChunks; i += kThreads / (4 * kSlabs))
     CopyChunk(SharedAddress(window + i), FilterChunk(params, channel / 4, i));
-  const Finisher<4> finisher(params, channel);
+  const TileFinisher finisher(params, channel);
   for (int at = 16 * threadIdx.x; at < sizeof shared.plane; at += 16 * kThreads)
     Pack<uint8, 16>::Filled(params.fill).Store(shared.plane + at);
   ExpansionConstants{shared.constants}.Load(params, params.layers[0].corrections, first_channel,

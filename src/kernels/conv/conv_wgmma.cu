@@ -16,184 +16,15 @@
 //
 // The host defines what conv.cuh needs, the knobs, kHaloHeight, kHaloWidth, kInputRows, those
 // two for Y and X, and kStagedSize, the bytes of an element of the operand that TMA brings.
-#include "conv.cuh"
-#include "hopper.cuh"
 #include "shared_constants.cuh"
+#include "wgmma_feed.cuh"
 
 namespace ci8 {
 
-#ifdef HAS_PROJECTION
-constexpr bool kProjects = true;
-#else
-constexpr bool kProjects = false;
-struct Projection {
-  using Input = ci8::Input;
-  using Output = ci8::Input;
-  using WindowY = ci8::WindowY;
-  using WindowX = ci8::WindowX;
-  template <int V>
-  using Epilogue = Chain<V, 0>;
-  static constexpr bool kCorrects = false;
-};
-#endif
-
-constexpr int kTileRows = knob::rows, kTileChannels = knob::channels, kTileDepth = knob::depth;
-constexpr int kStages = knob::stages, kOperandStages = kProjects ? 0 : knob::operand_stages;
-constexpr bool kResident = knob::resident, kHalo = knob::halo;
-constexpr bool kSharesConstants = knob::shared_constants;
-constexpr bool kKeepsChannels = kResident || kSharesConstants;
-constexpr int kTeams = knob::teams, kTeamWarps = kTileRows / 16,
-              kConsumerWarps = kTeams * kTeamWarps;
-constexpr int kThreads = 32 * kConsumerWarps + (knob::registers ? 128 : 32);
-constexpr int kChannelTiles = CeilDiv(Output::kPaddedChannels, kTileChannels);
-constexpr int kSlabChannels = SlabChannels(kTileChannels, sizeof(Output::Element));
-constexpr int kSlabs = kTileChannels / kSlabChannels;
-constexpr int kVector = kSlabChannels / 4, kFours = kVector / 4;
-constexpr bool kPlainRows = kTaps == 1 && !kPadded && WindowY::kStride * WindowX::kStride == 1;
-
-// The rows of the product that an image has, and a line of it.
-inline int ImageRows() { return kHalo ? kHaloHeight * kHaloWidth : Output::kPixels; }
-inline int LineRows() { return kHalo ? kHaloWidth : Output::kWidth; }
-
-// A box is kTileDepth bytes of the depth. A step, which has one slot of the ring, multiplies
-// kStepBoxes boxes of weights: by as many boxes of input, or with a halo all by the same one.
-constexpr int kTapBytes = kTapDepth * sizeof(Input::Element);
-constexpr int kSkipBoxes = kProjects ? CeilDiv(Projection::Input::kPaddedChannels, kTileDepth) : 0;
-constexpr int kBoxesPerTap = kSkipBoxes + CeilDiv(kTapBytes, kTileDepth),
-              kBoxes = kTaps * kBoxesPerTap;
-constexpr int kInputBoxes = knob::boxes, kStepBoxes = kHalo ? kTaps : kInputBoxes;
-constexpr int kSteps = kBoxes / kStepBoxes, kSkipSteps = kSkipBoxes / kStepBoxes;
-constexpr int kInputBytes = kInputRows * kTileDepth, kWeightBytes = kTileChannels * kTileDepth;
-constexpr int kInputSlotBytes = CeilDiv(kInputBoxes * kInputBytes, 1024) * 1024;
-constexpr int kOperandPitch = kTileChannels * kStagedSize,
-              kOperandBytes = kTileRows * kOperandPitch;
-constexpr int kWeightsAt = kStages * kInputSlotBytes;
-constexpr int kOperandsAt = kWeightsAt + (kResident ? kSteps : kStages) * kStepBoxes * kWeightBytes;
-constexpr int kBarriersAt = kOperandsAt + kOperandStages * kOperandBytes;
-constexpr int kConstantsAt = kBarriersAt + 16 * (kStages + kOperandStages);
-
-constexpr int kConstantsBarrier = 1, kFirstTurnBarrier = 2;
-static_assert(kOperandStages % kTeams == 0, "each slot of operands belongs to one team");
-
-struct Pipeline {
-  unsigned base;
-  Ring<kStages> steps{base + kBarriersAt};
-  Ring<kOperandStages> operands{steps.barriers + steps.kBarrierBytes};
-
-  unsigned InputSlot() const { return base + steps.slot * kInputSlotBytes; }
-  unsigned WeightSlot(int step) const {
-    return base + kWeightsAt + (kResident ? step : steps.slot) * kStepBoxes * kWeightBytes;
-  }
-  int OperandOffset() const { return kOperandsAt + operands.slot * kOperandBytes; }
-};
-
-// If kKeepsChannels, the grid is a multiple of kChannelTiles.
-struct Tile {
-  int index = blockIdx.x, row_tiles;
-  bool backwards;
-
-  explicit Tile(const KernelParams& params)
-      : row_tiles(CeilDiv(params.batch * ImageRows(), kTileRows)), backwards(params.backwards) {}
-  bool Exists() const { return index < row_tiles * kChannelTiles; }
-  bool IsFirst() const { return index == blockIdx.x; }
-  bool IsLast() const { return index + gridDim.x >= row_tiles * kChannelTiles; }
-  void Advance(int tiles = 1) { index += tiles * gridDim.x; }
-  int Row() const {
-    const int place = unsigned(index) / kChannelTiles;
-    return (backwards ? row_tiles - 1 - place : place) * kTileRows;
-  }
-  int Channel() const {
-    return unsigned(kKeepsChannels ? blockIdx.x : index) % kChannelTiles * kTileChannels;
-  }
-  int Slab() const { return Channel() / kSlabChannels; }
-};
-
-// Opens a step's slot, and starts the copy of its weights unless they are resident already.
-inline void BeginStep(const Pipeline& pipe, const TensorMap& map, const Tile& tile, unsigned step) {
-  const bool needs_weights = !kResident || tile.IsFirst();
-  pipe.steps.Full().ArriveExpecting(kInputBoxes * kInputBytes +
-                                    needs_weights * kStepBoxes * kWeightBytes);
-  if (!needs_weights) return;
-#pragma unroll
-  for (int i = 0; i < kStepBoxes; ++i) {
-    const unsigned box = kHalo ? i * kBoxesPerTap + step : step * kStepBoxes + i;
-    CopyWeights(pipe.WeightSlot(step) + i * kWeightBytes, map, pipe.steps.Full(),
-                box / kBoxesPerTap * kTapBytes + box % kBoxesPerTap * kTileDepth, tile.Slab());
-  }
-}
-
-inline void CopyInput(const Pipeline& pipe, const TensorMap& map, const Tile& tile, unsigned step) {
-  const unsigned row = tile.Row();
-#pragma unroll
-  for (int i = 0; i < kInputBoxes; ++i) {
-    const unsigned box = step * kInputBoxes + i, tap = kTaps > 1 ? box / kBoxesPerTap : 0;
-    const unsigned place = pipe.InputSlot() + i * kInputBytes;
-    const int channel = Layout().Start(tile.Channel()) + (box - tap * kBoxesPerTap) * kTileDepth;
-    if constexpr (kPlainRows) {
-      CopyRows(place, map, pipe.steps.Full(), channel, row);
-    } else {
-      CopyTap(place, map, pipe.steps.Full(), channel, WindowX::Start(row % LineRows()),
-              WindowY::Start(row % ImageRows() / LineRows()), row / ImageRows(),
-              tap % WindowX::kSize * WindowX::kDilation, tap / WindowX::kSize * WindowY::kDilation);
-    }
-  }
-}
-
-inline void CopySkip(const Pipeline& pipe, const TensorMap& map, const Tile& tile, unsigned step) {
-  using Down = Projection::WindowY;
-  using Across = Projection::WindowX;
-  const unsigned row = tile.Row();
-#pragma unroll
-  for (int i = 0; i < kInputBoxes; ++i) {
-    const unsigned place = pipe.InputSlot() + i * kInputBytes;
-    const int channel = (step * kInputBoxes + i) * kTileDepth;
-    if constexpr (Down::kStride * Across::kStride == 1) {
-      CopyRows(place, map, pipe.steps.Full(), channel, row);
-    } else {
-      CopyTap(place, map, pipe.steps.Full(), channel, Across::Start(row % Output::kWidth),
-              Down::Start(row % Output::kPixels / Output::kWidth), row / Output::kPixels, 0, 0);
-    }
-  }
-}
-
-inline void Produce(Pipeline pipe, const KernelParams& params, const TensorMaps& maps) {
-  Tile tile(params);
-  Prefetch(maps.input);
-  if (kOperandStages || kProjects) Prefetch(maps.operand);
-
-  // Weights do not depend on the layer before, so the first ones go ahead.
-  int ahead = Min(kStages, kSteps);
-  for (Pipeline early = pipe; early.steps.slot < ahead; ++early.steps.slot) {
-    BeginStep(early, maps.weights, tile, early.steps.slot);
-  }
-  AwaitPreviousKernel();
-
-  for (; tile.Exists(); tile.Advance()) {
-#pragma unroll 1
-    for (int step = 0; step < kSteps; ++step, pipe.steps.Advance()) {
-      if (ahead > 0) {
-        --ahead;
-      } else {
-        pipe.steps.AwaitEmpty();
-        BeginStep(pipe, maps.weights, tile, step);
-      }
-      if (kProjects && step < kSkipSteps) {
-        CopySkip(pipe, maps.operand, tile, step);
-      } else {
-        CopyInput(pipe, maps.input, tile, step - kSkipSteps);
-      }
-    }
-    if constexpr (kOperandStages != 0) {
-      pipe.operands.AwaitEmpty();
-      pipe.operands.Full().ArriveExpecting(kOperandBytes);
-      CopyRows(pipe.base + pipe.OperandOffset(), maps.operand, pipe.operands.Full(),
-               tile.Channel() * kStagedSize, tile.Row());
-      pipe.operands.Advance();
-    }
-  }
-}
-
 using Sums = Sum[kTileChannels / 2];
+
+// Sums start from the corrections for their borders, which the epilogue then need not wait for.
+constexpr bool kCorrectsBorders = kHasZeroPoint && kPadded;
 
 // Leaves the last step running, and returns its place in the ring. `previous` is that of the step
 // before kFirst.
@@ -214,7 +45,7 @@ Ring<kStages> StartProduct(Sums& sums, Pipeline& pipe, int warpgroup, Ring<kStag
       for (int k = 0; k < kTileDepth; k += 32) {
         Wgmma<kSame<typename From::Element, int8>>(sums, input + (rows_on * kTileDepth + k) / 16,
                                                    weights + (i * kWeightBytes + k) / 16,
-                                                   step + i + k != kFirst);
+                                                   kCorrectsBorders || step + i + k != kFirst);
       }
     }
     CommitWgmmas();
@@ -227,7 +58,6 @@ Ring<kStages> StartProduct(Sums& sums, Pipeline& pipe, int warpgroup, Ring<kStag
   return previous;
 }
 
-constexpr bool kCorrectsBorders = kHasZeroPoint && kPadded;
 using Constants = FourConstants<Epilogue<4>, kHasZeroPoint && !kCorrectsBorders>;
 
 using StagedBytes = Pack<uint8, kVector * kStagedSize>;
@@ -289,6 +119,18 @@ struct TileConstants {
   }
 };
 
+inline void StartFromCorrections(Sums& sums, const KernelParams& params, const Row (&rows)[2],
+                                 int first_channel) {
+#pragma unroll
+  for (int i = 0; i < kTileChannels / 2; i += 2) {
+    const int slab = i / (kSlabChannels / 2), pair = i % (kSlabChannels / 2) / 4;
+    const int* own = params.corrections + rows[i / 2 % 2].corrections +
+                     Readable(first_channel + OwnChannel(slab));
+    const int2 two = __ldg(reinterpret_cast<const int2*>(own) + pair);
+    sums[i] = two.x, sums[i + 1] = two.y;
+  }
+}
+
 // A thread has kVector channels of two rows in each slab. It finishes four at a time, which keeps
 // few constants in registers, and stores them all at once.
 inline void FinishSlab(const Sums& sums, int slab, const TileConstants& constants,
@@ -302,13 +144,9 @@ inline void FinishSlab(const Sums& sums, int slab, const TileConstants& constant
   }
 #pragma unroll
   for (int i = 0; i < kFours; ++i) {
-    Constants four = constants.Get(slab, i);
+    const Constants four = constants.Get(slab, i);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if constexpr (kCorrectsBorders) {
-        const int* corrections = params.corrections + rows[r].corrections + Readable(channel);
-        four.corrections = __ldg(reinterpret_cast<const int4*>(corrections) + i);
-      }
       const Sum* at = &sums[kSlabChannels / 2 * slab + 8 * i + 2 * r];
       const Sum own[4] = {at[0], at[1], at[4], at[5]};
       results[r].SetFour(i, four.Finish<Output::Element>(own, params, operands[r].Four(i)));
@@ -380,9 +218,15 @@ inline void Consume(Pipeline pipe, const KernelParams& params, char* shared, uns
 
   for (; tile.Exists(); tile.Advance(kTeams)) {
     if constexpr (!kKeepsChannels) constants.Load(params, tile.Channel());
+    Sums skip_sums, sums;
+    const unsigned row = tile.Row() + own_row;
+    if constexpr (kCorrectsBorders) {
+      StartFromCorrections(sums, params, {{row, params.batch}, {row + 8, params.batch}},
+                           tile.Channel());
+      Pin(sums);
+    }
     // Taking turns also keeps a team from waiting a lap ahead on the ring that they all share.
     if (kTeams > 1 && !tile.IsFirst()) AwaitThreads<64 * kTeamWarps>(kFirstTurnBarrier + team);
-    Sums skip_sums, sums;
     const int warpgroup = unsigned(own_warp) / 4;
     auto last_step =
         StartProduct<0, kSkipSteps, Projection::Input>(skip_sums, pipe, warpgroup, pipe.steps);
@@ -391,7 +235,6 @@ inline void Consume(Pipeline pipe, const KernelParams& params, char* shared, uns
       if (!tile.IsLast()) ReleaseThreads<64 * kTeamWarps>(kFirstTurnBarrier + (team + 1) % kTeams);
       pipe.steps.Advance((kTeams - 1) * kSteps);
     }
-    const unsigned row = tile.Row() + own_row;
     Row rows[2] = {{row, params.batch}, {row + 8, params.batch}};
     if constexpr (kOperandStages != 0) LoadStaged(rows, pipe, shared + own_row * kOperandPitch);
     AwaitWgmmas<0>();

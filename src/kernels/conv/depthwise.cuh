@@ -100,6 +100,21 @@ struct FloatLine {
 
 using Sums = Sum[kRows][kColumns][4];
 
+// The sums start from the corrections for a zero point, so finishing need not add them.
+struct TileFinisher : Finisher<4, false> {
+  Pack<int32, 4> start = {};
+
+  TileFinisher(const KernelParams& params, int channel) : Finisher(params, channel) {
+    if constexpr (kHasZeroPoint) start = start.Load(params.corrections + channel);
+  }
+
+  void Start(Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < kRows * kColumns * 4; ++i)
+      sums[i / 4 / kColumns][i / 4 % kColumns][i % 4] = int(start.word[i % 4]);
+  }
+};
+
 // `line_at(down)(across)` gives the input at that distance from the first that the tile sees. It is
 // called once for each.
 template <class LineAt>
@@ -128,7 +143,7 @@ void SumTile(Sums& sums, const FilterRow* filter, LineAt line_at) {
 }
 
 // The tile starts at `y`, `x`, inside the output.
-inline void StoreTile(const Sums& sums, const KernelParams& params, const Finisher<4>& finisher,
+inline void StoreTile(const Sums& sums, const KernelParams& params, const TileFinisher& finisher,
                       int image, int y, int x, int channel) {
 #pragma unroll
   for (int i = 0; i < kRows * kColumns; ++i) {
@@ -138,7 +153,7 @@ inline void StoreTile(const Sums& sums, const KernelParams& params, const Finish
       continue;
     }
     const int row = image * Output::kPixels + down * Output::kWidth + across;
-    Finisher<4>::Operands operands;
+    TileFinisher::Operands operands;
     operands.Load(params, row, channel);
     finisher.Store(sums[i / kColumns][i % kColumns], params, operands, row, channel);
   }
