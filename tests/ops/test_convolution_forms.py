@@ -211,3 +211,28 @@ def test_large_patches_are_embedded_by_a_dense_layer(backend, layout, shared):
     assert conv["input_shape"] == [2, 3, 3 * 16 * 7]
     (packing,) = (layer for layer in layers_of(model) if layer["op"] == "rearrange")
     assert ("round" in packing["fused"]) != shared
+
+
+def scaled_by_channel(net, scales, zero_point):
+    x = net.input(net.floats(net.shape(2, len(scales), 9, 7), deviation=2))
+    along = {"zero_point": zero_point, "axis": net.channel_axis}
+    return net.dequantize(net.quantize(x, scales, **along), scales, **along)
+
+
+@reference_and_gpu
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    ("groups", "filters", "zero_point"), [(24, 24, 0), (24, 48, -128), (3, 12, 11)]
+)
+def test_an_input_with_a_scale_for_each_group(backend, layout, groups, filters, zero_point):
+    net = Net(layout=layout)
+    scales = 2.0 ** -(3 + np.arange(groups) % 4).repeat(24 // groups)
+    y = net.exact_conv(scaled_by_channel(net, scales, zero_point), filters, 3, groups=groups)
+    assert multiplies_bytes(check_all_exact(backend, net, y))
+
+
+def test_scales_that_differ_within_a_sum_are_multiplied_in_float():
+    net = Net()
+    y = net.exact_conv(scaled_by_channel(net, 2.0 ** -(3 + np.arange(24) % 4), 0), 12, groups=3)
+    with pytest.warns(ci8.DeclinedWarning, match="one scale for each group"):
+        assert not multiplies_bytes(check("reference", net, y, roundings=0))

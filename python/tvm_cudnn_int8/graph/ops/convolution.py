@@ -188,7 +188,8 @@ class Conv2d(Op):
         in_integers = True
         if dtype in FLOATS:
             try:
-                steps = [Affine(self._weight_scales(node, data) * data.scale)]
+                integers, scales = self._scaled_by_filter(node, builder) or (data, data.scale)
+                steps, data = [Affine(self._weight_scales(node, integers) * scales)], integers
             except Decline as why:
                 builder.in_float[node] = str(why)
                 data, in_integers = builder.widened(node.name, data, dtype), False
@@ -293,6 +294,20 @@ class Conv2d(Op):
         except Decline:
             return None
 
+    def _scaled_by_filter(self, node: Node, builder: Builder) -> tuple[Stored, np.ndarray] | None:
+        """The bytes behind an input with a scale for each channel, if no sum mixes two scales."""
+        value, layout = node.inputs[0], self.layouts(node)[0]
+        source = builder.computes(value) and node.inputs[1].constant and _dequantizer(value)
+        if not source or source[1].shape[channel_axis(value, layout)] == 1:
+            return None
+        integers, zero_point = source[0].inputs[0], int(source[2].flat[0])
+        by_group = source[1].astype(np.float64).reshape(self.groups, -1)
+        if (by_group != by_group[:, :1]).any() or (source[2] != zero_point).any():
+            return None
+        data, filters = builder.read(integers, layout), node.output.hwc(layout)[2]
+        data = dataclasses.replace(data, zero_point=data.zero_point + zero_point)
+        return data, by_group[:, 0].repeat(filters // self.groups)
+
     def _weight_scales(self, node: Node, data: Stored) -> np.ndarray:
         """Raises Decline unless this convolution of floats can be done in integers."""
         constant = node.inputs[1].constant
@@ -304,7 +319,7 @@ class Conv2d(Op):
             raise Decline("its weights are not quantized", Cause.QUANTIZATION)
         require(
             data.tensor.dtype in BYTE_RANGES,
-            "its input is not 8-bit with one scale and zero point",
+            "its input is not 8-bit with one zero point, and one scale for each group",
             Cause.QUANTIZATION,
         )
         _require_exact_sums(self._integers(node), data.tensor.dtype, data.zero_point)
