@@ -20,16 +20,29 @@ std::vector<CUdeviceptr> Lane::AddressesOf(size_t stage) const {
 }
 
 template <class RecordingQueue>
-void Lane::Record(RecordingQueue& queue) {
-  edges_.clear();
-  for (size_t stage = 0; stage < schedule_.stages().all.size(); ++stage) {
-    queue.RecordNodes(nullptr);
-    if (!schedule_.PortsOf(stage).empty()) {
-      edges_.push_back({stage, AddressesOf(stage), {}});
-      queue.RecordNodes(&edges_.back().nodes);
-    }
-    schedule_.Launch(stage, memory_, queue);
+void Lane::Record(size_t stage, RecordingQueue& queue) {
+  if (stage == 0) edges_.clear();
+  queue.RecordNodes(nullptr);
+  if (!schedule_.PortsOf(stage).empty()) {
+    edges_.push_back({stage, AddressesOf(stage), {}});
+    queue.RecordNodes(&edges_.back().nodes);
   }
+  schedule_.Launch(stage, memory_, queue);
+}
+
+CapturedGraph Lane::BuildGraph() {
+  GraphQueue queue;
+  std::vector<CUgraphNode> ends;  // by stage
+  for (size_t stage = 0; stage < schedule_.stages().all.size(); ++stage) {
+    if (schedule_.order().has_branches()) {
+      std::vector<CUgraphNode> awaited;
+      for (int earlier : schedule_.order().Awaited(stage)) awaited.push_back(ends[earlier]);
+      queue.Follow(std::move(awaited));
+    }
+    Record(stage, queue);
+    ends.push_back(queue.newest());
+  }
+  return queue.Finish();
 }
 
 void Lane::Repoint() {
@@ -50,7 +63,10 @@ void Lane::Enqueue(CUstream stream) {
   if (graph_.executable.get()) return graph_.Launch(stream);
   // Outside a capture first, in case cuDNN loads or allocates on a first launch.
   schedule_.LaunchAll(memory_, stream);
-  if (may_capture_) graph_ = CapturedGraph([&](StreamQueue& queue) { Record(queue); });
+  if (!may_capture_) return;
+  graph_ = CapturedGraph([&](StreamQueue& queue) {
+    for (size_t stage = 0; stage < schedule_.stages().all.size(); ++stage) Record(stage, queue);
+  });
 }
 
 void Lane::Run(const std::vector<CUdeviceptr>& arguments, CUstream stream) {
@@ -59,9 +75,7 @@ void Lane::Run(const std::vector<CUdeviceptr>& arguments, CUstream stream) {
   if (graph_.executable.get()) {
     Repoint();
   } else if (!schedule_.uses_cudnn()) {
-    GraphQueue queue;
-    Record(queue);
-    graph_ = queue.Finish();
+    graph_ = BuildGraph();
   }
   runs_.Enqueue(stream, [&] { Enqueue(stream); });
 }

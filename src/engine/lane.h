@@ -33,7 +33,8 @@ class Lane {
   void Enqueue(CUstream stream);
   std::vector<CUdeviceptr> AddressesOf(size_t stage) const;
   template <class RecordingQueue>
-  void Record(RecordingQueue& queue);
+  void Record(size_t stage, RecordingQueue& queue);
+  CapturedGraph BuildGraph();
   void Repoint();
 
   const Schedule& schedule_;

@@ -12,6 +12,7 @@ Schedule::Schedule(const Assignment& assignment, Stages stages)
       constants_(assignment.constants),
       stages_(std::move(stages)) {
   std::vector<Span> spans;
+  std::vector<double> times;
   int64_t workspace_size = 0;
   for (const Stage& stage : stages_.all) {
     std::vector<int> touched = stage.task.Reads();
@@ -19,11 +20,14 @@ Schedule::Schedule(const Assignment& assignment, Stages stages)
     std::copy_if(touched.begin(), touched.end(), std::back_inserter(ports_.emplace_back()),
                  [&](int tensor) { return region_.tensors[tensor].is_port(); });
     spans.push_back(stage.task.span);
+    times.push_back(stage.choice.best().microseconds);
     workspace_size = std::max(workspace_size, stage.runner->workspace_size());
     uses_cudnn_ |= stage.choice.best().uses_cudnn();
   }
   for (const Layer& layer : region_.layers) allows_overlap_ &= layer.given_weights < 0;
-  plan_ = PlanArena(region_, spans, batch_);
+  // Stages share one workspace, and cuDNN's work is captured from one stream.
+  if (allows_overlap_ && !uses_cudnn_ && workspace_size == 0) order_ = Order(region_, spans, times);
+  plan_ = PlanArena(region_, spans, batch_, order_);
   arena_size_ = plan_.size + workspace_size;
 }
 
@@ -79,6 +83,7 @@ std::string Schedule::Profile() const {
                       {"microseconds", choice.best().microseconds},
                       {"floor_microseconds", 1e6 * floor},
                       {"candidates", candidates}});
+    if (order_.has_branches()) stages.back()["after"] = order_.Awaited(stages.size() - 1);
   }
   return Json{{"environment", toolchain_.Environment()},
               {"batch", batch_},

@@ -16,6 +16,7 @@ class Schedule {
   Schedule(const Assignment& assignment, Stages stages);
 
   const Stages& stages() const { return stages_; }
+  const Order& order() const { return order_; }
   int64_t arena_size() const { return arena_size_; }
   bool uses_cudnn() const { return uses_cudnn_; }
   // False if its kernels pack the caller's weights, which they do into memory of their own.
@@ -40,6 +41,7 @@ class Schedule {
   const CUdeviceptr constants_;
   const Stages stages_;
   std::vector<std::vector<int>> ports_;
+  Order order_;
   ArenaPlan plan_;
   int64_t arena_size_;
   bool uses_cudnn_ = false, allows_overlap_ = true;

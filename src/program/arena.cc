@@ -1,6 +1,7 @@
 #include "program/arena.h"
 
 #include <algorithm>
+#include <map>
 
 namespace ci8 {
 namespace {
@@ -8,8 +9,17 @@ namespace {
 constexpr int64_t kAlignment = 1024;
 
 struct Block {
-  int tensor, first_use, last_use;
-  int64_t size, offset;
+  int tensor;
+  int64_t size;
+  std::vector<int> uses;  // by spans, in their order
+
+  bool EndsBefore(const Block& other, const Order& order) const {
+    if (uses.back() >= other.uses.front()) return false;
+    return !order.has_branches() || std::all_of(uses.rbegin(), uses.rend(), [&](int own) {
+      return std::all_of(other.uses.begin(), other.uses.end(),
+                         [&](int later) { return order.Precedes(own, later); });
+    });
+  }
 };
 
 std::vector<Block> Lifetimes(const Region& region, const std::vector<Span>& spans, int64_t batch) {
@@ -19,69 +29,56 @@ std::vector<Block> Lifetimes(const Region& region, const std::vector<Span>& span
     for (int layer = spans[time].first; layer < spans[time].end(); ++layer) {
       for (int tensor : ReadsOf(region.layers[layer])) {
         const int block = block_of[region.HostOf(tensor)];
-        if (block >= 0) blocks[block].last_use = time;
+        if (block >= 0) blocks[block].uses.push_back(time);
       }
     }
     for (int written : WritesOf(region, spans[time])) {
       const int output = region.HostOf(written);
       if (!region.tensors[output].in_arena()) continue;
       if (block_of[output] >= 0) {
-        blocks[block_of[output]].last_use = time;
+        blocks[block_of[output]].uses.push_back(time);
         continue;
       }
       block_of[output] = blocks.size();
       const int64_t size = RoundUp(region.tensors[output].bytes(batch), kAlignment);
-      blocks.push_back({output, time, time, size, 0});
+      blocks.push_back({output, size, {time}});
     }
   }
   return blocks;
 }
 
 // Puts each in turn into the lowest gap that is free for its whole life.
-ArenaPlan FirstFit(const std::vector<Block>& blocks, size_t tensors) {
+ArenaPlan FirstFit(const std::vector<Block>& blocks, size_t tensors, const Order& order) {
   ArenaPlan plan{std::vector<int64_t>(tensors)};
-  std::vector<Block> by_offset;
-  for (Block block : blocks) {
-    for (const Block& other : by_offset) {
-      if (other.last_use < block.first_use || block.last_use < other.first_use) continue;
-      if (block.offset + block.size <= other.offset) break;
-      block.offset = std::max(block.offset, other.offset + other.size);
+  std::multimap<int64_t, const Block*> by_offset;
+  for (const Block& block : blocks) {
+    int64_t offset = 0;
+    for (const auto& [start, other] : by_offset) {
+      if (other->EndsBefore(block, order) || block.EndsBefore(*other, order)) continue;
+      if (offset + block.size <= start) break;
+      offset = std::max(offset, start + other->size);
     }
-    by_offset.insert(std::upper_bound(by_offset.begin(), by_offset.end(), block,
-                                      [](auto& a, auto& b) { return a.offset < b.offset; }),
-                     block);
-    plan.offsets[block.tensor] = block.offset;
-    plan.size = std::max(plan.size, block.offset + block.size);
+    by_offset.emplace(offset, &block);
+    plan.offsets[block.tensor] = offset;
+    plan.size = std::max(plan.size, offset + block.size);
   }
   return plan;
 }
 
 }  // namespace
 
-std::vector<int> WritesOf(const Region& region, const Span& span) {
-  std::vector<int> writes;
-  for (int index = span.first; index < span.end(); ++index) {
-    const int output = region.layers[index].output;
-    bool stored = index + 1 == span.end();
-    for (size_t later = span.end(); !stored && later < region.layers.size(); ++later) {
-      for (int read : ReadsOf(region.layers[later])) stored |= region.HostOf(read) == output;
-    }
-    if (stored) writes.push_back(output);
-  }
-  return writes;
-}
-
 // The largest tensors go first.
-ArenaPlan PlanArena(const Region& region, const std::vector<Span>& spans, int64_t batch) {
+ArenaPlan PlanArena(const Region& region, const std::vector<Span>& spans, int64_t batch,
+                    const Order& order) {
   std::vector<Block> blocks = Lifetimes(region, spans, batch);
   std::stable_sort(blocks.begin(), blocks.end(), [](auto& a, auto& b) { return a.size > b.size; });
-  ArenaPlan plan = FirstFit(blocks, region.tensors.size());
+  ArenaPlan plan = FirstFit(blocks, region.tensors.size(), order);
   // That leaves gaps in some networks, which the order of time mostly closes.
-  for (int Block::* time : {&Block::last_use, &Block::first_use}) {
-    const int sign = time == &Block::first_use ? 1 : -1;
-    std::stable_sort(blocks.begin(), blocks.end(),
-                     [&](auto& a, auto& b) { return sign * (a.*time) < sign * (b.*time); });
-    ArenaPlan other = FirstFit(blocks, region.tensors.size());
+  for (bool forwards : {false, true}) {
+    std::stable_sort(blocks.begin(), blocks.end(), [&](auto& a, auto& b) {
+      return forwards ? a.uses.front() < b.uses.front() : a.uses.back() > b.uses.back();
+    });
+    ArenaPlan other = FirstFit(blocks, region.tensors.size(), order);
     if (other.size < plan.size) plan = std::move(other);
   }
   for (size_t i = 0; i < region.tensors.size(); ++i) {

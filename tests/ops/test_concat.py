@@ -1,9 +1,10 @@
 """Concatenations and splits are right, and move nothing where they can avoid it."""
 
+import numpy as np
 import pytest
 
 from support.net import Net
-from support.running import backends, check_all_exact, ops_of, reference_and_mma
+from support.running import backends, check_all_exact, ops_of, reference_and_mma, stages_of
 
 every_tactic = backends("cudnn", "wgmma", "mma", "split_k", "direct")
 
@@ -129,3 +130,22 @@ def test_detection_head_stays_in_the_region(backend):
     corners = net.binary("subtract", net.random.integers(0, 4, (1, 2, 20)), distances)
     scaled = net.multiply(corners, 2.0 ** net.random.integers(3, 5, 20))
     check_all_exact(backend, net, net.concat([scaled, scores], 1))
+
+
+@reference_and_mma
+def test_long_branches_side_by_side(backend):
+    """Their slices are unaligned, so they write to the same words."""
+    net = Net()
+    x = net.features()
+    for _ in range(2):
+        parts = []
+        for length, width in (9, 21), (8, 7), (1, 16), (8, 18):
+            parts.append(x)
+            for index in range(length):
+                parts[-1] = unit(net, parts[-1], width, size=1 + index % 2 * 2)
+        x = unit(net, net.round_trip(net.concat(parts), 2**-5), 20)
+    model = check_all_exact(backend, net, x)
+    if backend != "reference":
+        assert any(len(stage["after"]) > 1 for stage in stages_of(model))
+        for _ in range(200):
+            np.testing.assert_array_equal(model(*net.arrays), x.value)

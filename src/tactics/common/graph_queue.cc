@@ -13,16 +13,18 @@ GraphQueue::GraphQueue() {
 void GraphQueue::Kernel(KernelCall& call) {
   void* arguments[] = {&call.params, &call.maps};
   const CUDA_KERNEL_NODE_PARAMS params = NodeOf(call, arguments);
-  const bool starts_early = last_ && call.overlaps;
+  // Starting early as to all of them would be right too, but is slower.
+  const bool starts_early = !awaited_.empty() && call.overlaps;
   CUgraphNode node;
-  CI8_CUDA(cuGraphAddKernelNode, &node, graph_.get(), &last_, last_ && !starts_early, &params);
+  CI8_CUDA(cuGraphAddKernelNode, &node, graph_.get(), awaited_.data() + starts_early,
+           awaited_.size() - starts_early, &params);
   if (starts_early) {
     // CUgraphEdgeData, which the headers before CUDA 12.3 lack: a programmatic port and type.
     const unsigned char edge[8] = {1, 0, 1};
-    CI8_CUDA(cuGraphAddDependencies, graph_.get(), &last_, &node,
+    CI8_CUDA(cuGraphAddDependencies, graph_.get(), awaited_.data(), &node,
              reinterpret_cast<const CUgraphEdgeData_st*>(edge), 1);
   }
-  last_ = node;
+  awaited_ = {node};
   if (nodes_) nodes_->push_back(node);
 }
 

@@ -17,11 +17,15 @@ class GraphQueue final : public Queue {
   // Appends each later kernel's node to `nodes`, unless that is null.
   void RecordNodes(std::vector<CUgraphNode>* nodes) { nodes_ = nodes; }
 
+  // The next kernel waits for these instead of the newest. It may overlap only the first.
+  void Follow(std::vector<CUgraphNode> nodes) { awaited_ = std::move(nodes); }
+  CUgraphNode newest() const { return awaited_.at(0); }
+
   CapturedGraph Finish();
 
  private:
   cuda::Graph graph_;
-  CUgraphNode last_ = nullptr;
+  std::vector<CUgraphNode> awaited_;
   std::vector<CUgraphNode>* nodes_ = nullptr;
 };
 

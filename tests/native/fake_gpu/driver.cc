@@ -1,4 +1,5 @@
 // The fake libcuda. Its contexts are the device's ordinal plus one.
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 
@@ -78,6 +79,28 @@ Work KernelWork(Machine& machine, CUfunction handle, void** arguments, const Cal
             call.microseconds};
   for (const ci8::StepParams& step : params.steps) work.reads.push_back(address(step.first_array));
   return work;
+}
+
+// Only to the newest node.
+void AddEdge(Graph& graph, CUgraphNode from, CUgraphNode to) {
+  const size_t first = reinterpret_cast<size_t>(from) - 1;
+  std::set<size_t>& ancestors = graph.ancestors.at(reinterpret_cast<size_t>(to) - 1);
+  ancestors.insert(graph.ancestors.at(first).begin(), graph.ancestors.at(first).end());
+  ancestors.insert(first);
+}
+
+bool HasRace(const Graph& graph) {
+  auto spoils = [](const Work& writer, const Work& other) {
+    return writer.written && (writer.written == other.written ||
+                              std::count(other.reads.begin(), other.reads.end(), writer.written));
+  };
+  for (size_t later = 0; later < graph.ancestors.size(); ++later) {
+    for (size_t earlier = 0; earlier < later; ++earlier) {
+      const Work &a = graph.nodes[earlier], &b = graph.nodes[later];
+      if (!graph.ancestors[later].count(earlier) && (spoils(a, b) || spoils(b, a))) return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
@@ -347,18 +370,17 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph handle, const CUgraphNo
     RequirePossible(machine, params->func, params->gridDimX, params->blockDimX,
                     params->sharedMemBytes);
     Graph& graph = machine.Find<Graph>(handle);
-    graph.missing_edges += !graph.nodes.empty();
-    graph.missing_edges -= count == 1 && reinterpret_cast<size_t>(*after) == graph.nodes.size();
+    graph.ancestors.emplace_back();
     graph.nodes.push_back(KernelWork(machine, params->func, params->kernelParams, call));
     *node = reinterpret_cast<CUgraphNode>(graph.nodes.size());
+    for (size_t i = 0; i < count; ++i) AddEdge(graph, after[i], *node);
   });
 }
 
 CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
                                 const CUgraphEdgeData*, size_t count) {
   return Serve("cuGraphAddDependencies", [&](Machine& machine) {
-    machine.Find<Graph>(graph).missing_edges -=
-        count == 1 && reinterpret_cast<size_t>(*from) + 1 == reinterpret_cast<size_t>(*to);
+    for (size_t i = 0; i < count; ++i) AddEdge(machine.Find<Graph>(graph), from[i], to[i]);
   });
 }
 
@@ -369,7 +391,7 @@ CUresult cuGraphDestroy(CUgraph graph) {
 CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long) {
   return Offer("cuGraphInstantiate", [&](Machine& machine) {
     const Graph& source = machine.Find<Graph>(graph);
-    if (source.missing_edges) machine.Breach("the graph is not one chain");
+    if (HasRace(source)) machine.Breach("two nodes of a graph race");
     Graph& made = Create<Graph>(machine, "executable graph", executable);
     made.nodes = source.nodes;
     made.user_objects = source.user_objects;

@@ -12,6 +12,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -88,7 +89,8 @@ struct UserObject : Object {
 struct Graph : Object {
   std::vector<std::shared_ptr<void>> user_objects;
   std::vector<Work> nodes;
-  int missing_edges = 0;
+  // Of each node that was added by hand: those that it waits for, directly or not.
+  std::vector<std::set<size_t>> ancestors;
 };
 
 struct Stream : Object {
