@@ -125,7 +125,9 @@ int64_t MostTiles(const Plan& plan, const cuda::Gpu& gpu) {
 // Clocks on the busiest multiprocessor. It only has to rank the winner among the first. The numbers
 // are fitted to ResNet50's layers on stand-ins.
 double Estimate(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
-  constexpr double kLatency = 1250, kBytesPerClock = 40;
+  constexpr double kLatency = 1250;
+  // L2 is slower when many blocks ask for the same rows at once.
+  const double bytes_per_clock = plan.channel_tiles > 8 ? 20 : 40;
   const Shape& shape = plan.shape;
   const double tiles = MostTiles(plan, gpu), blocks = std::min<double>(plan.blocks, tiles);
   const double warps = shape.threads() / 32;
@@ -138,7 +140,7 @@ double Estimate(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
       plan.step_weight_bytes() * shape.rows / rate / busy + 7 * warps + barrier * exposed;
   const double copy = (plan.input_rows * plan.depth / plan.steps_per_slice +
                        plan.step_weight_bytes() * (plan.resident ? blocks / tiles : 1)) /
-                      kBytesPerClock;
+                      bytes_per_clock;
   const double wait = kLatency / (std::max(plan.stages - 1, 1) * blocks);
   const double step = std::max(multiply + 0.25 * std::max(wait - multiply, 0.0) + 0.1 * copy, copy);
   const double results = shape.rows * shape.channels / 128.0 * (SkipStep(task) >= 0 ? 2 : 1);
@@ -175,8 +177,8 @@ std::vector<Knobs> Variants(const Task& task, const Shape& shape, const cuda::Gp
                               {"resident", resident},
                               {"halo", halo}});
         }
-        // A block for each tile evens out the load, and its neighbour hides its start.
-        if (blocks > 1) variants.emplace_back(Knobs(variants.back()))["one_tile"] = 1;
+        // A block for each tile evens out the load, but only a neighbour can hide its start.
+        variants.emplace_back(Knobs(variants.back()))["one_tile"] = 1;
       }
     }
   }
