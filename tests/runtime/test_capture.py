@@ -1,5 +1,6 @@
 """A call of a model inside the caller's CUDA graph."""
 
+import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,12 @@ from support.models import residual_net
 from support.streams import Cupy, Numpy, Torch, Tvm, split_net
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def no_garbage():
+    """Earlier tests leave tensors of TVM's in cycles, and freeing one of those ends a capture."""
+    gc.collect()
 
 
 def compiled(make_net, tactic):
