@@ -4,6 +4,7 @@ import csv
 import importlib.util
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -64,7 +65,9 @@ def test_tvms_own_kernels_are_exported_as_ptx(tmp_path, monkeypatch):
     quantized = ci8.quantize(resnet_with_a_declined_op(), SAMPLES)
     ci8.compile(quantized, "cuda -arch=sm_80").save(tmp_path / "model.so")
     library = (tmp_path / "model.so").read_bytes()
-    assert b".version 9.0\n.target sm_80" in library and b"asinhf(" not in library
+    # The oldest of its major version. TVM takes NVRTC 12 if an earlier test has loaded that.
+    assert re.search(rb"\.version [89]\.0\n\.target sm_80", library)
+    assert b"asinhf(" not in library
 
 
 def test_a_model_pickles_with_its_device_and_options(device, tmp_path):
