@@ -82,13 +82,13 @@ bool MayMeetNan(const SourceBuilder::Steps& chain) {
   return IsFloat(chain.from);
 }
 
-// Whether it ends by rounding, and then adding a zero point to make a byte.
-bool EndsShifted(const SourceBuilder::Steps& chain) {
-  const size_t count = chain.steps.size();
-  if (count < 2 || SizeOf(chain.to.dtype) != 1) return false;
-  const Step& last = chain.steps.back();
-  return chain.steps[count - 2].kind == Step::Kind::kRound && last.kind == Step::Kind::kAffine &&
-         last.scale == 1 && std::abs(last.bias) <= 1 << 20 && last.bias == std::rint(last.bias);
+// Whether a step rounds, and the next adds a whole number.
+bool IsShiftedRound(const SourceBuilder::Steps& chain, size_t index) {
+  if (index + 1 >= chain.steps.size() || chain.steps[index].kind != Step::Kind::kRound)
+    return false;
+  const Step& next = chain.steps[index + 1];
+  return next.kind == Step::Kind::kAffine && next.scale == 1 && std::abs(next.bias) <= 1 << 20 &&
+         next.bias == std::rint(next.bias);
 }
 
 // A store to bytes rounds and saturates by itself, so a rounding that only a shift may follow needs
@@ -96,9 +96,9 @@ bool EndsShifted(const SourceBuilder::Steps& chain) {
 // what a NaN becomes.
 std::string RoundType(const SourceBuilder::Steps& chain, size_t index) {
   const Step &step = chain.steps[index], &last = chain.steps.back();
-  const bool shifted = index + 2 == chain.steps.size() && EndsShifted(chain);
-  if (SizeOf(chain.to.dtype) != 1 || !(shifted || &step == &last)) {
-    return ClampType(BoundOf(step.low), BoundOf(step.high), "kRounded");
+  const bool shifted = IsShiftedRound(chain, index);
+  if (SizeOf(chain.to.dtype) != 1 || index + 1 + shifted != chain.steps.size()) {
+    return ClampType(BoundOf(step.low), BoundOf(step.high), shifted ? "kRaised" : "kRounded");
   }
   const double lowest = (chain.to.dtype == DType::kInt8 ? -128 : 0) - (shifted ? last.bias : 0);
   const bool needs_low = step.low > lowest || MayMeetNan(chain);
@@ -131,6 +131,15 @@ std::string OperandType(const SourceBuilder::Steps& chain, int index) {
   return Concat(step.scales ? "ChannelOperand<" : "NumberOperand<", value, ">");
 }
 
+std::string LookupType(const Step& step) {
+  const bool of_bytes = step.high - step.low == 255 && (step.low == 0 || step.low == -128);
+  return Concat("Lookup<", step.signed_table ? "int8" : "uint8", ", ",
+                !of_bytes  ? "int32"
+                : step.low ? "int8"
+                           : "uint8",
+                ">");
+}
+
 std::string StepType(const SourceBuilder::Steps& chain, int index) {
   using Kind = Step::Kind;
   const Step& step = chain.steps[index];
@@ -146,13 +155,10 @@ std::string StepType(const SourceBuilder::Steps& chain, int index) {
   if (step.kind == Kind::kMultiplySaved) {
     return Concat("MultiplySaved<", step.saved, ", ", step.zero_point != 0, ">");
   }
-  if (&step == &chain.steps.back() && EndsShifted(chain)) return "ShiftRaised";
+  if (index > 0 && IsShiftedRound(chain, index - 1)) return "ShiftRaised";
   if (step.saved >= 0) return Concat(CamelCase(step.name()), "<", step.saved, ">");
   if (step.scales) return Concat("ChannelAffine<", value, ">");
-  if (step.table) {
-    return Concat("Lookup<", step.signed_table ? "int8" : "uint8", ", ",
-                  step.low == 0 && step.high == 255, ">");
-  }
+  if (step.table) return LookupType(step);
   if (step.tensor >= 0) {
     return Concat("WithTensor<", value, ", ", step.kind != Kind::kMultiplyTensor, ", ",
                   TypeOf(chain.region.tensors[step.tensor]), ", ", TypeOf(chain.to), ", ",

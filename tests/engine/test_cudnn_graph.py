@@ -68,8 +68,9 @@ def test_rounding_before_a_skip_is_an_int8_tensor():
 
 def test_zero_points_need_a_padded_copy_and_a_tail():
     net = Net()
-    y = net.conv_layer(net.quantized_input(1, 16, 4, 4, zero_point=7), 16, (3, 3), padding=(1,) * 4)
-    graph = cudnn_graph(net, net.quantize(y, 0.1, 5))
+    x = net.dequantize(net.input(net.bytes((1, 16, 4, 4))), 2**-6, 7)
+    y = net.add(net.exact_conv(x, 16, 3), net.eighths((1, 16, 1, 1), "float32"))
+    graph = cudnn_graph(net, net.quantize(y, 2**-3, 5))  # with ties, its zero point stays a step
     assert graph["copies_input"] and graph["padding"] == [0, 0, 0, 0]
     assert tensor(graph, "input")[1] == [1, 16, 6, 6]
     assert (tensor(graph, "output")[0], graph["steps_left"]) == ("float32", 2)

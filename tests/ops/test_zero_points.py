@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.net import Net
-from support.running import backends, check, check_all_exact, layers_of
+from support.running import backends, check, check_all_exact, layers_of, run
 
 some_tactics = backends("wgmma", "split_k", "persistent@75")
 
@@ -24,7 +24,7 @@ def test_zero_points_join_the_bias(backend, padding, left):
 
 
 @some_tactics
-@pytest.mark.parametrize("zero_point", [-37, 0, 90])
+@pytest.mark.parametrize("zero_point", [-128, -37, 0, 90])
 def test_a_table_saturates_at_both_ends(backend, zero_point):
     net = Net()
     y = net.conv_layer(net.quantized_input(2, 40, 9, 11, 21), 72)
@@ -50,3 +50,19 @@ def test_a_zero_point_stays_if_float32_could_not_cancel_it():
     y = net.conv(net.dequantize(net.input(near_it), 0.0137, 100), net.dequantize(weights, 0.0071))
     model = check("reference", net, net.quantize(y, net.fitting_scale(y)))
     assert convolution_of(model)[0] == 100
+
+
+@pytest.mark.parametrize("after", ["silu", "skip"])
+def test_storing_a_tensor_changes_no_bit_after_it(after):
+    net = Net()
+    x = net.quantized_input(8, 64, 48, 48, 21)
+    y = net.conv_layer(x, 64)
+    scale = net.fitting_scale(y)
+    integers = net.quantize(y, scale, -37)
+    y = net.dequantize(integers, scale, -37)
+    y = net.silu(y) if after == "silu" else net.add(y, x)
+    z = net.quantize(y, net.fitting_scale(y), -9)
+    alone, (fused,) = run("reference", net, z)
+    both, (apart, _) = run("reference", net, z, integers)
+    assert convolution_of(both)[1] == ["channel_affine", "round"] != convolution_of(alone)[1]
+    np.testing.assert_array_equal(fused, apart)

@@ -86,7 +86,7 @@ struct Chain<V, kIndex, First, Others...> {
       for (int i = 0; i < V; ++i) {
         const Value v = Convert<Value>(given[i]);
         if constexpr (First::kHasTable) {
-          values[i] = First::Of(given[i], step, SharedTable<kIndex>());
+          values[i] = First::Of(given, i, step, SharedTable<kIndex>());
         } else if constexpr (First::kReadsRegisters) {
           values[i] = First::Apply(v, i, step, constants.first, operands.first, registers);
         } else {

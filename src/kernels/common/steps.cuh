@@ -137,9 +137,9 @@ unsigned* SharedTable() {
   return words;
 }
 
-// first_array: the table; first and second: the values of its ends. kOfBytes if those are 0 and
-// 255.
-template <class Entry, bool kOfBytes>
+// first_array: the table; first and second: the values of its ends. If Index is a byte, those are
+// its own, and converting to it both rounds and clamps.
+template <class Entry, class Index>
 struct Lookup : Step<int> {
   static constexpr bool kHasTable = true;
 
@@ -147,20 +147,20 @@ struct Lookup : Step<int> {
     const int last = __float_as_int(step.second) - __float_as_int(step.first);
 #pragma unroll 1
     for (int i = threadIdx.x; i <= last / 4; i += blockDim.x) {
-      table[i] = static_cast<const unsigned*>(step.first_array)[i];
+      // A signed index is used as it lies in its byte, so the halves change places.
+      table[kSame<Index, int8> ? i ^ 32 : i] = static_cast<const unsigned*>(step.first_array)[i];
     }
   }
 
-  template <class Given>
-  static int Of(Given value, const StepParams& step, const unsigned* table) {
+  template <class Given, int V>
+  static int Of(const Given (&values)[V], int i, const StepParams& step, const unsigned* table) {
     const int low = __float_as_int(step.first), high = __float_as_int(step.second);
     const Entry* entries = reinterpret_cast<const Entry*>(table);
-    if constexpr (kSame<Given, int>) {
+    const Given value = values[i];
+    if constexpr (sizeof(Index) == 1) {
+      return entries[__byte_perm(Pack<Index, V>::From(values).word[i / 4], 0, 0x4440 + i % 4)];
+    } else if constexpr (kSame<Given, int>) {
       return entries[min(max(value, low), high) - low];
-    } else if constexpr (kOfBytes) {
-      unsigned index;
-      asm("cvt.rni.u8.f32 %0, %1;" : "=r"(index) : "f"(value));
-      return entries[index];
     } else {
       const float rounded = __fadd_rn(fminf(fmaxf(value, low), high), kRounder);
       return entries[__float_as_int(rounded) - (kRounderBits + low)];

@@ -45,7 +45,7 @@ def optimize(graph: LayerGraph, fusion: bool) -> None:
         place_slices,
         finish_epilogues,
         merge_normalization,
-        tabulate,
         fold_zero_points,
+        tabulate,
     ):
         rewrite(graph)

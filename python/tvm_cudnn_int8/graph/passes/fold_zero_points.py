@@ -3,7 +3,8 @@
     conv of (x - 3), scale and bias, round(-120, 135), add -8
     conv of x, scale and bias, round(-128, 127)
 
-A table then starts at 0, so that one conversion to a byte gives its index.
+What is folded depends only on the convolution and its rounding, never on the steps after those. So
+a quantized tensor has the same bits whether it is stored or stays inside a layer.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import dataclasses
 import numpy as np
 
 from ..ir.layers import BYTE_RANGES, Conv, Layer, LayerGraph
-from ..ir.steps import AddTensor, Affine, IntegerLookup, Round, Step
+from ..ir.steps import MAX_STEPS, AddTensor, Affine, Round, Step
 from .ranges import is_integer_shift
 
 # In levels. float32 holds a bias of this size to 2**-15 of a level.
@@ -38,32 +39,28 @@ def _fold_input(conv: Conv, scaling: Affine) -> tuple[Conv, Affine]:
     return dataclasses.replace(conv, zero_point=0), Affine(scaling.scale, scaling.bias - shift)
 
 
-def _without_shift(steps: list[Step]) -> tuple[int, list[Step]]:
-    """What to add to the value before these steps, and the steps that then give the same."""
-    match steps:
-        case [Round(low, high), Affine(bias=bias) as step] if is_integer_shift(step):
-            if np.ndim(bias) == 0:
-                return int(bias), [Round(low + int(bias), high + int(bias))]
-        case [IntegerLookup(low, _, table), *rest]:
-            return -low, [
-                IntegerLookup(0, 255, np.pad(table, (0, 256 - len(table)), "edge")),
-                *rest,
-            ]
-    return 0, steps
+def _fold_output(scaling: Affine, rounding: Round, rest: list[Step]) -> list[Step]:
+    """To int8's own range, which a conversion clamps to. That of uint8 is as good."""
+    shift = -128 - rounding.low
+    if rounding.high + shift != 127 or rounding.low == 0 or abs(shift) > _LARGEST_SHIFT:
+        return [scaling, rounding, *rest]
+    back: np.ndarray | float = -shift
+    if rest and isinstance(rest[0], Affine) and is_integer_shift(rest[0]):
+        back, rest = back + rest[0].bias, rest[1:]
+    undoing = [Affine(bias=back)] if np.any(back) else []
+    return [Affine(scaling.scale, scaling.bias + shift), Round(-128, 127), *undoing, *rest]
 
 
 def _fold(layer: Layer, conv: Conv, scaling: Affine) -> None:
     rest = layer.epilogue[1:]
-    count = next((i for i, step in enumerate(rest) if not isinstance(step, AddTensor)), len(rest))
-    skips, rest = rest[:count], rest[count:]
-    if not rest or not isinstance(rest[0], Round | IntegerLookup) or _makes_ties(scaling.scale):
+    first = next((step for step in rest if not isinstance(step, AddTensor)), None)
+    if not isinstance(first, Round) or _makes_ties(scaling.scale):
         return
     layer.op, scaling = _fold_input(conv, scaling)
-    shift, shifted = _without_shift(rest)
+    layer.epilogue = [scaling, *rest]
     # Where the sum is 0, a skip alone may make ties.
-    if not skips and abs(shift) <= _LARGEST_SHIFT:
-        scaling, rest = Affine(scaling.scale, scaling.bias + shift), shifted
-    layer.epilogue = [scaling, *skips, *rest]
+    if first is rest[0] and len(layer.epilogue) < MAX_STEPS:
+        layer.epilogue = _fold_output(scaling, first, rest[1:])
 
 
 def fold_zero_points(graph: LayerGraph) -> None:
