@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def no_garbage():
-    """Earlier tests leave tensors of TVM's in cycles, and freeing one of those ends a capture."""
+    """Earlier tests leave tensors of TVM's in cycles, and TVM aborts if it frees one meanwhile."""
     gc.collect()
 
 
@@ -67,6 +67,42 @@ def test_freeing_a_model_leaves_a_capture_whole(elsewhere, loaded, tmp_path):
 
     with library.on(stream):
         graph, result = library.driver.capture(stream, body)
+    library.driver.launch(graph, stream)
+    library.driver.wait()
+    np.testing.assert_array_equal(library.get(result), expected)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True], ids=["before its VM ran", "inside its VM"])
+def test_collecting_a_model_that_a_traceback_kept_leaves_a_capture_whole(on_gpu):
+    model, x, expected = compiled(residual_net, "mma")
+    library = Tvm()
+    tensor, stream = library.put(x), library.driver.new_stream()
+    model(tensor)
+    net, y = split_net(any_batch=True)
+    new_batch = library.put(net.arrays[0][:3]) if on_gpu else net.arrays[0]
+
+    def leave_garbage():
+        with ci8.options(tactics=["mma"]):
+            old = ci8.compile(net.module(y))
+        old(*net.arrays)
+        with library.on(stream), pytest.raises(ValueError, match="captur") as raised:
+            library.driver.capture(stream, lambda: old(new_batch))
+        raised.value.cycle = raised.value
+        return weakref.ref(old._caller)
+
+    def body():
+        assert alive() is not None
+        gc.collect()
+        assert alive() is None
+        return model(tensor)
+
+    gc.disable()
+    try:
+        alive = leave_garbage()
+        with library.on(stream):
+            graph, result = library.driver.capture(stream, body)
+    finally:
+        gc.enable()
     library.driver.launch(graph, stream)
     library.driver.wait()
     np.testing.assert_array_equal(library.get(result), expected)

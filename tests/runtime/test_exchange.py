@@ -18,15 +18,15 @@ model(x)
 
 def check_no_copy(tensor, address_of):
     '''What the compiled function reads and writes is the caller's memory.'''
-    idle, seen = model._caller._idle, []
-    main = idle.pop()
+    (machine,), seen = model._caller._idle, []
+    main = machine.main
     def watched(argument):
         result = main(argument)
         seen.extend(tvm_ffi.from_dlpack(one).data_ptr() for one in (argument, result))
         return result
-    idle.append(watched)
+    machine.main = watched
     result = model(tensor)
-    idle[:] = [main]
+    machine.main = main
     assert type(result) is type(tensor)
     assert seen == [address_of(tensor), address_of(result)]
     return result

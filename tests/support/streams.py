@@ -12,9 +12,9 @@ import tvm_ffi
 from .net import Net
 
 
-def split_net(batch=8):
+def split_net(batch=8, any_batch=False):
     """Two regions around an exclusive scan, for which TVM takes scratch memory. All is exact."""
-    net = Net()
+    net = Net(any_batch=any_batch)
     x = net.input(net.floats((batch, 16, 32, 32)))
     first = net.round_trip(net.exact_conv(net.round_trip(x, 2**-5), 32, 3), 2**-5)
     before = tvm.relax.op.cumsum(first.expr, 1, exclusive=True)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,34 +28,55 @@ def map_results(convert: Callable[[Any], Any], results: Any) -> Any:
     return tuple(map_results(convert, result) for result in results)
 
 
-class HostCaller:
+class _Owner:
+    """Lets go of its attributes through `free`, where TVM's unloading ends no CUDA graph capture.
+
+    An exception's traceback can keep one of these for longer than its model.
+    """
+
+    free: Callable[[Callable[[], None]], None] | None = None
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.free and not exiting():
+            with contextlib.suppress(RuntimeError):  # as in a forked child, which has no GPU
+                self.free(vars(self).clear)
+
+
+class _Machine(_Owner):
+    """No local variable may hold `main`, since a traceback would keep that too."""
+
+    def __init__(self, main: Callable[..., Any], owner: _Owner) -> None:
+        self.main, self.free = main, owner.free
+
+
+class HostCaller(_Owner):
     """Takes numpy arrays and DLPack tensors. Results are of the same kind as the first."""
 
     def __init__(self, module: tvm.runtime.Module, device: tvm.runtime.Device) -> None:
         self._module, self._device = module, device
         self.shortcuts = Shortcuts(device)
         # A VM has one call stack, so each call in progress needs one. They share the engine.
-        self._idle: list[Callable[..., Any]] = []
+        self._idle: list[_Machine] = []
 
     def _new_main(self) -> Callable[..., Any]:
         # A pool would keep a buffer for every size that it has seen.
         return VirtualMachine(self._module, tvm.cpu(), "naive")["main"]
 
     @contextlib.contextmanager
-    def _main(self) -> Iterator[Callable[..., Any]]:
-        main = None
+    def _machine(self) -> Iterator[_Machine]:
+        machine = None
         with contextlib.suppress(IndexError):
-            main = self._idle.pop()
-        main = main or self._new_main()
+            machine = self._idle.pop()
+        machine = machine or _Machine(self._new_main(), self)
         try:
-            yield main
+            yield machine
         finally:
-            self._idle.append(main)
+            self._idle.append(machine)
 
     def __call__(self, tensors: Sequence[Any], out: Destinations | None = None) -> Any:
         arguments = [tvm.runtime.tensor(t) if isinstance(t, np.ndarray) else t for t in tensors]
-        with self._main() as main:
-            results = main(*arguments)
+        with self._machine() as machine:
+            results = machine.main(*arguments)
         if out:
             for result, tensor in out.paired_with(results):
                 target = tensor if isinstance(tensor, np.ndarray) else np.from_dlpack(tensor)
@@ -73,6 +96,7 @@ class GpuCaller(HostCaller):
         is_one_region: bool,
     ) -> None:
         super().__init__(module, device)
+        self.free = functools.partial(program["cudnn_int8.free"], device.index)
         self._is_one_region = is_one_region
         self._call, self._upload, self._download, self._copy, self._trace, self._borrow_stream = (
             program[f"cudnn_int8.{name}"]
@@ -117,10 +141,10 @@ class GpuCaller(HostCaller):
         arguments = [self._argument(tensor, streams[0]) for tensor in tensors]
         traces = self._is_one_region and on_gpu and self.shortcuts.is_worth_tracing(tensors)
         found: list[Callable[..., Any]] = []
-        with self._main() as main:
-            function = (self._trace, found.append, main) if traces else (main,)
-            lend = loans and loans.lend
-            results = self._call(self._device.index, streams, lend, waits, *function, *arguments)
+        tracer = (self._trace, found.append) if traces else ()
+        settings = self._device.index, streams, loans and loans.lend, waits
+        with self._machine() as machine:
+            results = self._call(*settings, *tracer, machine.main, *arguments)
         if out:
             self._deliver(out.paired_with(results), streams, waits)
         if first is None:
