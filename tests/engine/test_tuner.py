@@ -168,7 +168,8 @@ def test_progress_shows_on_a_terminal_and_ctrl_c_stops_tuning(tmp_path):
     """
     screen, terminal = pty.openpty()
     environment = child_environment(TVM_CUDNN_INT8_CACHE_DIR=str(tmp_path))
-    command = [sys.executable, "-c", code]
+    # A shell starts background jobs with SIGINT ignored, and the child would inherit that.
+    command = ["env", "--default-signal=INT", sys.executable, "-c", code]
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=terminal
     ) as child:
