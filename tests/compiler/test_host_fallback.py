@@ -43,7 +43,7 @@ def detector(ending):
         wb = DequantizeLinear(box_weights, step, zero)  b = Conv(d, wb)
         ws = DequantizeLinear(score_weights, step, zero)  s = Conv(d, ws)
         rows = Reshape(b, b_shape)  boxes = Transpose<perm=[0,2,1]>(rows)
-        flat = Reshape(s, s_shape)  scores = Trilu(flat)
+        flat = Reshape(s, s_shape)  scores = Mod<fmod=1>(flat, iou)
         {ENDINGS[ending]}
     }}""")
     random = np.random.default_rng(0)
@@ -84,7 +84,7 @@ def test_only_the_op_without_a_kernel_goes_to_the_host(ending, tmp_path):
     with pytest.warns(UserWarning, match=f"no CUDA kernel for \\w*{ending}\\. "):
         model = ci8.compile(detector(ending))
     assert model.report.convs_offloaded == model.report.convs_total > 0
-    assert "triu" in cuda_source(model)
+    assert "fmod_kernel" in cuda_source(model)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model.save(tmp_path / "model.so")
@@ -127,7 +127,7 @@ def test_values_with_every_op_on_the_host(ending, tmp_path, monkeypatch):
             raise ValueError("no kernel compiles")
 
     monkeypatch.setattr(cuda_build, "compile_kernels", refuse)
-    with pytest.warns(UserWarning, match="triu"):
+    with pytest.warns(UserWarning, match="fmod"):
         executable = tvm.compile(import_model(detector(ending), None), cudnn_target())
     executable.export_library(str(tmp_path / "model.so"))
     model = pickle.loads(pickle.dumps(ci8.load(tmp_path / "model.so", device="cpu")))

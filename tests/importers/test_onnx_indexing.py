@@ -62,6 +62,16 @@ FORMS = {
     "grid, border": GRID + '<padding_mode="border", align_corners=1>(y, grid)',
     "grid, reflection": GRID + '<padding_mode="reflection">(y, grid)',
     "grid, nearest": GRID + '<mode="nearest">(y, grid)',
+    "grid, the same for all images": """s = Concat<axis=0>(n, ones, ones, ones)
+        e2 = Expand(spots, s)
+        z = GridSample(y, e2)""",
+    "grid, over a constant": "s = Concat<axis=0>(n, ones, ones, ones)  e2 = Expand(positions, s) "
+    + GRID
+    + "(e2, grid)",
+    "triangles": "a = Trilu(y, one)  b = Trilu<upper=0>(y, minus)  z = Sub(a, b)",
+    "a triangle of truths": "p = Greater(e, small)  t = Trilu<upper=0>(p)  z = Where(t, e, small)",
+    "a triangle for all images": """s = Shape(e)  a = Expand(sines, s)  t = Trilu(a)
+        z = Mul(e, t)""",
     "rotary": """a = Slice(e, zeros, threes, last)  b = Slice(e, threes, end, last)  m = Neg(b)
         t = Concat<axis=-1>(m, a)  z = Mul(t, sines)""",
     "rotary, in pairs": """a = Slice(e, zeros, end, last, two)  b = Slice(e, ones, end, last, two)
@@ -97,6 +107,7 @@ INTEGERS = {
 FLOATS = {
     **{"w": (4, 4, 1, 1), "pair": (2, 4, 1, 1), "depth": (2, 1, 3, 3), "positions": (1, 4, 3, 3)},
     **{"table": (6, 6), "matrix": (6, 6), "sines": (5, 6), "gain": (6,), "patch": (3, 2, 5, 3)},
+    "spots": (1, 3, 7, 2),
 }
 
 
@@ -159,8 +170,9 @@ def test_a_rotation_is_one_layer_at_most(form):
         "f = Flatten<axis=2>(e)  m = Mul(images, five)  a = ReduceMin<axes=[1], keepdims=0>(ids)"
         " i = Add(a, m)  z = Gather(f, i)",
         "a = Sub(count, images)  b = Sub(a, one)  u = Unsqueeze(b, last)  z = ScatterND(y, u, c)",
+        "f = Flatten(y)  z = Trilu(f)",
     ],
-    ids=["rows of the image before", "images in reverse"],
+    ids=["rows of the image before", "images in reverse", "a triangle of images"],
 )
 def test_what_crosses_images_is_left_to_tvm(body):
     source, feeds = source_of(body, "batch"), feeds_for(3)

@@ -159,19 +159,18 @@ def test_random_graph(backend, seed):
     check_all_exact(backend, net, *outputs)
 
 
-def keep_triangle(net, x, _):
+def keep_remainder(net, x, _):
     """An exact op that the engine does not have, with a path around it."""
-    return net.add(
-        convolve(net, requantize(net, net.term(relax.op.triu(x.expr), np.triu(x.value))), True), x
-    )
+    rest = net.term(relax.op.mod(x.expr, relax.const(2, x.dtype)), np.fmod(x.value, 2))
+    return net.add(convolve(net, requantize(net, rest), True), x)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_random_graph_with_foreign_ops(seed):
-    net, *outputs = random_graph(seed, BLOCKS + [keep_triangle] * 8)
+    net, *outputs = random_graph(seed, BLOCKS + [keep_remainder] * 8)
     model = ci8.compile(net.module(*outputs), device="cpu")
     assert model.report.convs_offloaded == model.report.convs_total
-    assert model.report.regions == 1 + [node.op for node in model.report.declined].count("triu")
+    assert model.report.regions == 1 + [node.op for node in model.report.declined].count("mod")
     np.testing.assert_equal(model(*net.arrays), tuple(output.value for output in outputs))
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import tvm
 from tvm import relax
@@ -89,6 +90,26 @@ def test_pads(backend, layout):
         net.pad(x, mode, H=(2, 1), W=(0, 3)) for mode in ("constant", "reflect", "edge", "wrap")
     ]
     check_all_exact(backend, net, *modes, net.pad(x, value=0.375, W=(1, 0)), net.pad(x, C=(2, 3)))
+
+
+@reference_and_mma
+@both_layouts
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_pads_of_infinity(backend, layout, dtype):
+    net = Net(layout=layout, any_batch=True)
+    x = net.cast(net.features(zero_point=-7), dtype)
+    low, high = net.pad(x, value=-np.inf, H=(0, 1), W=(2, 1)), net.pad(x, value=np.inf, C=(1, 0))
+    pooled = net.pool("max", low, (3, 3), (2, 2))
+    check_all_exact(backend, net, low, high, pooled)
+
+
+@reference_and_mma
+def test_float16_stays_narrow_where_it_holds_the_fill(backend):
+    net = Net(any_batch=True)
+    x = net.cast(net.cast(net.features(), "float16"), "float32")
+    model = check_all_exact(backend, net, *(net.pad(x, value=v, W=(1, 0)) for v in (1, 1 + 2**-12)))
+    gathers = [layer for layer in layers_of(model) if layer["op"] == "gather"]
+    assert sorted(layer["input_dtype"] for layer in gathers) == ["float16", "float32"]
 
 
 @reference_and_mma

@@ -11,6 +11,7 @@ from onnx import numpy_helper
 import tvm_cudnn_int8 as ci8
 from support.commands import FloatNet, relative_error
 from support.models import images, onnx_model, run_onnxruntime
+from support.running import ops_of
 from tvm_cudnn_int8.quantize.opsets import with_recent_opset
 
 SAMPLES = images(8, 12)
@@ -221,5 +222,7 @@ def test_padding_with_minus_infinity_before_a_max_pool():
     x = net.op("Pad", "padded", net.conv("first", "image", 3, 8), pads, net.constant(-np.inf))
     x = net.op("MaxPool", "pooled", x, kernel_shape=[3, 3], strides=[2, 2])
     original = net.model(net.conv("y", x, 8, 4))
-    actual = ci8.compile(ci8.quantize(original, SAMPLES), device="cpu")(SAMPLES)
-    assert relative_error(actual, run_onnxruntime(original, SAMPLES)) < 0.03
+    model = ci8.compile(ci8.quantize(original, SAMPLES), device="cpu")
+    assert model.report.declined == ()
+    assert ops_of(model) == ["pointwise", "conv", "max_pool", "conv"]
+    assert relative_error(model(SAMPLES), run_onnxruntime(original, SAMPLES)) < 0.03

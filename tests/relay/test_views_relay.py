@@ -52,6 +52,8 @@ def test_indexing_sampling_and_other_ranks_join_the_region(device):
         relay.nn.global_max_pool2d(y),
         relay.nn.mirror_pad(y, [(0, 0), (0, 0), (1, 2), (2, 0)], "REFLECT"),
         relay.cumsum(y, 2),
+        relay.trilu(y, 1),
+        relay.trilu(y, -2, upper=False),
         relay.gather(y, 2, ids),
         relay.scatter_nd(y, planes, relay.strided_slice(-y, [0], [1], axes=[1])),
         relay.image.grid_sample(y, grid),

@@ -48,6 +48,12 @@ def _grid_sample(call: relax.Call) -> Translation:
     return op, call.args
 
 
+def _triangle(call: relax.Call, upper: bool) -> Translation:
+    offset = call.args[1]
+    require(isinstance(offset, tirx.IntImm), "its diagonal is not constant", Cause.NOT_CONSTANT)
+    return ops.Triangle(upper, int(offset)), call.args[:1]
+
+
 def _filled(call: relax.Call, fill: relax.Expr) -> Translation:
     require(fill.ty.dtype == call.ty.dtype, "it converts its fill")
     return ops.Broadcast(), [fill]
@@ -66,4 +72,6 @@ TRANSLATORS: dict[str, Callable[[relax.Call], Translation]] = {
     "scatter_nd": _scatter,
     "take": lambda call: (ops.Take(_axis(call), str(call.attrs.mode)), call.args),
     "tile": lambda call: (ops.Repeat(each_element=False), call.args),
+    "tril": lambda call: _triangle(call, upper=False),
+    "triu": lambda call: _triangle(call, upper=True),
 }

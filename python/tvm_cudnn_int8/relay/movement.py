@@ -73,6 +73,11 @@ def _grid_sample(call: relay.Call) -> Recipe:
     return Recipe(op, call.args)
 
 
+def _triangle(call: relay.Call) -> Recipe:
+    offset = int(constant_of(call.args[1], "diagonal").item())
+    return Recipe(ops.Triangle(bool(call.attrs.upper), offset), call.args[:1])
+
+
 TRANSLATORS: dict[str, Translator] = {
     "broadcast_to": lambda call: Recipe(ops.Broadcast(), call.args),
     "cumsum": _cumsum,
@@ -86,4 +91,5 @@ TRANSLATORS: dict[str, Translator] = {
     "stack": _stack,
     "take": _take,
     "tile": lambda call: Recipe(ops.Repeat(each_element=False), call.args),
+    "trilu": _triangle,
 }

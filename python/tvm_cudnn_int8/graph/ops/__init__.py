@@ -33,6 +33,7 @@ from .selection import Find, PickRows, Suppress, TopK
 from .shape import Broadcast, Reshape, Transpose
 from .softmax import LogSoftmax, Softmax
 from .take import Take
+from .triangle import Triangle
 
 __all__ = [
     "REDUCTIONS",
@@ -98,6 +99,7 @@ __all__ = [
     "Tanh",
     "TopK",
     "Transpose",
+    "Triangle",
     "Variance",
     "Where",
 ]

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..builder import Builder, Stored
-from ..ir.op_graph import Constant, Images, Node, Op, Value
+from ..builder import Builder, Stored, constant_tensor
+from ..ir.layers import Move
+from ..ir.op_graph import NHWC, Constant, Images, Node, Op, Value
 from ..ir.steps import Step
 from .elementwise import Cast
 
@@ -29,7 +30,18 @@ class Formula:
         value.images = Images(1, 0, shape[0], shape[0])
         return Node(self._node.name, self._node.kind, self._node.op, [], value)
 
+    def _for_each_image(self, constant: Constant, dtype: str) -> Value:
+        array = self._node.output.one_image_of(constant.real()).astype(dtype)
+        node, part = self.term(array.shape), constant_tensor(array)
+        node.output.dtype = dtype
+        stored = self._builder.arrange(node, Stored(part.tensor, NHWC), Move((part,)))
+        self._builder.store(node.output, stored)
+        return node.output
+
     def given(self, value: Value, dtype: str = "float32") -> Value:
+        """A constant has the rank of the node's output, and its images where that has them."""
+        if value.constant:
+            return self._for_each_image(value.constant, dtype)
         stored = self._builder.read(value)
         term = self.term(value.one_image, stored.layout).output
         term.dtype = dtype

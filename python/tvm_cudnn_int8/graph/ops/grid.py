@@ -50,9 +50,6 @@ class GridSample(Op):
         require(super().batch_axis(node) == 0, "it changes the batch axis", Cause.BATCH_AXIS)
         return 0
 
-    def reads(self, node: Node) -> list[Value]:
-        return node.inputs
-
     def check(self, node: Node) -> None:
         require(node.output.rank == 4, "it interpolates in three dimensions")
         require(self.method in _CORNERS, f"its method is {self.method}")
@@ -61,6 +58,8 @@ class GridSample(Op):
         for value in node.inputs:
             require_float(value)
             require_rearrangeable(value)
+            if value.constant:
+                node.output.one_image_of(value.constant.values)
         height, width, channels = node.output.hwc()
         require_size(1, height * width * 4, channels)
         require_size(1, node.inputs[0].hwc()[0] * node.inputs[0].hwc()[1], channels)
@@ -90,14 +89,13 @@ class GridSample(Op):
 
         def by_pixel(value: Value) -> Value:
             images, channels, height, width = value.one_image
-            lines = formula.apply(
-                Reshape(), formula.given(value), shape=(images, channels, height * width)
-            )
+            lines = formula.apply(Reshape(), value, shape=(images, channels, height * width))
             shape = images, height * width, channels
             return formula.apply(Transpose((0, 2, 1)), lines, shape=shape, layout=NHWC)
 
-        data, grid = map(by_pixel, node.inputs)
-        images, channels, height, width = node.inputs[0].one_image
+        operands = list(map(formula.given, node.inputs))
+        data, grid = map(by_pixel, operands)
+        images, channels, height, width = operands[0].one_image
         x, across = self._along(formula, grid, 0, width)
         y, down = self._along(formula, grid, 1, height)
         _, points, corners = x.one_image

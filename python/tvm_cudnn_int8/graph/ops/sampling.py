@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ from ..ir.steps import Affine
 from ..ir.symbolic.algebra import less, maximum, minimum, select
 from ..ir.symbolic.arrays import arange, from_indices, padded_indices, scalar, take
 from ..ir.symbolic.expr import is_fixed
+from .arithmetic import Add
 from .base import (
     channel_axis,
     plain_layout,
@@ -35,6 +37,7 @@ from .base import (
     require_layout,
 )
 from .formula import Formula
+from .quantization import Quantize
 from .taps import Taps, cubic_taps, linear_taps
 
 
@@ -180,6 +183,10 @@ class Pad(_Sampling):
             return data, data.zero_point
         if dtype in BYTE_RANGES:
             return data, int(self.value) + data.zero_point
+        with np.errstate(over="ignore"):
+            is_half = data.tensor.dtype == "float16" and float(np.float16(self.value)) == self.value
+        if is_half and data.scale == 1:
+            return data, self.value
         return builder.widened(node.name, data, dtype), np.array(self.value).astype(dtype).item()
 
     def check(self, node: Node) -> None:
@@ -188,8 +195,27 @@ class Pad(_Sampling):
         dtype = node.output.dtype
         most = float(np.finfo(dtype).max) if dtype in FLOATS else 2**24
         low, high = BYTE_RANGES.get(dtype, (-most, most))
-        require(low <= self.value <= high, "its fill is out of range", Cause.LIMIT)
+        fits = low <= self.value <= high or (dtype in FLOATS and math.isinf(self.value))
+        require(fits, "its fill is out of range", Cause.LIMIT)
         super().check(node)
+
+    def lower(self, node: Node, builder: Builder) -> Stored:
+        """A layer's own fill is finite. "Same" padding before a max pool is minus infinity."""
+        output = node.output
+        if not self.pads() or math.isfinite(self.value):
+            return super().lower(node, builder)
+        saturates = all(isinstance(reader.op, Quantize) for reader in output.consumers)
+        if saturates and output.dtype == "float32" and not output.is_output:
+            largest = math.copysign(np.finfo(np.float32).max, self.value)
+            return Pad(self.widths, value=largest).lower(node, builder)
+        border = np.zeros((1,) * output.rank)
+        for axis, along in enumerate(self._sources(node)):
+            if np.any(self.widths[axis]):
+                is_outside = along.reshape(along.size, *[1] * (output.rank - 1 - axis)) < 0
+                border = np.where(is_outside, self.value, border)
+        formula = Formula(node, builder)
+        x = formula.apply(Pad(self.widths), formula.given(node.inputs[0]), shape=output.one_image)
+        return formula.result(formula.apply(Add(), x, border))
 
 
 _ONE, _HALF, _SLACK = np.float32(1), np.float32(0.5), np.float32(1e-5)
