@@ -17,6 +17,7 @@ from torch import nn
 import tvm_cudnn_int8 as ci8
 from support import torch_modules
 from support.commands import command_runner
+from support.running import ops_of
 from support.torch_modules import Boxes, Found, TwoInputs, assert_near, by_pt2e, classifier, photos
 
 pytestmark = pytest.mark.xdist_group("pytorch")
@@ -131,6 +132,55 @@ class Function(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+class PastTheExporter(nn.Module):
+    """Each output is of a form that `torch.onnx.export` fails on, or writes a broken file for."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Linear(9, 16)
+        self.register_buffer("bounds", torch.tensor([-1, 0.5, -0.25, 2]))
+        self.register_buffer("bias", torch.randn(3, 9, 9))
+        self.register_buffer("seen", torch.ones(9, 9).tril(-1).bool())  # the first row sees nothing
+
+    def forward(self, x):
+        attend, x = nn.functional.scaled_dot_product_attention, self.dense(x)
+        torch._check_tensor_all(x.abs() < 1e6)
+        plane, blocks = x[:, 0], x[:, None]
+        return {
+            "clipped twice": x.clamp(*self.bounds[:2]) + x.clamp(*self.bounds[2:]),
+            "three axes": attend(plane, plane, plane, scale=0.3),
+            "causal": attend(plane, plane, plane, is_causal=True),
+            "masked": attend(plane, plane, plane, self.seen),
+            "five axes": attend(blocks, blocks, blocks, attn_mask=self.bias),
+        }
+
+
+def test_forms_that_pytorchs_exporter_alone_fails_on():
+    torch.manual_seed(0)
+    module = PastTheExporter().eval()
+    model = ci8.compile(module, example_inputs=photos(2), device="cpu")
+    assert (model.report.regions, model.report.declined) == (1, ())
+    assert ops_of(model).count("attention") == 4
+    actual = model(photos(3))
+    for name, expected in module(photos(3)).items():
+        assert_near(actual[name], expected, 1e-5)
+
+
+def test_causal_attention_at_any_length():
+    class Causal(nn.Linear):
+        def forward(self, x):
+            heads = super().forward(x).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+            return nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+
+    module, shapes = Causal(16, 96).eval(), {"x": ["batch", "length", 16]}
+    examples = torch.randn(2, 5, 16)
+    model = ci8.compile(module, example_inputs=examples, input_shapes=shapes, device="cpu")
+    assert (model.report.regions, model.report.declined) == (1, ())
+    assert model.report.float_products == 2  # the dense layer, and one attention
+    for x in torch.randn(3, 9, 16), torch.randn(1, 1, 16):
+        assert_near(model(x), module(x), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -106,15 +106,12 @@ def _require_inference(graph: torch.fx.Graph) -> None:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """The exporter warns of its own internals, and of packages that the module does not use."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def _output_names(paths: Sequence[tuple[Any, ...]], inputs: Sequence[str]) -> list[str]:
