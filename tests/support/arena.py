@@ -36,10 +36,16 @@ def most_live_bytes(region):
     return live.max()
 
 
-def arena_over_live(source):
+def program_of(source):
+    """The model on the reference, and its program's header."""
     with mock.patch.object(ffi, "program_module", wraps=ffi.program_module) as load:
         model = ci8.compile(source, device="cpu")
-    (region,) = header_of(load.call_args.args[0])[0]["regions"]
+    return model, header_of(load.call_args.args[0])[0]
+
+
+def arena_over_live(source):
+    model, header = program_of(source)
+    (region,) = header["regions"]
     (described,) = model._query("describe", region["batch"] or BATCH)
     return described["arena_bytes"] / most_live_bytes(region)
 

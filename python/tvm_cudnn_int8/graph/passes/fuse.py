@@ -66,7 +66,7 @@ def _readers(layer: Layer, tensor: Tensor) -> list[TensorStep]:
     return [s for s in layer.epilogue if isinstance(s, TensorStep) and s.tensor is tensor]
 
 
-def _from_register(step: Step, tensor: Tensor, register: int, shift: int = 0) -> Step:
+def from_register(step: Step, tensor: Tensor, register: int, shift: int = 0) -> Step:
     """The step, if the register holds the tensor less `shift`."""
     if not isinstance(step, TensorStep) or step.tensor is not tensor:
         return step
@@ -90,7 +90,7 @@ def _saving_its_input(layer: Layer) -> Layer | None:
     saving = (
         [Affine(bias=-shift), Save(register), Affine(bias=shift)] if shift else [Save(register)]
     )
-    rest = [_from_register(step, layer.input, register, shift) for step in layer.epilogue]
+    rest = [from_register(step, layer.input, register, shift) for step in layer.epilogue]
     return _with_steps(layer, [*saving, *rest])
 
 
@@ -123,7 +123,7 @@ def _taking_in(layer: Layer, branch: Layer) -> Layer | None:
         renamed(step, lambda register: register + result + 1) for step in branch.epilogue[shared:]
     ]
     steps += [Save(result), CombineSaved(restoring, start)]
-    steps += [_from_register(step, branch.output, result) for step in layer.epilogue[shared:]]
+    steps += [from_register(step, branch.output, result) for step in layer.epilogue[shared:]]
     return _with_steps(layer, steps)
 
 

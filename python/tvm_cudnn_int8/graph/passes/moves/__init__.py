@@ -11,6 +11,7 @@ from .absorb import absorb_into_views
 from .channels import fold_into_readers, fold_into_writers, join_in_place
 from .compose import compose_moves
 from .narrow import narrow_moves
+from .pairs import join_pairs
 from .reorder import reorder_pixels
 from .resolve import resolve_moves
 from .siblings import drop_repeats, merge_projections
@@ -27,6 +28,7 @@ _REWRITES = [
     compose_moves,
 ]
 _LAST_REWRITES = [
+    join_pairs,
     fold_into_writers,
     join_in_place,
     compose_moves,

@@ -10,7 +10,7 @@ import functools
 
 import numpy as np
 
-from ...ir.layers import Join, Layer, LayerGraph, Move, Part, Pointwise, ViewOp
+from ...ir.layers import Join, Layer, LayerGraph, Move, Normalize, Part, Pointwise, ViewOp
 from ...ir.places import Places
 from ...ir.steps import Step, map_channels
 from ...ir.symbolic.expr import is_fixed, typical
@@ -61,7 +61,9 @@ def _pays(layer: Layer, flow: Flow) -> bool:
         return False
     growth = width(layer.output) - width(layer.input)
     may_vanish = all(isinstance(one.op, ViewOp | Move) for one in flow.readers[layer.output])
-    return growth < 0 or may_vanish or is_slice(layer)
+    writer = flow.writer.get(layer.input)
+    is_gain = growth == 0 and writer is not None and isinstance(writer.op, Normalize)
+    return growth < 0 or may_vanish or is_gain or is_slice(layer)
 
 
 def _longer_writer(source: Tensor, flow: Flow) -> Layer | None:
