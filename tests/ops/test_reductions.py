@@ -7,7 +7,14 @@ from tvm import relax
 import tvm_cudnn_int8 as ci8
 from support.net import Net
 from support.norms import assert_normalized
-from support.running import assert_meets_contract, check, ops_of, reference_and_mma, run
+from support.running import (
+    assert_meets_contract,
+    check,
+    ops_of,
+    reference_and_gpu,
+    reference_and_mma,
+    run,
+)
 
 nn = relax.op.nn
 AXES = [(1,), (2,), (3,), (1, 2), (1, 3), (2, 3), (1, 2, 3)]
@@ -213,6 +220,54 @@ def test_what_only_looks_like_a_norm_keeps_its_meaning():
     spelling = Spelling(net, net.features(6, 6, 6), (2, 3))
     model = check_all("reference", net, [spell(spelling) for spell in LOOK_ALIKES.values()])
     assert "normalize" not in ops_of(model)
+
+
+def unit_length(net, x, axis, floor=1e-12):
+    """PyTorch's `normalize`."""
+    s = Spelling(net, x, (axis,))
+    return s.divide(x, s.maximum(s.sqrt(s.sum(s.square(x))), floor))
+
+
+def projection(net, dtype, channels):
+    """[batch, 4, 5, channels], stored as that type. One pixel is 0, and one is barely more."""
+    x = net.eighths((2, 4, 5, channels), "float32")
+    x[:, 0, 0], x[:, 0, 1] = 0, 2**-24 * (np.arange(channels) % 16 == 3)
+    y = net.conv(net.input(x), net.constant(np.eye(channels, dtype="f4")[None, None]))
+    return net.cast(net.cast(y, dtype), "float32")
+
+
+@reference_and_gpu
+@pytest.mark.parametrize(
+    ("dtype", "floor", "is_one_layer"),
+    [("float16", 1e-12, True), ("float16", 1e-6, False), ("float32", 1e-12, False)],
+)
+def test_unit_length_is_a_norm_if_no_stored_value_nears_the_floor(
+    backend, dtype, floor, is_one_layer
+):
+    net = Net(layout="NHWC", any_batch=True)
+    model = check_all(backend, net, [unit_length(net, projection(net, dtype, 32), 3, floor)])
+    assert (ops_of(model)[-2:] == ["conv", "normalize"]) == is_one_layer
+
+
+@reference_and_gpu
+@pytest.mark.parametrize("axis", [2, 3], ids=["tokens", "depth"])
+def test_a_norm_of_heads_reads_its_slice_where_it_lies(backend, axis):
+    net = Net(layout="NHWC", any_batch=True)
+    heads = net.transpose(net.reshape(projection(net, "float16", 96), 20, 6, 16), [0, 2, 1, 3])
+    query, key, _ = (unit_length(net, part, axis) for part in net.split(heads, [2, 4], 1))
+    model = check_all(backend, net, [net.matmul(query, net.transpose(key, [0, 1, 3, 2]))])
+    assert ops_of(model)[-4:] == ["conv", "normalize", "normalize", "product"]
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 2, 3, 1)])
+def test_a_length_that_is_transposed_like_its_tensor_or_not(order):
+    net = Net(layout="NHWC", any_batch=True)
+    x = net.reshape(projection(net, "float16", 80), 10, 10, 16)
+    s = Spelling(net, x, (3,))
+    length = s.maximum(net.transpose(s.sqrt(s.sum(s.square(x))), order), 1e-12)
+    unit = s.divide(net.transpose(x, order), length)
+    outputs = [unit, s.divide(x, length)] if order[-1] == 3 else [unit]
+    assert ops_of(check_all("reference", net, outputs)).count("normalize") == 1
 
 
 def test_a_large_mean_stays_within_the_bound_which_moments_would_miss():

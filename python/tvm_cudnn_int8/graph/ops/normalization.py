@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -10,10 +11,10 @@ import numpy as np
 
 from ..._reasons import Cause
 from ..builder import Builder, Stored
-from ..ir.layers import Move, Normalize
+from ..ir.layers import CHANNEL_ALIGNMENT, Move, Normalize, Part
 from ..ir.op_graph import NHWC, Constant, Decline, Node, Op, Value, are_fixed
 from ..ir.open_places import OpenPlaces
-from ..ir.places import compact
+from ..ir.places import Places, compact
 from .arithmetic import Add, Multiply
 from .base import require, require_float, require_rearrangeable
 from .formula import Formula
@@ -43,6 +44,22 @@ def _grouping(move: Move, order: list[int], count: int) -> tuple[int, bool] | No
     return (tensor.channels // width, over_pixels) if is_read.all() else None
 
 
+def _in_slice(builder: Builder, name: str, move: Move) -> Move:
+    """The same elements, in a slice of their tensor if they fill one, as a query does of qkv."""
+    tensor, places = move.parts[0]
+    if len(move.parts) > 1 or move.has_fill() or tensor.is_open or tensor.storage != "arena":
+        return move
+    if isinstance(places, OpenPlaces):
+        return move
+    first, end = int(places.channel.min()), int(places.channel.max()) + 1
+    is_aligned = first % CHANNEL_ALIGNMENT == end % CHANNEL_ALIGNMENT == 0
+    if not is_aligned or end - first == tensor.channels:
+        return move
+    picked = Move((Part(tensor, Places.of(tensor).take(np.arange(first, end), 1)),))
+    part = builder.add(name, picked, tensor, tensor.like(channels=end - first))
+    return Move((Part(part, dataclasses.replace(places, channel=places.channel - first)),))
+
+
 def _as_rows(builder: Builder, name: str, move: Move, order: list[int], count: int) -> Move:
     """The same elements, in a tensor whose pixels each hold the `count` that share a mean."""
     nested, back = [move.shape[axis] for axis in order], np.argsort(order).tolist()
@@ -68,7 +85,8 @@ class Standardize(Op):
         # after the norm it would part that from its steps.
         own = builder.copied(node.name, lazy, nesting)
         only_pixels_move = data.tensor.channels == lazy.parts[0].tensor.channels
-        for move in (own, lazy) if only_pixels_move else (lazy, own):
+        unmoved = _in_slice(builder, node.name, lazy)
+        for move in (own, unmoved) if only_pixels_move else (unmoved, own):
             if grouping := _grouping(move, order, count):
                 break
         else:

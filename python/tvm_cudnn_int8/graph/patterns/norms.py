@@ -9,6 +9,7 @@ an op of its own or mean(x * x) - mean(x) ** 2, and d may be x itself.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from ..ops.formula import Formula
 from ..ops.normalization import Standardize
 from ..ops.reduction import collapsed
 from .algebra import as_power, made_by, number_in, root_of_square, with_constant
+
+_LEAST_STORED = {"int8": 1, "uint8": 1, "float16": 2**-24}  # the smallest magnitude but 0
 
 
 class _Moment(NamedTuple):
@@ -116,6 +119,43 @@ class _Matcher:
         norm = Standardize(tuple(moment.axes), moment.centered, epsilon / moment.factor)
         return moment, norm, factor ** (-2 * wanted) / math.sqrt(moment.factor)
 
+    def _moved_spread(self, value: Value) -> tuple[_Moment, Standardize, float] | None:
+        """onnxruntime measures a transposed tensor before it is transposed."""
+        node = made_by(value, ops.Transpose)
+        found = self.spread(node.inputs[0] if node else value, 0.5)
+        if not node or not found:
+            return found
+        assert isinstance(node.op, ops.Transpose)
+        moment, norm, gain = found
+        twins = (one.output for one in moment.source.consumers if one.op == node.op)
+        if not (source := next(twins, None)) or not _per_set(
+            node.inputs[0], moment.source, moment.axes
+        ):
+            return None
+        axes = tuple(map(node.op.axes.index, moment.axes))
+        moment = moment._replace(source=source, axes=frozenset(axes))
+        return moment, dataclasses.replace(norm, axes=axes), gain
+
+    def floored_spread(self, value: Value) -> tuple[_Moment, Standardize, float] | None:
+        """As `spread`, for the max(length, floor) that PyTorch's `normalize` divides by.
+
+        A floor far below any stored value but 0 only keeps 0 / 0 away, and so does an epsilon.
+        """
+        node = made_by(value, ops.Clip)
+        if not node or not isinstance(clip := node.op, ops.Clip) or clip.high < math.inf:
+            return None
+        if not (found := self._moved_spread(node.inputs[0])):
+            return None
+        moment, norm, gain = found
+        if moment.centered or norm.epsilon or not self._builder.holds(moment.source):
+            return None
+        data = self._builder.read(moment.source)
+        count = math.prod(moment.source.one_image[axis] for axis in moment.axes)
+        negligible = 1e-3 * _LEAST_STORED.get(data.tensor.dtype, 0) * data.scale / math.sqrt(count)
+        if negligible < max(clip.low * gain, 1e-18):  # whose square float32 still holds
+            return None
+        return moment, dataclasses.replace(norm, epsilon=negligible**2), gain
+
 
 def _unexpanded(value: Value) -> Value:
     while node := made_by(value, ops.Broadcast):
@@ -145,7 +185,8 @@ def _spreads(
 ) -> Iterator[tuple[_Moment, Standardize, np.ndarray]]:
     """The ways to read the value as what a norm multiplies or divides by, each with its gain."""
     for root, gain in _with_gain(_unexpanded(value), output)[: 1 if divides else None]:
-        if found := matcher.spread(root, 0.5 if divides else -0.5):
+        found = matcher.spread(root, 0.5 if divides else -0.5)
+        if found := found or (matcher.floored_spread(root) if divides else None):
             moment, standardize, factor = found
             if moment.source.shape == output.shape and _per_set(root, output, moment.axes):
                 yield moment, standardize, gain * factor
