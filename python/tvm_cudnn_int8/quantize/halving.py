@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import onnx_ir as ir
 
+from .editing import array_of
 from .network import Network
 from .placement import ELEMENTWISE, SELECTING, Placement
 from .scales import Grid
@@ -13,12 +14,26 @@ from .scales import Grid
 # A tensor's peak on the samples must lie between these. That leaves other data room up to
 # float16's 65504, and keeps the values that matter clear of its subnormals.
 _SMALLEST_PEAK, _LARGEST_PEAK = 2**-8, 8192
+# Linear attention sums over all pixels, and a call may bring far more than the samples had.
+_LARGEST_SUM = 256
 _PRODUCTS = ("MatMul", "Einsum", "Attention")
 _MOVES = SELECTING - {"Concat", "MaxPool", "GlobalMaxPool"}
+_BETWEEN_PRODUCTS = (*_MOVES, "Softmax", "Exp", "Add", "Sub", "Mul", "Div", "Where", "Cast")
 
 
 def fits_float16(peak: float) -> bool:
     return _SMALLEST_PEAK < peak < _LARGEST_PEAK
+
+
+def _is_product(network: Network, node: ir.Node) -> bool:
+    return node.op_type in _PRODUCTS and node.name not in network.layers
+
+
+def has_room(network: Network, value: ir.Value, peak: float) -> bool:
+    """Whether float16 also holds the tensor on other data."""
+    node = value.producer()
+    may_grow = node is not None and _is_product(network, node)
+    return fits_float16(peak) and not (may_grow and peak > _LARGEST_SUM)
 
 
 def _reaches(network: Network, value: ir.Value, ops: tuple[str, ...]) -> bool:
@@ -49,13 +64,22 @@ def _is_step(node: ir.Node) -> bool:
     return node.op_type in (*ELEMENTWISE, "Concat") and not is_square
 
 
+def _is_taken_apart(value: ir.Value) -> bool:
+    """Whether several steps read slices of it, as in a rotary embedding. It must then be stored."""
+    return any(
+        (node.op_type in ("Slice", "Split") and len(set(_readers(value))) > 1)
+        or (node.op_type in _MOVES and any(map(_is_taken_apart, node.outputs)))
+        for node in value.consumers()
+    )
+
+
 def _before_norms(network: Network, placement: Placement) -> Iterator[ir.Value]:
     """Where a layer's epilogue ends, if what follows reads floats before another layer."""
     results = (layer.result for layer in network.layers.values())
     pending = [value for value in results if not _reaches(network, value, _PRODUCTS)]
     for value in pending:  # grows meanwhile
         readers = list(_readers(value))
-        if all(map(_is_step, readers)):
+        if all(map(_is_step, readers)) and not _is_taken_apart(value):
             pending += {node.outputs[0]: None for node in readers if node.outputs[0] not in pending}
         elif any(
             placement.reads_unrounded(node)
@@ -86,11 +110,56 @@ def _along_skips(network: Network, placement: Placement) -> Iterator[ir.Value]:
         yield node.outputs[0]
 
 
+def _computed_parts(network: Network, value: ir.Value | None) -> Iterator[ir.Value]:
+    """Where a tensor's elements are computed, before they are moved around or scaled."""
+    node = value and value.producer()
+    if not value or not node or not network.is_activation(value):
+        return
+    is_scaling = node.op_type in ("Mul", "Div") and any(
+        (factor := array_of(one)) is not None and factor.size == 1 for one in node.inputs
+    )
+    if is_scaling or node.op_type in (*_MOVES, "Concat", "Expand", "Gather", "Tile"):
+        for operand in node.inputs:
+            yield from _computed_parts(network, operand)
+    else:
+        yield value
+
+
+def _is_fused_weight(network: Network, value: ir.Value) -> bool:
+    """Whether it is on the way from a product, through a softmax, that the engine never stores."""
+    pending, is_past_softmax = [value], False
+    for value in pending:  # grows meanwhile
+        node = value.producer()
+        if node and _is_product(network, node):
+            return is_past_softmax
+        if node and node.op_type in _BETWEEN_PRODUCTS:
+            is_past_softmax |= node.op_type in ("Softmax", "Exp")
+            pending += [x for x in node.inputs if x and x in network.shapes and x not in pending]
+    return False
+
+
+def _product_operands(network: Network, placement: Placement) -> Iterator[ir.Value]:
+    """Tensor cores need both narrow, whatever a norm, a rotation or a softmax made of them.
+
+    Only between layers: positions before those, and boxes after them, need float32.
+    """
+    after_layers: set[ir.Node] = set()
+    for node in network.model.graph:
+        is_later = node.op_type != "Shape" and not after_layers.isdisjoint(node.predecessors())
+        if node.name in network.layers or is_later:
+            after_layers.add(node)
+        if _is_product(network, node) and placement.leads_to_layer(node):
+            for part in (part for x in node.inputs[:3] for part in _computed_parts(network, x)):
+                if part.producer() in after_layers and not _is_fused_weight(network, part):
+                    yield part
+
+
 def find_halved(network: Network, placement: Placement) -> list[ir.Value]:
-    """What a norm reads, the residual stream, and an attention's queries, keys and values."""
+    """What a norm reads, the residual stream, and the operands of products of two tensors."""
     results = (layer.result for layer in network.layers.values())
     found = [value for value in results if _reaches(network, value, _PRODUCTS)]
     found += [*_along_skips(network, placement), *_before_norms(network, placement)]
+    found += _product_operands(network, placement)
     is_inner = (value for value in found if value.producer() and not value.is_graph_output())
     return list(dict.fromkeys(filter(network.is_activation, is_inner)))
 

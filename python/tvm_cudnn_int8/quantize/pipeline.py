@@ -20,7 +20,7 @@ from .calibration import measure_extremes
 from .channels import ChannelFinder
 from .choices import judged_tensors
 from .equalization import choose_factors
-from .halving import find_halved, fits_float16
+from .halving import find_halved, has_room
 from .names import label_layers, select_layers
 from .network import Network
 from .placement import Placement, decodes_boxes
@@ -61,7 +61,9 @@ def calibrate(
     stored = {value: axes.get(value) for group in placement.groups for value in group.tensors}
     floats = find_halved(network, placement)
     extremes = measure_extremes(network.model, dict.fromkeys(floats) | stored, samples)
-    halved = [value for value in floats if fits_float16(extremes[value].magnitude.max())]
+    halved = [
+        value for value in floats if has_room(network, value, extremes[value].magnitude.max())
+    ]
     extremes = {value: extremes[value] for value in stored}
     chosen = [choose_factors(one, placement.groups, extremes, settings.symmetric) for one in found]
     rescaled = rescale(finder, zip(found, (factors for factors, _ in chosen), strict=True))
