@@ -12,6 +12,7 @@ enum class Formulas::Kind {
   // clang-format off
   kNumber, kSize, kIndex,
   kLookupFloat32, kLookupFloat64, kFloor, kRoundEven, kFloat32, kFloat16, kSqrt, kSin, kCos,
+  kExp, kLog,
   kAdd, kMultiply, kDivide, kFloorDivide, kPower, kMinimum, kMaximum, kLess, kEqual,
   kSelect
   // clang-format on
@@ -25,6 +26,7 @@ constexpr const char* kNames[] = {
     // clang-format off
     "number", "size", "index",
     "lookup_float32", "lookup_float64", "floor", "round_even", "float32", "float16", "sqrt", "sin", "cos",
+    "exp", "log",
     "add", "multiply", "divide", "floor_divide", "power", "minimum", "maximum", "less", "equal",
     "select"
     // clang-format on
@@ -120,6 +122,10 @@ inline double Formulas::Apply(const Operation& operation, double a, double b, do
       return std::sin(a);
     case Kind::kCos:
       return std::cos(a);
+    case Kind::kExp:
+      return std::exp(a);
+    case Kind::kLog:
+      return std::log(a);
     case Kind::kAdd:
       return a + b;
     case Kind::kMultiply:

@@ -26,6 +26,8 @@ def test_kernels_for_any_size_compile(architecture):
         "instance norm",
         "means along axes",
         "scores that are an output",
+        "positions counted as RoBERTa does",
+        "the token that CLIP pools",
     ]
     models = [network_of_integers()]
     for model, sizes in map(CASES.get, names):

@@ -208,6 +208,73 @@ CASES = {
         ),
         LENGTHS,
     ),
+    "positions counted as RoBERTa does": (
+        sequence_net(
+            """is_word = Greater(mask, zero)  words_only = Cast<to=7>(is_word)
+            counted = CumSum(words_only, one)  total = ReduceSum(words_only, at1)
+            shape = Concat<axis=0>(ns, at1)  all = Expand(kinds, shape)  few = Min(counted, three)
+            kind = GatherElements<axis=1>(all, few)  t = Gather(words, kind)  x = Add(e, t)
+            y = MatMul(x, dense)  z = Add(counted, total)""",
+            "int64[1,4] kinds = {4, 0, 2, 1}",
+            outputs="y, z",
+        ),
+        [*LENGTHS, {"n": 2, "length": 256}, {"n": 1, "length": 257}, {"n": 2, "length": 700}],
+    ),
+    "the token that CLIP pools": (
+        sequence_net(
+            """d = MatMul(e, dense)  place = ArgMax<axis=1>(ids)  images = Range(zero, n, one)
+            image = Unsqueeze(images, at1)  both = Concat<axis=1>(image, place)
+            y = GatherND(d, both)"""
+        ),
+        LENGTHS,
+    ),
+    "distances in buckets, as in T5": (
+        sequence_net(
+            f"""keys = Range(zero, l, one)  queries = Unsqueeze(keys, at1)
+            apart = Sub(keys, queries)  far = Abs(apart)  f = Cast<to=1>(far)
+            g = Add(f, unit)  h = Log(g)
+            bucket = Cast<to=7>(h)  near = Gather(biases, bucket)  m = Neg(f)  fading = Exp(m)
+            bias = Add(near, fading)  {attention("e", "bias")}  y = MatMul(attended, dense)""",
+            "float unit = {1}",
+            biases=(4,),
+            **HEADS,
+        ),
+        LENGTHS,
+    ),
+    "a bias whose rows are a formula of 1": (
+        sequence_net(
+            f"""less = Sub(at1, ls)  first = Max(less, at0)  row = Slice(slopes, first, end, at1)
+            bias = Slice(row, at0, ls, at2)  {attention("e", "bias")}
+            y = MatMul(attended, dense)""",
+            slopes=(2, 1, 40),
+            **HEADS,
+        ),
+        LENGTHS,
+    ),
+    "a size that the exporter rounds towards zero": (
+        image_net(
+            """d = Conv<strides=[2,2]>(c, k8)  less = Sub(hs, at3)  halved = Div(less, at2)
+            rows = Add(halved, at1)  shape = Concat<axis=0>(ns, eight, rows, rest)
+            same = Reshape(d, shape)  y = Conv<pads=[1,1,1,1]>(same, k8)""",
+            EIGHT,
+        ),
+        ANY,
+    ),
+    "positions counted over ones": (
+        image_net(
+            """shape = Concat<axis=0>(at1, at1, hs, ws)
+            ones = ConstantOfShape<value=float[1] {1}>(shape)  down = CumSum(ones, two)
+            across = CumSum(ones, three)  ratio = Div(down, across)  y = Add(c, ratio)"""
+        ),
+        TINY,
+    ),
+    "a triangle, and a pad of minus infinity": (
+        image_net(
+            "t = Trilu(c, one)  p = Pad(t, pads, lowest)  y = MaxPool<kernel_shape=[2,2]>(p)",
+            "int64[8] pads = {0,0,0,0,0,0,1,1}, float lowest = {-inf}",
+        ),
+        TINY,
+    ),
     "scores that are an output": (
         sequence_net(
             """d = MatMul(e, dense)  t = Transpose<perm=[0,2,1]>(e)  raw = MatMul(d, t)

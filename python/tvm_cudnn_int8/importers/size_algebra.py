@@ -9,11 +9,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import tirx
 
 from ..graph.ir.decline import Decline
-from ..graph.ir.symbolic.expr import atom, most
+from ..graph.ir.symbolic.expr import atom, evaluate, most
 from ..relax.formulas import as_formula
 
 Size = Any
@@ -47,15 +48,17 @@ def simplified(size: Size) -> Size:
     return size.value if isinstance(size, tirx.IntImm | tirx.FloatImm) else size
 
 
+def _formula(size: Size) -> int:
+    return as_formula(size, lambda var: atom("size", f"{var.name}{hash(var)}"))
+
+
 def upper_bound(size: Size) -> int:
     """Where TVM finds none, it may still be a remainder, such as n - n // 2 * 2."""
     if not is_open(size):
         return size
     found = tvm.sym.Analyzer().const_int_bound(size).max_value
     with contextlib.suppress(Decline):
-        found = min(
-            found, most(as_formula(size, lambda var: atom("size", f"{var.name}{hash(var)}")))
-        )
+        found = min(found, most(_formula(size)))
     return int(found)
 
 
@@ -66,14 +69,23 @@ def are_same(a: Size, b: Size) -> bool:
     return not is_open(difference) and difference == 0
 
 
-def _factors(size: Size) -> list[Size]:
+def seem_same(a: Size, b: Size) -> bool:
+    """Whether they agree at many large sizes. Exporters round divisions as if none were small."""
+    random = np.random.default_rng(0)
+    trial_sizes = functools.cache(lambda _: random.integers(2**12, 2**15, 256).astype(float))
+    with contextlib.suppress(Decline):
+        return not np.any(evaluate(_formula(as_expr(a) - b), trial_sizes))
+    return False
+
+
+def factors(size: Size) -> list[Size]:
     size = simplified(size)
-    return [*_factors(size.a), *_factors(size.b)] if isinstance(size, tirx.Mul) else [size]
+    return [*factors(size.a), *factors(size.b)] if isinstance(size, tirx.Mul) else [size]
 
 
 def cancelled(above: list[Size], below: list[Size]) -> tuple[Size, Size]:
     """A ratio of products in its lowest terms. TVM cannot tell that 8n / 2n is 4."""
-    top, bottom = ([f for size in side for f in _factors(size)] for side in (above, below))
+    top, bottom = ([f for size in side for f in factors(size)] for side in (above, below))
     up, down = (math.prod(f for f in side if not is_open(f)) for side in (top, bottom))
     top, left = [f for f in top if is_open(f)], []
     for factor in filter(is_open, bottom):

@@ -229,6 +229,15 @@ class OpenPlaces:
 
         return self._with_axis(axis, [digit(count, place)])
 
+    def windows(self, axis: int, starts: int, count: int, step: int) -> Any:
+        """With two axes for one: [i, j] is its element i + j * step."""
+        pixel, channel = as_one(self.axes[axis]).strides or needs_fixed_size()
+        both = [strided(starts, pixel, channel)], [strided(count, pixel * step, channel * step)]
+        return self.from_digits((*self.axes[:axis], *both, *self.axes[axis + 1 :]), self.origin)
+
+    def varies_along(self, axis: int) -> bool:
+        return any(one.strides != (0, 0) for one in self.axes[axis])
+
     def through(self, inner: Any, tensor: Tensor) -> Any:
         """These are places in `tensor`, whose own elements lie at `inner` in another."""
         inner = self.like(inner).reshape((tensor.pixels, tensor.channels))

@@ -143,6 +143,9 @@ class Places:
         pixel = np.where(_along(indices, axis, len(shape)) < 0, -1, taken.pixel)
         return Places(shape, compact(pixel), taken.channel)
 
+    def varies_along(self, axis: int) -> bool:
+        return any(compact(term).shape[axis] > 1 for term in (self.pixel, self.channel))
+
     def through(self, inner: Places, tensor: Tensor) -> Places:
         """These are places in `tensor`, whose own elements lie at `inner` in another."""
         if not isinstance(inner, Places):

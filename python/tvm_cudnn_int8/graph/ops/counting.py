@@ -9,16 +9,19 @@ import numpy as np
 
 from ..._reasons import Cause
 from ..builder import Builder, Stored
-from ..ir.op_graph import Constant, Node, Op, is_open, trial_shape
-from ..ir.symbolic.arrays import arange, from_indices
-from ..ir.symbolic.expr import is_fixed
+from ..ir.op_graph import NHWC, Constant, Node, Op, Value, is_open, trial_shape
+from ..ir.open_places import OpenPlaces
+from ..ir.places import Places
+from ..ir.symbolic.arrays import OpenArray, arange, compact, from_indices
+from ..ir.symbolic.expr import is_fixed, smallest
 from .base import require, require_fixed_sizes
 from .formula import Formula
 from .reduction import Sum, batch_axis_beside, require_summable
 from .sampling import Pad
-from .take import Take
+from .shape import Rearranging, Reshape
 
 _MOST_TERMS = 2**22  # beyond that, TVM's scan is worth a region of its own
+_RUN = 256  # an open length is summed in runs first, so that a long one stays cheap
 
 
 @dataclass
@@ -41,6 +44,33 @@ class Count(Op):
 
 
 @dataclass
+class _Windows(Rearranging):
+    """Makes two axes of one: where each window starts, and its elements, which lie `step` apart."""
+
+    axis: int
+    step: int
+
+    def rearranged(self, node: Node, places: Places) -> Places:
+        shape = node.output.one_image
+        starts, count = shape[self.axis : self.axis + 2]
+        if isinstance(places, OpenPlaces):
+            return places.windows(self.axis, starts, count, self.step)
+        windows = np.add.outer(np.arange(starts), np.arange(count) * self.step)
+        return places.take(windows.ravel(), self.axis).reshape(shape)
+
+
+def _window_sums(formula: Formula, x: Value, axis: int, count: int, step: int) -> Value:
+    """Of each element and those before it, `step` apart, in a copy that starts with zeros."""
+    shape, reach = x.one_image, (count - 1) * step
+    before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
+    widths = [(reach * (at == axis), 0) for at in range(x.rank)]
+    x = formula.apply(Pad(widths), x, shape=(*before, reach + length, *after))
+    x = formula.stepped(x, [], x.dtype)  # so that the copy is not one of all the windows
+    x = formula.apply(_Windows(axis, step), x, shape=(*before, length, count, *after))
+    return formula.apply(Sum((axis + 1,)), x, shape=shape)
+
+
+@dataclass
 class RunningSum(Op):
     axis: int
     is_elementwise = True
@@ -50,29 +80,35 @@ class RunningSum(Op):
         assert constant
         if not shape or isinstance(shape[self.axis], str) or constant.scale is not None:
             return None
-        return Constant(np.cumsum(constant.values, self.axis, node.output.dtype))
+        values, dtype = constant.values, node.output.dtype
+        if not isinstance(values, OpenArray):
+            return Constant(np.cumsum(values, self.axis, dtype))
+        if compact(values).shape[self.axis] != 1:
+            return None
+        # As of a mask of ones, from which DETR counts its positions.
+        counts = from_indices(values.shape, np.int64, lambda *at: at[self.axis] + 1)
+        return Constant(values * counts.astype(dtype))
 
     def batch_axis(self, node: Node) -> int:
         return batch_axis_beside([self.axis], node.inputs[0])
 
     def check(self, node: Node) -> None:
         value = node.inputs[0]
-        require_fixed_sizes(value)
         require(value.dtype == node.output.dtype, "it changes the type", Cause.DTYPE)
-        length = value.one_image[self.axis]
+        length, size = value.one_image[self.axis], math.prod(value.one_image)
         require_summable(value, length)
-        is_short = math.prod(value.one_image) * length <= _MOST_TERMS
+        if size != length:  # one line, as of tokens, may have any length
+            require_fixed_sizes(value)
+        is_short = smallest(size) * smallest(length) <= _MOST_TERMS
         require(is_short, "its results have over 2^22 terms in all", Cause.LIMIT)
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        """Each result is the sum of a window, in a copy that starts with zeros."""
-        formula, value, axis = Formula(node, builder), node.inputs[0], self.axis
-        shape, length = value.one_image, value.one_image[axis]
-        before, after = shape[:axis], shape[axis + 1 :]
-        widths = [((length - 1) * (at == axis), 0) for at in range(value.rank)]
-        x = formula.given(value, value.dtype)
-        x = formula.apply(Pad(widths), x, shape=(*before, 2 * length - 1, *after))
-        x = formula.stepped(x, [], value.dtype)  # so that the copy is not one of all the windows
-        windows = np.add.outer(*[np.arange(length)] * 2)
-        x = formula.apply(Take(axis, "fast"), x, windows, shape=(*before, length, length, *after))
-        return formula.result(formula.apply(Sum((axis + 1,)), x, shape=shape))
+        formula, value = Formula(node, builder), node.inputs[0]
+        x, length = formula.given(value, value.dtype), value.one_image[self.axis]
+        if is_fixed(length):
+            return formula.result(_window_sums(formula, x, self.axis, length, 1))
+        # As pixels, since one compiled reduction serves any number of those.
+        x = formula.apply(Reshape(), x, shape=(1, length, 1), layout=NHWC)
+        for count, step in (_RUN, 1), ((length + _RUN - 1) // _RUN, _RUN):
+            x = _window_sums(formula, x, 1, count, step)
+        return formula.result(x)

@@ -28,6 +28,7 @@ from ..ir.op_graph import (
 )
 from ..ir.places import Places, compact
 from ..ir.steps import BEYOND_INT32, IntegerClamp
+from ..ir.symbolic.expr import is_fixed, needs_fixed_size, smallest
 from ..ir.tensors import Tensor
 from ..ir.views import View
 from .arithmetic import Add, Multiply
@@ -89,7 +90,7 @@ class TakeAlong(Op):
 
     def check(self, node: Node) -> None:
         data, indices = node.inputs
-        require_fixed_sizes(*node.inputs)
+        require_fixed_sizes(*(node.inputs if indices.constant else ()))
         _require_narrow(data)
         shape = self._data_shape(node)
         pairs = enumerate(zip(node.output.one_image, shape, strict=True))
@@ -100,7 +101,8 @@ class TakeAlong(Op):
             known, size = self._one_image(node, indices), shape[self.axis]
             require(((known >= -size) & (known < size)).all(), "an index is outside its axis")
         else:
-            require(math.prod(shape) < 2**28, "it picks from over 2^28 elements", Cause.LIMIT)
+            is_small = smallest(math.prod(shape)) < 2**28
+            require(is_small, "it picks from over 2^28 elements", Cause.LIMIT)
             require_size(1, math.prod(node.output.one_image), 1)
 
     def _corner(self, node: Node, places: Places) -> Places:
@@ -129,6 +131,8 @@ class TakeAlong(Op):
         own = [n if axis in outer else 1 for axis, n in enumerate(shape)]
         if (count := math.prod(own)) == 1:
             return indices
+        if not is_fixed(size, count):
+            needs_fixed_size()
         bounded = formula.stepped(indices, [IntegerClamp(-size - 1, size)], "int32")
         starts = formula.apply(Multiply(), bounded, np.array(count, np.int32))
         return formula.apply(Add(), starts, np.arange(count, dtype=np.int32).reshape(own))
@@ -141,8 +145,9 @@ class TakeAlong(Op):
         # Along the inner axes all elements share an index, so they make up the rows of a table.
         others = [axis for axis in range(len(full)) if axis != self.axis]
         parts = builder.elements(indices)[1].parts
-        terms = [compact(term) for _, at in parts for term in (at.pixel, at.channel)]
-        inner = [a for a in others if full[a] > 1 and all(term.shape[a] == 1 for term in terms)]
+        inner = [
+            a for a in others if full[a] > 1 and not any(at.varies_along(a) for _, at in parts)
+        ]
         outer = [axis for axis in others if axis not in inner]
         shape = [1 if axis in inner else n for axis, n in enumerate(full)]
         firsts = Slice(dict.fromkeys(inner, slice(1)))

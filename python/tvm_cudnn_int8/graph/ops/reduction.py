@@ -16,7 +16,7 @@ from ..ir.layers import BYTE_RANGES, FLOATS, AveragePool, Axis, MaxPool, Reduce,
 from ..ir.op_graph import NCHW, NHWC, Constant, Node, Op, Value, are_fixed, axis_order, trial_shape
 from ..ir.steps import Affine, MultiplyTensor, Step
 from ..ir.symbolic.arrays import scalar
-from ..ir.symbolic.expr import is_fixed
+from ..ir.symbolic.expr import is_fixed, most, smallest
 from ..ir.tensors import Tensor
 from .arithmetic import Subtract
 from .base import (
@@ -116,7 +116,7 @@ def require_summable(value: Value, count: int) -> None:
     source = value.producer
     is_narrow = source and isinstance(source.op, Cast) and source.inputs[0].dtype in _NARROW
     if value.dtype == "int64" or (value.dtype == "int32" and is_narrow):
-        require(count <= _LONGEST_OF_INTEGERS, "it sums over 2^22 integers", Cause.LIMIT)
+        require(smallest(count) <= _LONGEST_OF_INTEGERS, "it sums over 2^22 integers", Cause.LIMIT)
     else:
         require_float(value)
 
@@ -127,7 +127,7 @@ class Sum(Reduction):
         require_rearrangeable(node.inputs[0])
 
     def lower(self, node: Node, builder: Builder) -> Stored:
-        if node.output.dtype in FLOATS or self.count(node) * 255 < 2**24:
+        if node.output.dtype in FLOATS or most(self.count(node)) * 255 < 2**24:
             return self.reduce(node, builder, "sum")
         formula = Formula(node, builder)  # bytes would be summed in float32
         integers = formula.stepped(formula.given(node.inputs[0], "int32"), [], "int32")

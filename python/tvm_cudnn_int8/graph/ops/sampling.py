@@ -172,7 +172,7 @@ class Pad(_Sampling):
         return padded_indices(size, *self.widths[axis], self.mode)
 
     def pads(self) -> bool:
-        return self.mode == "constant" and bool(np.any(self.widths))
+        return self.mode == "constant" and any(map(any, self.widths))
 
     def fold(self, node: Node) -> Constant | None:
         return None
@@ -210,7 +210,7 @@ class Pad(_Sampling):
             return Pad(self.widths, value=largest).lower(node, builder)
         border = np.zeros((1,) * output.rank)
         for axis, along in enumerate(self._sources(node)):
-            if np.any(self.widths[axis]):
+            if any(self.widths[axis]):
                 is_outside = along.reshape(along.size, *[1] * (output.rank - 1 - axis)) < 0
                 border = np.where(is_outside, self.value, border)
         formula = Formula(node, builder)

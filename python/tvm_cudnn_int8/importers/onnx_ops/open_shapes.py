@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,17 @@ import onnx
 from tvm import relax, te, tirx
 
 from ..._data.onnx_file import node_attributes
-from ..size_algebra import Size, are_same, as_expr, cancelled, is_open, simplified, upper_bound
+from ..size_algebra import (
+    Size,
+    are_same,
+    as_expr,
+    cancelled,
+    factors,
+    is_open,
+    seem_same,
+    simplified,
+    upper_bound,
+)
 from .operands import (
     Attributes,
     Inputs,
@@ -37,6 +48,20 @@ _BROADCASTING = {
 }
 
 
+def _in_terms_of(data: relax.Expr, target: list[Size]) -> relax.Expr:
+    """With the target's formulas for its own sizes, so that they cancel. Each call checks them."""
+    wanted = [one for size in target for one in factors(size) if is_open(one)]
+
+    def twin(factor: Size) -> Size:
+        if not is_open(factor) or any(are_same(factor, one) for one in wanted):
+            return factor
+        return next((one for one in wanted if seem_same(factor, one)), factor)
+
+    sizes = sizes_of(data)
+    twins = [simplified(math.prod(map(twin, factors(size)))) for size in sizes]
+    return data if all(map(are_same, sizes, twins)) else checked_shape(data, twins)
+
+
 def _reshape(inputs: Inputs, attrs: Attributes, read: Reader) -> relax.Expr | None:
     before, target = sizes_of(inputs[0]), None if inputs[1] is None else read(inputs[1])
     if target and attrs.get("allowzero") and any(are_same(size, 0) for size in target):
@@ -45,11 +70,14 @@ def _reshape(inputs: Inputs, attrs: Attributes, read: Reader) -> relax.Expr | No
         return None
     if not attrs.get("allowzero"):
         target = [before[i] if are_same(size, 0) else size for i, size in enumerate(target)]
+    data, stated = inputs[0], [size for size in target if not are_same(size, -1)]
+    if is_open(cancelled(before, stated)[1]):
+        data = _in_terms_of(data, stated)
     for axis, size in enumerate(target):
         if are_same(size, -1):
-            above, below = cancelled(before, target[:axis] + target[axis + 1 :])
+            above, below = cancelled(sizes_of(data), target[:axis] + target[axis + 1 :])
             target[axis] = above // (tirx.max(below, 1) if is_open(below) else below)
-    return relax.op.reshape(inputs[0], relax.ShapeExpr([*map(simplified, target)]))
+    return relax.op.reshape(data, relax.ShapeExpr([*map(simplified, target)]))
 
 
 def _flatten(inputs: Inputs, attrs: Attributes, _: Reader) -> relax.Expr | None:
@@ -256,10 +284,20 @@ def equate_axes(tensors: Inputs, groups: list[list[tuple[int, int]]]) -> None:
         tensors[index] = checked_shape(tensors[index], shapes[index])
 
 
+def _with_plain_ones(tensor: relax.Expr) -> relax.Expr:
+    """A formula that is never above 1 must be known for 1, or it would not broadcast."""
+    sizes = sizes_of(tensor)
+    ones = [is_open(size) and upper_bound(size) == 1 for size in sizes]
+    plain = [1 if is_one else size for size, is_one in zip(sizes, ones, strict=True)]
+    return checked_shape(tensor, plain) if any(ones) else tensor
+
+
 def _equate_operands(op: str, inputs: Inputs, attrs: Attributes) -> None:
-    shapes = [sizes_of(tensor) for tensor in inputs]
-    if not any(is_open(size) for shape in shapes for size in shape):
+    if not any(is_open(size) for tensor in inputs for size in sizes_of(tensor)):
         return
+    if op != "Concat":
+        inputs[:] = map(_with_plain_ones, inputs)
+    shapes = [sizes_of(tensor) for tensor in inputs]
     rank, groups = max(map(len, shapes)), []
     for axis in range(-rank, -2 if op == "MatMul" else 0):
         group = [(index, axis) for index, shape in enumerate(shapes) if len(shape) >= -axis]

@@ -32,6 +32,7 @@ from .algebra import (
 )
 from .expr import Expr, evaluate, is_fixed, least, leaves, most, needs_fixed_size
 
+_FUNCTIONS_OF_FLOATS = "sqrt", "sin", "cos", "exp", "log"
 _OF_ANY: dict[str, Callable[..., Any]] = {
     "less": less,
     "greater": greater,
@@ -62,7 +63,7 @@ _OF_KIND: dict[str, dict[str, Callable[..., Any]]] = {
     "f": {
         **{
             name: lambda *args, name=name: apply(name, *args)
-            for name in ("add", "multiply", "divide", "power", "floor", "sqrt", "sin", "cos")
+            for name in ("add", "multiply", "divide", "power", "floor", *_FUNCTIONS_OF_FLOATS)
         },
         "subtract": lambda a, b: apply("add", a, apply("multiply", b, -1)),
         "negative": lambda a: apply("multiply", a, -1),

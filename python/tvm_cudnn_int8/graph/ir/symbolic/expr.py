@@ -24,6 +24,8 @@ _REMEMBERED = 2048  # results of each operator: a network has the same few sizes
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "multiply", "divide", "floor_divide", "power")},
     **{name: getattr(np, name) for name in ("minimum", "maximum", "floor", "sqrt", "sin", "cos")},
+    "exp": np.exp,
+    "log": np.log,
     "round_even": np.rint,
     "less": lambda a, b: np.less(a, b) * 1.0,
     "equal": lambda a, b: np.equal(a, b) * 1.0,
