@@ -169,6 +169,21 @@ def test_what_needs_a_fixed_size_is_copied_or_left_to_tvm(body, declined, backen
         assert_right(compiled, model, sizes)
 
 
+@pytest.mark.parametrize("last", [2**31 - 1, 2**63 - 1])
+def test_a_slice_to_the_end_gives_tvm_no_bound_to_allocate(last):
+    model = image_net(
+        """d = Conv<strides=[2,2]>(x, patch)  rows = Concat<axis=0>(at1, eight, rest)
+        flat = Reshape(d, rows)  both = Concat<axis=2>(token, flat)
+        later = Slice(both, at1, last, at2)  a = Asinh(later)  y = Conv(a, line)""",
+        f"int64[1] last = {{{last}}}, int64[1] eight = {{8}}",
+        batch=1,
+        patch=(8, 3, 2, 2),
+        token=(1, 8, 1),
+        line=(8, 8, 1),
+    )
+    assert_right(ci8.compile(model, device="cpu"), model, {"height": 3, "width": 4})
+
+
 def fixed_net():
     model = image_net(f"y = Conv<{HALVING}>(c, k8)", batch="1")
     for dim in model.graph.input[0].type.tensor_type.shape.dim[2:]:

@@ -262,9 +262,19 @@ CASES = {
     ),
     "positions counted over ones": (
         image_net(
-            """shape = Concat<axis=0>(at1, at1, hs, ws)
-            ones = ConstantOfShape<value=float[1] {1}>(shape)  down = CumSum(ones, two)
-            across = CumSum(ones, three)  ratio = Div(down, across)  y = Add(c, ratio)"""
+            """shape = Concat<axis=0>(at1, at1, hs, ws)  wide = Mul(shape, spatial)
+            mask = ConstantOfShape<value=float[1] {1}>(wide)  ones = Resize(mask, , , shape)
+            down = CumSum(ones, two)
+            across = CumSum(ones, three)  ratio = Div(down, across)  y = Add(c, ratio)""",
+            "int64[4] spatial = {1, 1, 2, 3}",
+        ),
+        TINY,
+    ),
+    "centres of cells": (
+        image_net(
+            """f = Cast<to=1>(w)  at = Range(first, f, unit)  inner = Slice(at, at2, end)
+            y = Mul(c, inner)""",
+            "float unit = {1}, float first = {-1.5}",
         ),
         TINY,
     ),

@@ -25,7 +25,15 @@ from ..ir.op_graph import (
 )
 from ..ir.steps import Affine
 from ..ir.symbolic.algebra import less, maximum, minimum, select
-from ..ir.symbolic.arrays import arange, from_indices, padded_indices, scalar, take
+from ..ir.symbolic.arrays import (
+    arange,
+    broadcast_to,
+    compact,
+    from_indices,
+    padded_indices,
+    scalar,
+    take,
+)
 from ..ir.symbolic.expr import is_fixed
 from .arithmetic import Add
 from .base import (
@@ -253,8 +261,12 @@ class Resize(_Sampling):
     def fold(self, node: Node) -> Constant | None:
         constant, shape = node.inputs[0].constant, trial_shape(node.output.shape)
         assert constant
-        if not shape or not is_fixed(*shape, *constant.values.shape) or not constant.values.size:
+        if not shape or not constant.values.size:
             return None
+        if not is_fixed(*shape, *constant.values.shape):
+            few = compact(constant.values)  # as the mask of ones that DETR makes if given none
+            is_even = self.keeps_quantization and few.size == 1 and constant.scale is None
+            return Constant(broadcast_to(few, shape)) if is_even else None
         try:
             self._check_settings(node)
             along = self._taps(constant.values.shape, shape)

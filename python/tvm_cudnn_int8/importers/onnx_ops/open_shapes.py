@@ -42,6 +42,7 @@ from .operands import (
 Reader = Callable[[relax.Expr], list[Size] | None]
 
 _WIDEST_OPEN_PADDING = 256
+_PAST_ANY_END = 10**9
 _BROADCASTING = {
     *("Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max"),
     *("Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor"),
@@ -95,7 +96,10 @@ def _count(start: Size, end: Size, step: int) -> Size:
 
 def _bound(index: Size, size: Size, low: int, high: Size) -> Size:
     """Counts a negative index from the end, and keeps it from `low` to `high`."""
-    index = as_expr(index if is_open(index) else max(-(2**40), min(index, 2**40)))
+    # Left in a formula, "to the end" would be a bound that TVM allocates memory for.
+    if not is_open(index) and abs(index) >= _PAST_ANY_END:
+        return high if index > 0 else low
+    index = as_expr(index)
     index = as_expr(simplified(tirx.Select(index < 0, index + size, index)))
     return simplified(tirx.min(tirx.max(index, low), high))
 
@@ -130,7 +134,7 @@ def _slice(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
     cuts = axes or range(len(starts)), starts, ends, steps or [1] * len(starts)
     for axis, start, end, step in zip(*cuts, strict=True):
         size, backwards = shape[axis], int(step < 0)
-        if is_static and (start, step) == (0, 1) and end >= 10**9:
+        if is_static and (start, step) == (0, 1) and end >= _PAST_ANY_END:
             continue
         is_static = is_static and not is_open(size)
         first = _bound(start, size, 0, size - backwards)
@@ -151,6 +155,14 @@ def _range(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
     if not all(given) or are_known(*inputs):
         return None
     start, end, step = (as_expr(items[0]) for items in given)
+    if isinstance(start, tirx.FloatImm) and are_same(step, 1):  # as for the centres of cells
+        whole, fraction = divmod(start.value, 1)
+        counted = _counted(as_expr(whole), end, step, dtype)
+        return None if counted is None else relax.op.add(counted, like(counted, fraction))
+    return _counted(start, end, step, dtype)
+
+
+def _counted(start: Size, end: Size, step: Size, dtype: str) -> relax.Expr | None:
     if not isinstance(step, tirx.IntImm) or "float" in f"{start.ty}{end.ty}" or not step.value:
         return None
     count = _count(start, end, step.value)
@@ -158,7 +170,7 @@ def _range(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
         end = simplified(start + count * step)
         counted = relax.op.arange(start, end, step, "int64" if "float" in dtype else dtype)
         return cast(counted, dtype)
-    return compute("range", [count], lambda a, i: (a + i * step).astype(dtype), start)
+    return typed(compute("range", [count], lambda a, i: (a + i * step).astype(dtype), start))
 
 
 def _tile(inputs: Inputs, _: Attributes, read: Reader) -> relax.Expr | None:
