@@ -12,16 +12,19 @@ from support.commands import command_runner
 from support.open_size_cases import CASES
 from support.open_sizes import (
     HALVING,
+    HEADS,
     SAME,
+    attention,
     detector,
     image_net,
     segmenter,
     sequence_net,
+    with_weights,
 )
 from support.processes import run_python
 from support.running import compile_for, layers_of, ops_of, reference_and_mma
 from support.streams import Torch
-from support.texts import by_onnxruntime, random_inputs
+from support.texts import by_onnxruntime, parse, random_inputs
 
 
 def as_tuple(results):
@@ -182,6 +185,29 @@ def test_a_slice_to_the_end_gives_tvm_no_bound_to_allocate(last):
         line=(8, 8, 1),
     )
     assert_right(ci8.compile(model, device="cpu"), model, {"height": 3, "width": 4})
+
+
+@pytest.mark.parametrize("opset", [10, 11, 12])
+def test_an_encoder_of_an_old_opset_is_whole_and_its_attention_fused(opset):
+    """Axes are attributes there, and a softmax flattens its input."""
+    model = parse(
+        opset,
+        "float[n,length,16] e",
+        f"""s = Shape(e)  n = Gather(s, zero)  l = Gather(s, one)
+        ns = Unsqueeze<axes=[0]>(n)  ls = Unsqueeze<axes=[0]>(l)  known = Slice(table, at0, ls)
+        x = Add(e, known)  {attention("x", "half")}  y = MatMul(attended, wq)""".replace(
+            "Softmax", "Softmax<axis=3>"
+        ),
+        """int64 zero = {0}, int64 one = {1}, int64[1] at0 = {0}, int64[1] at2 = {2},
+        int64[1] rest = {-1}, float half = {0.5}""",
+    )
+    with_weights(model, {"table": (40, 16), **HEADS})
+    quantized = ci8.quantize(model, random_inputs(model, n=8, length=9))
+    for source in quantized, model:
+        compiled = ci8.compile(source, device="cpu")
+        assert (compiled.report.regions, compiled.report.declined) == (1, ())
+        assert "attention" in ops_of(compiled)
+    assert_right(compiled, model, {"length": 17})
 
 
 def fixed_net():

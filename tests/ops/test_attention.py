@@ -56,6 +56,8 @@ FUSED = {
     "c = Add(b, window_bias)\nt = Reshape(c, square)" + _REST,
     "stacked heads": _SCORES + "t = Reshape(s, stacked)\np = Softmax(t)\n"
     "w = Reshape(v, stacked_values)\na = MatMul(p, w)\no = Reshape(a, by_head)",
+    "a softmax of rows": _SCORES + "r = Flatten<axis=3>(s)\nf = Softmax(r)\n"
+    "p = Reshape(f, square)\no = MatMul(p, v)",
     "an added mask": _SCORES + "m = Where(seen, zero, lowest)\nt = Add(s, m)" + _REST,
     "an infinite mask": _SCORES + "m = Where(seen, zero, infinite)\nt = Add(s, m)" + _GUARDED,
     "a large fill": _SCORES + "a = Add(s, bias)\nt = Where(seen, a, large)" + _REST,
@@ -76,6 +78,8 @@ FUSED = {
 }
 NOT_FUSED = {
     "a softmax over the queries": _SCORES + "p = Softmax<axis=2>(s)\no = MatMul(p, v)",
+    "a softmax of all scores": _SCORES + "r = Flatten<axis=2>(s)\nf = Softmax(r)\n"
+    "p = Reshape(f, square)\no = MatMul(p, v)",
     "a log softmax": _SCORES + "p = LogSoftmax(s)\no = MatMul(p, v)",
     "a small fill": _SCORES + "t = Where(seen, s, small)" + _REST,
     "a bias after a large fill": _SCORES + "a = Where(seen, s, large)\nt = Add(a, bias)" + _REST,

@@ -13,7 +13,7 @@ SAME = "pads=[1,1,1,1]"
 HALVING = f"{SAME}, strides=[2,2]"
 
 
-def _with_weights(model, weights):
+def with_weights(model, weights):
     random = np.random.default_rng(1)
     for name, shape in weights.items():
         values = random.normal(
@@ -32,7 +32,7 @@ def image_net(body, constants="", outputs="y", batch="n", **weights):
         ns = Gather(s, at0)  hs = Gather(s, at2)  ws = Gather(s, at3)"""
     constants = ", ".join(filter(None, (_NUMBERS, constants)))
     model = parse(18, f"float[{batch},3,height,width] x", f"{start} {body}", constants, outputs)
-    return _with_weights(model, {"k": (8, 3, 3, 3), "k8": (8, 8, 3, 3), **weights})
+    return with_weights(model, {"k": (8, 3, 3, 3), "k8": (8, 8, 3, 3), **weights})
 
 
 def sequence_net(body, constants="", outputs="y", batch="n", **weights):
@@ -42,7 +42,7 @@ def sequence_net(body, constants="", outputs="y", batch="n", **weights):
     constants = ", ".join(filter(None, (_NUMBERS, constants)))
     inputs = f"int64[{batch},length] ids, int64[{batch},length] mask"
     model = parse(18, inputs, f"{start} {body}", constants, outputs)
-    return _with_weights(model, {"words": (5, 16), "dense": (16, 16), **weights})
+    return with_weights(model, {"words": (5, 16), "dense": (16, 16), **weights})
 
 
 def _anchors(level, stride):

@@ -61,8 +61,11 @@ def evaluate(
         if max(map(math.prod, shapes)) > most_elements:
             raise ValueError("its result is too large")
         if node.op_type in _PLAIN:
+            # It would take a bare node to be of the latest opset.
+            ends = ([*map(helper.make_empty_tensor_value_info, x)] for x in (feeds, alone.output))
+            graph = helper.make_graph([alone], "alone", *ends)
             with np.errstate(all="ignore"):
-                results = ReferenceEvaluator(alone, opsets={"": opset}).run(None, feeds)
+                results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
         else:
             results = run_alone(alone, feeds, opset)
     except Exception as error:

@@ -112,8 +112,23 @@ def _reduced(value: Value, op: type[ops.Reduction], axis: int, builder: Builder)
     return operands[0] if operands and operands[0].rank == value.rank else None
 
 
+def _flattened_for_softmax(result: Value) -> Value | None:
+    """Before opset 13, ONNX's softmax makes a matrix of its input."""
+    value = result
+    for op in ops.Reshape, ops.Softmax, ops.Reshape:
+        node = value.producer
+        if not node or type(node.op) is not op or (value.shape or ())[-1:] != result.one_image[-1:]:
+            return None
+        if isinstance(node.op, ops.Softmax) and (node.op.axis + 1) % value.rank:
+            return None
+        value = _uncast(node.inputs[0])
+    return value
+
+
 def _softmax_input(node: Node, axis: int, builder: Builder) -> Value | None:
     """It may be spelled exp(x - max(x)) / sum(exp(x - max(x)))."""
+    if isinstance(node.op, ops.Reshape):
+        return _flattened_for_softmax(node.output) if axis == -1 else None
     if type(node.op) is ops.Softmax:
         return node.inputs[0] if (node.op.axis - axis) % node.output.rank == 0 else None
     if not (parts := _operands(node.output, ops.Divide())):
