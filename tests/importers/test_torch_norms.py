@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import tvm_cudnn_int8 as ci8
+from support.commands import relative_error
 from support.running import ops_of
 
 torch = pytest.importorskip("torch")
@@ -65,6 +66,29 @@ class Sandwich(nn.Module):
 
     def forward(self, x):
         return self.last(self.function(self.first(x)))
+
+
+class StandardizedConv(nn.Conv2d):
+    """As in timm's BiT and NFNet."""
+
+    def forward(self, x):
+        rows = self.weight.reshape(1, self.out_channels, -1)
+        weights = F.batch_norm(rows, None, None, self.bias, training=True, momentum=0, eps=1e-3)
+        return F.conv2d(x, weights.reshape_as(self.weight))
+
+
+@pytest.mark.parametrize("opset", [12, 17])
+def test_weights_that_a_batch_norm_standardizes(opset):
+    torch.manual_seed(0)
+    network, x, file = StandardizedConv(4, 8, 3).eval(), torch.randn(16, 4, 6, 5), io.BytesIO()
+    torch.onnx.export(network, (x,), file, opset_version=opset, dynamo=False)
+    proto, expected = onnx.load_from_string(file.getvalue()), network(x).detach().numpy()
+    np.testing.assert_allclose(ci8.compile(proto, device="cpu")(x.numpy()), expected, atol=1e-5)
+    if opset < 14:  # onnxruntime does not fold that form for the quantizer
+        return
+    model = ci8.compile(ci8.quantize(proto, x.numpy()), device="cpu")
+    assert (model.report.int8_products, model.report.declined) == (1, ())
+    assert relative_error(model(x.numpy()), expected) < 0.03
 
 
 @pytest.mark.parametrize(("dynamo", "opset"), [(False, 13), (False, 17), (True, 18), (True, 23)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from tvm import relax
 
 from ..refusals import TrainingMode
@@ -13,13 +14,16 @@ from .operands import (
     Attributes,
     Converter,
     Inputs,
+    are_known,
     cast,
     constant,
     dtype_of,
     in_float32,
     like,
+    literal,
     opset_of,
     output_count,
+    setting,
     sizes_of,
     typed,
 )
@@ -122,13 +126,21 @@ def _local_response_norm(inputs: Inputs, attrs: Attributes) -> relax.Expr:
     return op.divide(data, power(base, like(data, attrs.get("beta", 0.75))))
 
 
-def _require_inference(_: Inputs, attrs: Attributes) -> None:
-    if attrs.get("training_mode") or output_count(attrs) > 1:
+def _batch_norm(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
+    """timm standardizes weights by a batch norm in training mode, also for inference."""
+    if not attrs.get("training_mode") and output_count(attrs) == 1:
+        return None
+    if not are_known(*inputs[:3]):
         raise TrainingMode
+    x, gain, bias = (setting(one, "operand").astype(np.float64) for one in inputs[:3])
+    x = np.moveaxis(x, 1, -1)
+    others = tuple(range(x.ndim - 1))
+    y = (x - x.mean(others)) / np.sqrt(x.var(others) + attrs.get("epsilon", 1e-5)) * gain + bias
+    return literal(np.moveaxis(y, -1, 1), dtype_of(inputs[0]))
 
 
 CONVERTERS: dict[str, Converter] = {
-    "BatchNormalization": _require_inference,
+    "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,
     "InstanceNormalization": in_float32(_instance_norm),
     "LRN": in_float32(_local_response_norm),
