@@ -62,8 +62,10 @@ def evaluate(
             raise ValueError("its result is too large")
         if node.op_type in _PLAIN:
             # It would take a bare node to be of the latest opset.
-            ends = ([*map(helper.make_empty_tensor_value_info, x)] for x in (feeds, alone.output))
-            graph = helper.make_graph([alone], "alone", *ends)
+            inputs, outputs = (
+                list(map(helper.make_empty_tensor_value_info, one)) for one in (feeds, alone.output)
+            )
+            graph = helper.make_graph([alone], "alone", inputs, outputs)
             with np.errstate(all="ignore"):
                 results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
         else:

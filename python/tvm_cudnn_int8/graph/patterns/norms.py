@@ -128,9 +128,8 @@ class _Matcher:
         assert isinstance(node.op, ops.Transpose)
         moment, norm, gain = found
         twins = (one.output for one in moment.source.consumers if one.op == node.op)
-        if not (source := next(twins, None)) or not _per_set(
-            node.inputs[0], moment.source, moment.axes
-        ):
+        source = next(twins, None)
+        if not source or not _per_set(node.inputs[0], moment.source, moment.axes):
             return None
         axes = tuple(map(node.op.axes.index, moment.axes))
         moment = moment._replace(source=source, axes=frozenset(axes))

@@ -296,19 +296,22 @@ def equate_axes(tensors: Inputs, groups: list[list[tuple[int, int]]]) -> None:
         tensors[index] = checked_shape(tensors[index], shapes[index])
 
 
-def _with_plain_ones(tensor: relax.Expr) -> relax.Expr:
-    """A formula that is never above 1 must be known for 1, or it would not broadcast."""
+def _with_plain_ones(tensor: relax.Expr, operands: Inputs) -> relax.Expr:
+    """A formula that is never above 1 must be known for 1, to broadcast against a larger size."""
     sizes = sizes_of(tensor)
-    ones = [is_open(size) and upper_bound(size) == 1 for size in sizes]
-    plain = [1 if is_one else size for size, is_one in zip(sizes, ones, strict=True)]
-    return checked_shape(tensor, plain) if any(ones) else tensor
+    plain = list(sizes)
+    for axis in range(-len(sizes), 0):
+        if is_open(sizes[axis]) and upper_bound(sizes[axis]) == 1:
+            others = (sizes_of(x)[axis] for x in operands if x.ty.ndim >= -axis)
+            plain[axis] = 1 if max(map(upper_bound, others)) > 1 else sizes[axis]
+    return tensor if all(map(are_same, sizes, plain)) else checked_shape(tensor, plain)
 
 
 def _equate_operands(op: str, inputs: Inputs, attrs: Attributes) -> None:
     if not any(is_open(size) for tensor in inputs for size in sizes_of(tensor)):
         return
-    if op != "Concat":
-        inputs[:] = map(_with_plain_ones, inputs)
+    if op in _BROADCASTING:
+        inputs[:] = [_with_plain_ones(tensor, inputs) for tensor in inputs]
     shapes = [sizes_of(tensor) for tensor in inputs]
     rank, groups = max(map(len, shapes)), []
     for axis in range(-rank, -2 if op == "MatMul" else 0):
