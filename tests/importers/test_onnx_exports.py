@@ -204,6 +204,24 @@ def test_pads_that_are_an_input(mode):
     np.testing.assert_array_equal(compiled(x, np.array([1, -1, 2, 2])), expected, strict=True)
 
 
+@pytest.mark.parametrize("axes", ["at2", "given"])
+def test_slices_whose_ends_are_inputs_broadcast_and_feed_layers(axes):
+    model = text(
+        "float[n,3,9] x, int64[1] last, int64[1] given",
+        f"""c = Conv(x, k)  part = Slice(c, at1, last, {axes})  more = Add(part, bias)
+        y = Softmax(more)"""
+        + "  z = Conv(more, k)" * (axes == "at2"),
+        outputs="y, z" if axes == "at2" else "y",
+        k=(3, 3, 1),
+        bias=(3, 1),
+    )
+    compiled = ci8.compile(model, device="cpu")
+    for last in 2, 5, -1, 99:
+        feeds = random_inputs(model) | {"last": np.array([last]), "given": np.array([-1])}
+        assert_gives(compiled, feeds, by_onnxruntime(model, feeds))
+    assert ci8.compile(model).report.convs_offloaded
+
+
 @pytest.mark.parametrize("centered", [0, 1])
 def test_suppression_with_limits_that_are_inputs(centered):
     model = text(

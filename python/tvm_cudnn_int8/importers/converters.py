@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from tvm import relax
+from tvm import relax, tirx
 
 from .onnx_ops import (
     arithmetic,
@@ -23,7 +23,19 @@ from .onnx_ops import (
     sampling,
     windows,
 )
-from .onnx_ops.operands import Attributes, Converter, Inputs, are_known, constant, literal, opset_of
+from .onnx_ops.operands import (
+    Attributes,
+    Converter,
+    Inputs,
+    are_known,
+    by_tvm,
+    constant,
+    dtype_of,
+    has_shape,
+    literal,
+    opset_of,
+    sizes_of,
+)
 
 
 def _number(expr: relax.Expr | None, default: float) -> float:
@@ -86,12 +98,29 @@ def _pad(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     return crop(grow(data)) if mode == "constant" else grow(crop(data))
 
 
+def _slice_by_inputs(inputs: Inputs, attrs: Attributes) -> relax.Expr:
+    """TVM's result has no shape, and an op that broadcasts against it could not be compiled."""
+    result, builder = by_tvm("Slice")(inputs, attrs), relax.BlockBuilder.current()
+    if has_shape(result) or not has_shape(inputs[0]):
+        return result
+    sizes = sizes_of(inputs[0])
+    axes = constant(inputs[3])
+    if axes is None:
+        count = sizes_of(inputs[1])[0] if inputs[3] is None else None
+        axes = np.arange(count if isinstance(count, int) else len(sizes))
+    for axis in axes.tolist():
+        sizes[axis] = tirx.Var(builder.get_unique_name("size"), "int64")
+    return builder.match_cast(result, relax.TensorType(sizes, dtype_of(result)))
+
+
 def _slice(inputs: Inputs, attrs: Attributes) -> relax.Expr | None:
     """Leaves out the axes that are kept whole, or TVM would lose track of a symbolic batch."""
     if opset_of(attrs) < 10:
         bounds = (attrs.get(name) for name in ("starts", "ends", "axes"))
         inputs[1:4] = (None if x is None else literal(x, "int64") for x in bounds)
-    if not isinstance(inputs[0], relax.Var) or inputs[1] is None or not are_known(*inputs[1:]):
+    if not are_known(*inputs[1:]):
+        return _slice_by_inputs(inputs, attrs)
+    if not isinstance(inputs[0], relax.Var) or inputs[1] is None:
         return None
     starts, ends, axes, steps = (
         None if x is None else x.value.numpy().tolist() for x in inputs[1:]
