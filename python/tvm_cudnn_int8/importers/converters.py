@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 
 from .onnx_ops import (
     arithmetic,
@@ -33,6 +33,7 @@ from .onnx_ops.operands import (
     dtype_of,
     has_shape,
     literal,
+    new_size,
     opset_of,
     sizes_of,
 )
@@ -109,7 +110,7 @@ def _slice_by_inputs(inputs: Inputs, attrs: Attributes) -> relax.Expr:
         count = sizes_of(inputs[1])[0] if inputs[3] is None else None
         axes = np.arange(count if isinstance(count, int) else len(sizes))
     for axis in axes.tolist():
-        sizes[axis] = tirx.Var(builder.get_unique_name("size"), "int64")
+        sizes[axis] = new_size()
     return builder.match_cast(result, relax.TensorType(sizes, dtype_of(result)))
 
 

@@ -17,13 +17,13 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from tvm import relax, tirx
+from tvm import relax
 
 from .._data.onnx_parts import all_nodes, names_read
 from .._runtime.onnxruntime_calls import RUN_PART, open_part
 from .loop_shapes import Shape, settle_shapes, shape_of
 from .onnx_ops.open_shapes import checked_shape
-from .onnx_ops.operands import as_tensor, constant, dtype_of, sizes_of
+from .onnx_ops.operands import as_tensor, constant, dtype_of, new_size, sizes_of
 
 # The newest that every onnxruntime which we allow can read.
 _IR_VERSION, _OPSET = 10, 21
@@ -161,10 +161,7 @@ def _shaped(tensor: relax.Expr, shape: Shape, open_sizes: Mapping[str, Any]) -> 
     if shape is None:
         return tensor
     builder = relax.BlockBuilder.current()
-    read = [
-        size if isinstance(size, int) else tirx.Var(builder.get_unique_name("size"), "int64")
-        for size in shape
-    ]
+    read = [size if isinstance(size, int) else new_size() for size in shape]
     tensor = builder.match_cast(tensor, relax.TensorType(read, dtype_of(tensor)))
     if open_sizes.keys().isdisjoint(shape):
         return tensor

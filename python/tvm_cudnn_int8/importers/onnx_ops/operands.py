@@ -117,6 +117,11 @@ def spatial_sizes(expr: relax.Expr) -> np.ndarray | None:
     return np.array(sizes) if sizes and all(isinstance(size, int) for size in sizes) else None
 
 
+def new_size() -> tirx.Var:
+    """For a `match_cast` to define."""
+    return tirx.Var(relax.BlockBuilder.current().get_unique_name("size"), "int64")
+
+
 def run_time_sizes(sizes: relax.Expr) -> list[Any]:
     """The elements of a vector, as expressions that a shape can hold."""
     if isinstance(sizes, relax.ShapeExpr):
@@ -127,7 +132,7 @@ def run_time_sizes(sizes: relax.Expr) -> list[Any]:
     if not isinstance(count, int):
         raise ValueError("the rank of its result is not known")
     shape = builder.emit(relax.op.tensor_to_shape(cast(sizes, "int64")))
-    names = [tirx.Var(builder.get_unique_name("size"), "int64") for _ in range(count)]
+    names = [new_size() for _ in range(count)]
     builder.match_cast(shape, relax.ShapeType(names))
     return names
 
