@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tvm
 from onnx.numpy_helper import from_array
 
 import tvm_cudnn_int8 as ci8
@@ -220,6 +221,23 @@ def test_slices_whose_ends_are_inputs_broadcast_and_feed_layers(axes):
         feeds = random_inputs(model) | {"last": np.array([last]), "given": np.array([-1])}
         assert_gives(compiled, feeds, by_onnxruntime(model, feeds))
     assert ci8.compile(model).report.convs_offloaded
+
+
+def test_a_node_that_tvm_cannot_compile_goes_to_onnxruntime_at_open_sizes(monkeypatch):
+    compile_module = tvm.compile
+
+    def without_asinh(mod, target):
+        if "R.asinh" in mod["main"].script():
+            raise RuntimeError("no kernel")
+        return compile_module(mod, target)
+
+    monkeypatch.setattr(tvm, "compile", without_asinh)
+    model = text("float[n,3,t] x", "c = Conv(x, k)  y = Asinh(c)", k=(3, 3, 2))
+    with pytest.warns(UserWarning, match="onnxruntime runs Asinh"):
+        compiled = ci8.compile(model, device="cpu")
+    feeds = random_inputs(model, t=7)
+    assert compiled.report.convs_offloaded == 1
+    assert_gives(compiled, feeds, by_onnxruntime(model, feeds))
 
 
 @pytest.mark.parametrize("centered", [0, 1])

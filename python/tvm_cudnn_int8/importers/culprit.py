@@ -24,8 +24,9 @@ def _beginning(mod: tvm.IRModule, bindings: Sequence[relax.Binding]) -> tvm.IRMo
     read = {var for binding in bindings for var in relax.analysis.free_vars(binding.value)}
     ends = relax.Tuple([binding.var for binding in bindings if binding.var not in read])
     result = relax.Var("ends", ends.ty)
-    block = type(main.body.blocks[0])([*bindings, relax.VarBinding(result, ends)])
-    body = relax.BlockBuilder().normalize(relax.SeqExpr([block], result))
+    *earlier, last = main.body.blocks
+    block = type(last)([*bindings, relax.VarBinding(result, ends)])
+    body = relax.BlockBuilder().normalize(relax.SeqExpr([*earlier, block], result))
     part = mod.clone()
     part["main"] = relax.Function(main.params, body, None, main.is_pure, main.attrs)
     return relax.transform.DeadCodeElimination()(part)
@@ -34,9 +35,9 @@ def _beginning(mod: tvm.IRModule, bindings: Sequence[relax.Binding]) -> tvm.IRMo
 def _culprit(mod: tvm.IRModule, target: tvm.target.Target) -> str | None:
     """None if no node is to blame, as when a compiler is missing."""
     names = json.loads(dict(mod.attrs or {}).get(NAMES_ATTRIBUTE, "{}")).get("nodes")
-    if not names or len(mod["main"].body.blocks) != 1:
+    if not names or not mod["main"].body.blocks:
         return None
-    bindings = list(mod["main"].body.blocks[0].bindings)
+    bindings = list(mod["main"].body.blocks[-1].bindings)  # a check of open sizes may come first
 
     def fails(count: int) -> bool:
         try:
