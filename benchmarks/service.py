@@ -181,6 +181,8 @@ def threads(model: ci8.Model, examples: Examples) -> dict[str, float]:
 
         return 1e6 * statistics.median(enqueue() for _ in range(50))
 
+    rate(THREADS, False)
+    model.wait_for_tuning()  # now that it has seen calls overlap
     rate(THREADS, False)  # makes the lanes
     found = {
         f"{count} at batch 1, {manner}, calls/s": rate(number, waits)

@@ -43,7 +43,7 @@ Instance::Place& Instance::Choose(CUstream stream) {
                              [&](const Place& place) { return place.stream == stream; });
   if (chosen == places_.end()) {
     chosen = std::find_if(places_.begin(), places_.end(),
-                          [](const Place& place) { return !place.callers && place.lane.idle(); });
+                          [](const Place& place) { return !place.busy(); });
   }
   if (chosen == places_.end()) {
     AddLane();
@@ -53,6 +53,13 @@ Instance::Place& Instance::Choose(CUstream stream) {
   chosen->stream = stream;
   ++chosen->callers;
   return *chosen;
+}
+
+bool Instance::IsBusyBeside(CUstream stream) {
+  std::lock_guard lock(mutex_);
+  const auto other = std::find_if(places_.begin(), places_.end(),
+                                  [&](const Place& place) { return place.stream != stream; });
+  return other != places_.end() && other->busy();
 }
 
 void Instance::Run(const std::vector<CUdeviceptr>& arguments, CUstream stream) {

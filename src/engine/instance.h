@@ -20,10 +20,16 @@ class Instance {
   // `arguments` are the inputs, then the outputs.
   void Run(const std::vector<CUdeviceptr>& arguments, CUstream stream);
 
+  // Whether another stream's call is under way. The last such stream stands for all, since asking
+  // the driver takes time.
+  bool IsBusyBeside(CUstream stream);
+
  private:
   struct Place {
     Place(const Schedule& schedule, const cuda::Device& device, bool first)
         : lane(schedule, device, first) {}
+
+    bool busy() const { return callers || !lane.idle(); }
 
     Lane lane;
     CUstream stream = nullptr;    // of its last run

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
-#include <system_error>
+#include <nlohmann/json.hpp>
 
 #include "engine/prebuild.h"
 #include "support/error.h"
@@ -58,19 +57,19 @@ std::list<Instances::Entry>::iterator Instances::Find(int batch) {
                       [&](const Entry& entry) { return entry.batch == batch; });
 }
 
-std::shared_ptr<Instance> Instances::Use(int batch, bool capturing) {
+Instances::InUse Instances::Use(int batch, bool capturing) {
   std::lock_guard lock(mutex_);
   const auto entry = Find(batch);
-  if (entry == entries_.end()) return nullptr;
+  if (entry == entries_.end()) return {};
   entries_.splice(entries_.begin(), entries_, entry);
   if (capturing && !std::exchange(entry->captured, true))
     in_callers_graphs_.push_back(entry->instance);
-  return entry->instance;
+  return {entry->instance, entry->narrow};
 }
 
 void Instances::Run(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream) {
   const bool capturing = cuda::IsCapturing(stream);
-  std::shared_ptr<Instance> instance = Use(batch, capturing);
+  auto [instance, narrow] = Use(batch, capturing);
   if (capturing) {
     if (instance) return RunCaptured(*instance, arguments, stream);
     throw UsageError(
@@ -81,9 +80,13 @@ void Instances::Run(int batch, const std::vector<CUdeviceptr>& arguments, CUstre
   if (!instance) {
     std::lock_guard making(making_mutex_);
     // The thread that this one waited for may have made the same size.
-    instance = Use(batch, false);
+    instance = Use(batch, false).instance;
     if (!instance) return MakeAndRun(batch, arguments, stream);
   }
+  if (narrow && (narrow->IsBusyBeside(stream) || instance->IsBusyBeside(stream)))
+    return narrow->Run(arguments, stream);
+  if (!narrow && instance->schedule().is_small() && instance->IsBusyBeside(stream))
+    NoteOverlap(batch);
   instance->Run(arguments, stream);
 }
 
@@ -222,103 +225,14 @@ bool Instances::EvictBeyond(size_t kept) {
   return !evicted.empty();
 }
 
-// Under mutex_.
-void Instances::StartImproving(Entry& entry, bool redraft) {
-  const Stages& stages = entry.instance->schedule().stages();
-  // A size that the cache had served needed no kernels for any size, but the next one may.
-  const bool prepares = any_size_ && !any_size_->ready();
-  if ((stages.tuned && !prepares) || workshop_.settings().tuning != Tuning::kBackground) return;
-  jobs_.remove_if([](const Job& job) { return job->ended(); });
-  auto work = [this, batch = entry.batch, running = stages.picks(), redraft, prepares,
-               tuned = stages.tuned,
-               announcement = workshop_.AnnounceTuning()](BackgroundJob& job) {
-    try {
-      if (prepares) PrepareForAnySize(job, batch);
-      if (!tuned) Improve(job, batch, running, redraft);
-    } catch (const OutOfMemory&) {
-      // The caller needs the memory more, and its kernels work.
-    } catch (const std::exception& error) {
-      std::fprintf(stderr, "tvm_cudnn_int8: tuning in the background stopped: %s\n", error.what());
-    }
-  };
-  try {
-    entry.job = jobs_.emplace_back(std::make_shared<BackgroundJob>(work));
-  } catch (const std::system_error&) {
-    // There is no thread to be had, and the caller can still wait for tuning.
-  }
-}
-
-void Instances::PrepareForAnySize(BackgroundJob& job, int batch) {
-  job.RunAs(BackgroundJob::kDrafting, workshop_.settings(), [&](const Settings& settings) {
-    const cuda::Device::Scope scope(device());
-    any_size_->PicksFor(AssignmentFor(batch, settings));
-  });
-}
-
-void Instances::Improve(BackgroundJob& job, int batch, std::vector<Pick> running, bool redraft) {
-  // A new graph of cuDNN's work would need a capture, at a time that the caller cannot foresee.
-  const bool can_swap = std::none_of(running.begin(), running.end(), [](const Pick& pick) {
-    return pick.choice.best().uses_cudnn();
-  });
-  for (const auto kind : {BackgroundJob::kDrafting, BackgroundJob::kTuning}) {
-    if (kind == BackgroundJob::kDrafting && !(redraft && can_swap)) continue;
-    const bool done = job.RunAs(kind, workshop_.settings(), [&](const Settings& settings) {
-      const cuda::Device::Scope scope(device());
-      const Assignment assignment = AssignmentFor(batch, settings);
-      Stages stages = kind == BackgroundJob::kDrafting ? Redraft(assignment, running)
-                                                       : Tune(assignment, &running);
-      running = stages.picks();
-      if (can_swap) Replace(assignment, std::move(stages), &job);
-    });
-    if (!done) return;
-  }
-}
-
-// A job replaces only the instance that it was started for.
-void Instances::Replace(const Assignment& assignment, Stages stages, const BackgroundJob* job) {
-  const std::string picks = WritePicks(stages.picks());
-  auto instance = std::make_shared<Instance>(assignment, std::move(stages));
-  {
-    std::lock_guard lock(mutex_);
-    const auto entry = Find(assignment.batch);
-    if (entry == entries_.end() || (job && entry->job.get() != job)) return;
-    if (!job && entry->job) std::exchange(entry->job, nullptr)->Cancel();
-    workshop_.Keep(NameOf(assignment.batch), picks);
-    std::swap(entry->instance, instance);
-    if (std::exchange(entry->captured, false)) return;
-  }
-  // Freeing the old one waits for the GPU, which is no job for a call that still holds it.
-  while (instance.use_count() > 1) {
-    assignment.settings.check_interrupt();
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-}
-
-void Instances::WaitForTuning() {
-  if (workshop_.settings().tuning == Tuning::kOff) return;
-  std::lock_guard waiting(waiting_mutex_);
-  const BackgroundJob::Pause pause;
-  std::vector<std::pair<int, Job>> untuned;
-  {
-    std::lock_guard lock(mutex_);
-    for (const Entry& entry : entries_) {
-      if (!entry.instance->schedule().stages().tuned) untuned.push_back({entry.batch, entry.job});
-    }
-  }
-  // This thread takes the work over, with every core, and with errors and Ctrl-C for the caller.
-  for (const auto& [batch, job] : untuned) {
-    if (job) job->Stop();
-    const Assignment assignment = AssignmentFor(batch, workshop_.settings());
-    Replace(assignment, Tune(assignment), nullptr);
-  }
-}
-
 std::string Instances::Profile() {
   std::unique_lock lock(mutex_);
   if (entries_.empty()) return "null";
-  const std::shared_ptr<Instance> last = entries_.front().instance;
+  const InUse last{entries_.front().instance, entries_.front().narrow};
   lock.unlock();
-  return last->schedule().Profile();
+  nlohmann::json profile = last.instance->schedule().Profile();
+  if (last.narrow) profile["narrow"] = last.narrow->schedule().Profile();
+  return profile.dump();
 }
 
 }  // namespace ci8

@@ -28,20 +28,30 @@ class Instances {
   // `arguments` are the inputs, then the outputs.
   void Run(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream);
 
-  // Gives each instance the fastest kernels, even those that give other bits.
+  // Gives each instance the fastest kernels, even those that give other bits, and narrow ones if
+  // its calls have overlapped.
   void WaitForTuning();
 
-  // Schedule::Profile for the last call, or "null".
+  // Schedule::Profile for the last call as text, with that of its narrow kernels, or "null".
   std::string Profile();
 
  private:
   using Job = std::shared_ptr<BackgroundJob>;
+
+  // How far the search for narrow kernels has come.
+  enum class Search { kNeedless, kWanted, kBegun, kEnded };
 
   struct Entry {
     int batch;
     std::shared_ptr<Instance> instance;
     bool captured = false;  // a graph of the caller's holds its kernels
     Job job = nullptr;
+    std::shared_ptr<Instance> narrow = nullptr;  // the same bits, for calls that overlap
+    Search search = Search::kNeedless;
+  };
+
+  struct InUse {
+    std::shared_ptr<Instance> instance, narrow;
   };
 
   struct Borrowed {
@@ -50,7 +60,7 @@ class Instances {
   };
 
   std::list<Entry>::iterator Find(int batch);
-  std::shared_ptr<Instance> Use(int batch, bool capturing);
+  InUse Use(int batch, bool capturing);
   void RunCaptured(const Instance& instance, const std::vector<CUdeviceptr>& arguments,
                    CUstream stream);
   void MakeAndRun(int batch, const std::vector<CUdeviceptr>& arguments, CUstream stream);
@@ -58,12 +68,20 @@ class Instances {
   std::vector<Pick> BorrowAtOpenSize(const Assignment& assignment);
   std::vector<Pick> DraftWithSpares(const Assignment& assignment);
   bool EvictBeyond(size_t kept);
+  Assignment AssignmentFor(int batch, const Settings& settings) const;
+  std::string NameOf(int batch) const;
+
+  // In improving.cc.
+  void StartJob(Entry& entry, std::function<void(BackgroundJob&)> work);
   void StartImproving(Entry& entry, bool redraft);
   void PrepareForAnySize(BackgroundJob& job, int batch);
   void Improve(BackgroundJob& job, int batch, std::vector<Pick> running, bool redraft);
   void Replace(const Assignment& assignment, Stages stages, const BackgroundJob* job);
-  Assignment AssignmentFor(int batch, const Settings& settings) const;
-  std::string NameOf(int batch) const;
+  void NoteOverlap(int batch);
+  void SeekNarrow(const Assignment& assignment, const std::weak_ptr<Instance>& instance,
+                  const std::vector<Pick>& running);
+  void WaitForFastest();
+  void WaitForNarrow();
 
   const Region& region_;
   const std::string fingerprint_;

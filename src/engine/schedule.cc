@@ -4,6 +4,12 @@
 #include <nlohmann/json.hpp>
 
 namespace ci8 {
+namespace {
+
+// Of the arena and the caller's tensors. Larger work fills the GPU alone.
+constexpr int64_t kMostBytesOfSmall = 16 << 20;
+
+}  // namespace
 
 Schedule::Schedule(const Assignment& assignment, Stages stages)
     : region_(assignment.region),
@@ -29,6 +35,9 @@ Schedule::Schedule(const Assignment& assignment, Stages stages)
   if (allows_overlap_ && !uses_cudnn_ && workspace_size == 0) order_ = Order(region_, spans, times);
   plan_ = PlanArena(region_, spans, batch_, order_);
   arena_size_ = plan_.size + workspace_size;
+  int64_t bytes = arena_size_;
+  for (const Tensor& tensor : region_.tensors) bytes += tensor.is_port() ? tensor.bytes(batch_) : 0;
+  is_small_ = allows_overlap_ && !uses_cudnn_ && bytes <= kMostBytesOfSmall;
 }
 
 Memory Schedule::MemoryIn(CUdeviceptr arena) const {
@@ -60,7 +69,7 @@ void Schedule::LaunchAll(Memory& memory, CUstream stream) const {
   for (size_t i = 0; i < stages_.all.size(); ++i) Launch(i, memory, queue);
 }
 
-std::string Schedule::Profile() const {
+nlohmann::json Schedule::Profile() const {
   using Json = nlohmann::json;
   const cuda::Gpu& gpu = toolchain_.gpu();
   Json stages = Json::array();
@@ -89,8 +98,7 @@ std::string Schedule::Profile() const {
               {"batch", batch_},
               {"tuned", stages_.tuned},
               {"arena_bytes", arena_size_},
-              {"stages", stages}}
-      .dump();
+              {"stages", stages}};
 }
 
 }  // namespace ci8

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <mutex>
-#include <string>
+#include <nlohmann/json_fwd.hpp>
 #include <vector>
 
 #include "program/arena.h"
@@ -21,6 +21,8 @@ class Schedule {
   bool uses_cudnn() const { return uses_cudnn_; }
   // False if its kernels pack the caller's weights, which they do into memory of their own.
   bool allows_overlap() const { return allows_overlap_; }
+  // Whether overlapping calls may gain from narrow kernels.
+  bool is_small() const { return is_small_; }
   // The caller's tensors that a stage touches.
   const std::vector<int>& PortsOf(size_t stage) const { return ports_[stage]; }
 
@@ -31,8 +33,8 @@ class Schedule {
   void Launch(size_t stage, Memory& memory, Queue& queue) const;
   void LaunchAll(Memory& memory, CUstream stream) const;
 
-  // JSON: the arena's size, and each stage's choice with the time that the tuner measured.
-  std::string Profile() const;
+  // The arena's size, and each stage's choice with the time that the tuner measured.
+  nlohmann::json Profile() const;
 
  private:
   const Region& region_;
@@ -44,7 +46,7 @@ class Schedule {
   Order order_;
   ArenaPlan plan_;
   int64_t arena_size_;
-  bool uses_cudnn_ = false, allows_overlap_ = true;
+  bool uses_cudnn_ = false, allows_overlap_ = true, is_small_;
   mutable std::mutex cudnn_mutex_;  // one thread at a time may launch a plan
 };
 

@@ -220,4 +220,10 @@ Stages Redraft(const Assignment& assignment, const std::vector<Pick>& running) {
       false};
 }
 
+Stages DraftAlike(const Assignment& assignment, const std::vector<Pick>& running,
+                  const std::vector<Pick>& wanted) {
+  const Lender lend = [&](bool) { return wanted; };
+  return Drafter(assignment, {}, lend, &running).Make();
+}
+
 }  // namespace ci8

@@ -21,4 +21,8 @@ std::vector<Stages> DraftEach(const Assignment& assignment, std::vector<std::vec
 // The same with nothing borrowed, but for what must stay to keep the bits that `running` gives.
 Stages Redraft(const Assignment& assignment, const std::vector<Pick>& running);
 
+// Those of `wanted` that keep those bits, whatever the cache has.
+Stages DraftAlike(const Assignment& assignment, const std::vector<Pick>& running,
+                  const std::vector<Pick>& wanted);
+
 }  // namespace ci8

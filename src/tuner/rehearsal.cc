@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "support/error.h"
-#include "tactics/common/graph_queue.h"
 #include "tuner/quiet_gpu.h"
+#include "tuner/whole_run.h"
 
 namespace ci8 {
 namespace {
@@ -18,72 +18,25 @@ constexpr double kLeastGain = 0.001;                  // of the network's time
 // A rival must win each round. Timing the same graph twice differs by up to half a percent.
 constexpr int kRounds = 4, kRunsInRound = 3;
 
-using Runners = std::vector<std::shared_ptr<const Runner>>;
+using Runners = WholeRun::Runners;
 
-// Memory for a whole run. It holds zeros, which are valid as any input.
-class WholeRun {
- public:
-  WholeRun(const Assignment& assignment, const std::vector<Pick>& picks)
-      : assignment_(assignment),
-        gpu_(QuietGpu::Of(assignment.toolchain.device())),
-        memory_(assignment.region, assignment.constants) {
-    const Region& region = assignment.region;
-    std::vector<Span> spans;
-    for (const Pick& pick : picks) spans.push_back(pick.task.span);
-    const ArenaPlan plan = PlanArena(region, spans, assignment.batch);
-    const CUdeviceptr arena = Zeros(plan.size);
-    for (size_t i = 0; i < region.tensors.size(); ++i) {
-      const Tensor& tensor = region.tensors[i];
-      if (tensor.in_arena()) memory_.tensors[i] = arena + plan.offsets[i];
-      if (tensor.is_port()) memory_.tensors[i] = Zeros(tensor.bytes(assignment.batch));
-    }
-  }
-
-  CapturedGraph Graph(const Runners& runners) {
-    int64_t workspace = 0;
-    for (const auto& runner : runners) workspace = std::max(workspace, runner->workspace_size());
-    if (workspace > workspace_size_) memory_.workspace = Zeros(workspace_size_ = workspace);
-    GraphQueue queue;
-    for (size_t i = 0; i < runners.size(); ++i) {
-      memory_.backwards = i % 2;
-      runners[i]->Launch(memory_, queue);
-    }
-    return queue.Finish();
-  }
-
-  // They take turns, so that a change of clocks affects them alike.
-  bool IsFaster(const CapturedGraph& rival, const CapturedGraph& holder) const {
-    const DiskCache::Turn turn(assignment_.toolchain.cache(), assignment_.settings.check_interrupt);
-    for (int round = 0; round < kRounds; ++round) {
-      const double rivals = std::min(Time(rival), Time(rival));
-      if (rivals >= std::min(Time(holder), Time(holder)) * (1 - kLeastGain)) return false;
-    }
-    return true;
-  }
-
- private:
-  CUdeviceptr Zeros(int64_t bytes) {
-    bytes += kChannelAlignment;  // kernels read whole vectors
-    const CUdeviceptr address = buffers_.emplace_back(cuda::Allocate(bytes)).get();
-    CI8_CUDA(cuMemsetD8Async, address, 0, bytes, stream_.get());
-    return address;
-  }
-
-  double Time(const CapturedGraph& graph) const {
-    auto launch = [&] { graph.Launch(stream_.get()); };
-    return gpu_->Time(stream_.get(), launch, [&] {
+// They take turns, so that a change of clocks affects them alike.
+bool IsFaster(const Assignment& assignment, CUstream stream, const CapturedGraph& rival,
+              const CapturedGraph& holder) {
+  const auto gpu = QuietGpu::Of(assignment.toolchain.device());
+  auto time = [&](const CapturedGraph& graph) {
+    auto launch = [&] { graph.Launch(stream); };
+    return gpu->Time(stream, launch, [&] {
       for (int i = 0; i < kRunsInRound; ++i) launch();
     });
+  };
+  const DiskCache::Turn turn(assignment.toolchain.cache(), assignment.settings.check_interrupt);
+  for (int round = 0; round < kRounds; ++round) {
+    const double rivals = std::min(time(rival), time(rival));
+    if (rivals >= std::min(time(holder), time(holder)) * (1 - kLeastGain)) return false;
   }
-
-  const Assignment& assignment_;
-  const std::shared_ptr<QuietGpu> gpu_;
-  cuda::Stream stream_ = cuda::CreateStream();
-  std::vector<cuda::Buffer> buffers_;
-  int64_t workspace_size_ = 0;
-  Memory memory_;
-  Drain drain_{stream_.get()};
-};
+  return true;
+}
 
 // cuDNN's kernels cannot be put in a graph without a capture.
 bool IsWorthRehearsing(const std::vector<Pick>& picks) {
@@ -135,7 +88,7 @@ std::vector<Role> Rehearse(const Assignment& assignment, std::vector<Pick>& pick
       Runners others = runners;
       Build(assignment, picks, role, rank, others);
       CapturedGraph rival = run.Graph(others);
-      if (!run.IsFaster(rival, holder)) continue;
+      if (!IsFaster(assignment, run.stream(), rival, holder)) continue;
       holder = std::move(rival), runners = std::move(others), winner = rank;
     }
     if (winner == 0) continue;

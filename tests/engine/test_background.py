@@ -14,8 +14,10 @@ from support.fake_gpu import (
     Rule,
     fake_process,
     kernels,
+    profile,
     races,
     stages,
+    until,
 )
 from support.make_released_cache import ARCHIVE
 from support.processes import run_python
@@ -29,17 +31,6 @@ FAST_CUDNN = Rule(subject="cudnn engine", microseconds=1)
 FAST_POINTWISE = Rule(subject="KERNEL_NAME pointwise", microseconds=1)  # ends cuDNN's layers
 HOLD_TUNER = Rule("nvrtcCompileProgram", "conv_mma", hold=True)
 COMPILE, AMPERE, DENSE = "nvrtcCompileProgram", 1, "t22"
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def profile(gpu, model):
-    return gpu.query(model, "profile")[0]
 
 
 def until_raced(gpu, model):

@@ -22,6 +22,7 @@ using namespace ci8;
 
 thread_local CUstream own_stream = nullptr;
 std::atomic<int> wrong{0};
+std::atomic<const char*> fastest{"conv_mma"};
 
 class Caller {
  public:
@@ -94,9 +95,11 @@ std::string Ask(LoadedProgram& program, const std::string& name) {
   return LoadedProgram::Ask(*program.FindQuery("cudnn_int8." + name), {});
 }
 
-bool IsTuned(LoadedProgram& program) {
-  return Ask(program, "profile").find("\"tuned\":true") != std::string::npos;
+bool ProfileHas(LoadedProgram& program, const char* text) {
+  return Ask(program, "profile").find(text) != std::string::npos;
 }
+
+bool IsTuned(LoadedProgram& program) { return ProfileHas(program, "\"tuned\":true"); }
 
 std::string Contents(const char* path) {
   std::ostringstream file;
@@ -121,7 +124,7 @@ int main(int, char** arguments) {
   settings.executor = "cuda";
   settings.cache_folder = arguments[2];
   FakeSetHook([](fake::Call* call) {
-    if (std::strstr(call->subject, "conv_mma")) call->microseconds = 1;
+    if (std::strstr(call->subject, fastest)) call->microseconds = 1;
     if (std::strcmp(call->entry, "nvrtcCompileProgram") == 0) usleep(2000);
   });
 
@@ -133,6 +136,17 @@ int main(int, char** arguments) {
       for (uint64_t tag = 1, after = 0; after < 20; ++tag, after += IsTuned(program)) {
         index == 0 ? caller.OnHost(2, tag) : caller.OnGpu(2, tag);
         if (index == 1 && tag % 16 == 0) caller.Captured(2);
+        usleep(5000);
+      }
+    });
+    // Through the arrival of narrow kernels, which differ since another tactic is fastest by then.
+    Caller(program, region).OnGpu(4, 1);
+    Ask(program, "wait_for_tuning");
+    fastest = "conv_split_k";
+    OnThreads(3, [&](int) {
+      Caller caller(program, region);
+      for (uint64_t tag = 1, after = 0; after < 20; ++tag, after += ProfileHas(program, "narrow")) {
+        caller.OnGpu(4, tag);
         usleep(5000);
       }
     });

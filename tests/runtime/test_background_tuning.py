@@ -11,7 +11,7 @@ from support.models import residual_net
 from support.net import Net
 from support.processes import run_python
 from support.running import stages_of
-from support.streams import Torch
+from support.streams import Torch, Tvm
 
 pytestmark = pytest.mark.gpu
 
@@ -68,6 +68,26 @@ def test_captures_and_device_wide_waits_go_on_beside_it(tmp_path, make_net):
             assert torch.equal(its_result, first)
         for _ in range(200):
             torch.cuda.synchronize()
+
+
+def test_same_bits_from_streams_that_overlap_before_and_after_tuning_for_them(tmp_path):
+    net, library = Net(), Tvm()
+    y = net.round_trip(net.input(net.floats((1, 256, 14, 14))), 2**-5)
+    for size in (3, 1) * 6:
+        y = net.round_trip(net.exact_conv(y, 256, size), 2**-5)
+    model, x = in_background(net, y, tmp_path), library.put(net.arrays[0])
+    streams = [library.driver.new_stream() for _ in range(4)]
+    for _ in range(3):
+        results = []
+        for stream in streams:
+            library.driver.delay(stream, 0.05)
+        for stream in streams * 20:
+            with library.on(stream):
+                results.append(model(x))
+        library.driver.wait()
+        for result in results:
+            np.testing.assert_array_equal(library.get(result), y.value)
+        model.wait_for_tuning()
 
 
 @pytest.mark.parametrize("batches", [(1, 700, 3), (700, 1, 40)])

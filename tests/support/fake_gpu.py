@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -385,6 +386,17 @@ def races(log):
     return any(entry == "cuEventElapsedTime" for entry, _ in log)
 
 
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def profile(gpu, model):
+    return gpu.query(model, "profile")[0]
+
+
 def stages(gpu, model):
     """The profile's stages, by their last layer."""
-    return {stage["layers"][-1]: stage for stage in gpu.query(model, "profile")[0]["stages"]}
+    return {stage["layers"][-1]: stage for stage in profile(gpu, model)["stages"]}

@@ -263,8 +263,10 @@ CUresult cuStreamSynchronize(CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned) {
   return Offer("cuStreamWaitEvent", [&](Machine& machine) {
-    Machine::Merge(NotCapturing(machine.FindStream(handle)).clock,
-                   machine.Find<Event>(event).clock);
+    Stream& stream = NotCapturing(machine.FindStream(handle));
+    const Event& awaited = machine.Find<Event>(event);
+    Machine::Merge(stream.clock, awaited.clock);
+    stream.microseconds = std::max(stream.microseconds, awaited.microseconds);
   });
 }
 
