@@ -1,7 +1,8 @@
 """What `torch.compile` and the backend add to a call of a float16 ResNet50 at batch 1.
 
 Needs a GPU and torchvision. Each call is waited for, and compared with one of the same model from
-`ci8.compile`. A backend that does nothing but call that model shows PyTorch's own share.
+`ci8.compile`. A backend that does nothing but call that model shows PyTorch's own share, and on a
+module with no weights the least that any backend can add.
 """
 
 import argparse
@@ -49,6 +50,11 @@ class WrappedAgain(Wrapped):
         return self.network(images)
 
 
+class Weightless(torch.nn.Module):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return images.relu()
+
+
 def measure(library: Path) -> None:
     torch.manual_seed(0)
     network = torchvision.models.resnet50().eval().cuda().half()
@@ -61,22 +67,26 @@ def measure(library: Path) -> None:
         ci8.compile(network, example_inputs=x).save(library)
     with ci8.options(tuning="wait"):
         model = ci8.load(library)
-    empty = torch.compile(WrappedAgain(network), backend=lambda *_: lambda *_: (model(x),))
+    empty, least = (
+        torch.compile(module, backend=lambda *_: lambda *_: (model(x),))
+        for module in (WrappedAgain(network), Weightless())
+    )
     # All run the same tuned kernels. The backend's graph gives a tuple.
     as_built = mock.patch.object(_torch_backend._Graph, "_build", lambda *_: lambda x: (model(x),))
     with torch.no_grad(), as_built:
         expected = network(x)
-        for result in default(x), frozen(x), empty(x):
+        for result in default(x), frozen(x), empty(x), least(x):
             torch.testing.assert_close(result, expected, rtol=0, atol=0.02 * expected.abs().max())
         calls = {
             "bare": lambda: model(x),
+            "least": lambda: least(x),
             "empty": lambda: empty(x),
             "default": lambda: default(x),
             "frozen": lambda: frozen(x),
         }
         times = median_microseconds(calls)
     print(f"{torch.cuda.get_device_name()}: {times['bare']:.1f} us for the bare model")
-    for name in "empty", "default", "frozen":
+    for name in "least", "empty", "default", "frozen":
         print(f"{name:8} {times[name] - times['bare']:6.1f} us more")
 
 

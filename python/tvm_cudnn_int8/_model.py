@@ -176,7 +176,7 @@ class Model:
         """Finishes tuning for the sizes of recent calls, and takes the fastest kernels.
 
         Those that sum floats in another order are among them, so results may change in their last
-        bits. It does nothing if tuning is off.
+        bits. If calls have overlapped, it tunes for that too. It does nothing if tuning is off.
         """
         self._query("wait_for_tuning")
 
