@@ -41,10 +41,16 @@ FORMS = {
     + SCORES
     + "t = Tanh(s) p = Softmax(t) o = MatMul(p, v)",
     "linear": LINEAR,
+    # As PyTorch's older exporter writes scaled_dot_product_attention.
+    "scaled by a size": "z = Shape<start=3>(q)  f = Cast<to=1>(z)  r = Sqrt(f) "
+    + both("#2 = Div(#, r)")
+    + SCORES
+    + ATTEND,
 }
 LAYERS = {
     "cosine": ["normalize", "normalize", "attention"],
     "rotary": ["rearrange", "rearrange", "attention"],
+    "scaled by a size": ["attention"],
 }
 
 

@@ -110,14 +110,18 @@ def _along_skips(network: Network, placement: Placement) -> Iterator[ir.Value]:
         yield node.outputs[0]
 
 
+def _is_factor(network: Network, value: ir.Value | None) -> bool:
+    """One number: a constant, or one that the graph computes from its sizes."""
+    array = array_of(value)
+    return not network.is_activation(value) if array is None else array.size == 1
+
+
 def _computed_parts(network: Network, value: ir.Value | None) -> Iterator[ir.Value]:
     """Where a tensor's elements are computed, before they are moved around or scaled."""
     node = value and value.producer()
     if not value or not node or not network.is_activation(value):
         return
-    is_scaling = node.op_type in ("Mul", "Div") and any(
-        (factor := array_of(one)) is not None and factor.size == 1 for one in node.inputs
-    )
+    is_scaling = node.op_type in ("Mul", "Div") and any(_is_factor(network, x) for x in node.inputs)
     if is_scaling or node.op_type in (*_MOVES, "Concat", "Expand", "Gather", "Tile"):
         for operand in node.inputs:
             yield from _computed_parts(network, operand)
