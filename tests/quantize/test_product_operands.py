@@ -41,9 +41,10 @@ FORMS = {
     + SCORES
     + "t = Tanh(s) p = Softmax(t) o = MatMul(p, v)",
     "linear": LINEAR,
-    # As PyTorch's older exporter writes scaled_dot_product_attention.
-    "scaled by a size": "z = Shape<start=3>(q)  f = Cast<to=1>(z)  r = Sqrt(f) "
-    + both("#2 = Div(#, r)")
+    # As PyTorch's older exporter writes scaled_dot_product_attention. One layer makes all its
+    # operands, so no epilogue can take the scale.
+    "scaled by a size": "z = Shape<start=3>(v)  f = Cast<to=1>(z)  r = Sqrt(f) "
+    + both("#2 = Div(v, r)")
     + SCORES
     + ATTEND,
 }
