@@ -14,6 +14,9 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, UnspecializedNNModuleSource
 from torch._guards import ChainedSource, Source, TracingContext
 
+# Such as that `F.relu` is still the same function, and that no global hook has been added.
+_GLOBALS_OF_TORCHS_LAYERS = "G['__import_torch_dot_nn_dot_modules_dot_"
+
 
 def _outermost_module(source: Source | None) -> Source | None:
     """Of those that a value is reached through."""
@@ -28,7 +31,8 @@ def _outermost_module(source: Source | None) -> Source | None:
 def _guard_only_identities(modules: set[Source]) -> None:
     guards = TracingContext.get().guards_context.dynamo_guards
     for guard in list(guards):
-        if _outermost_module(guard.originating_source) in modules:
+        is_of_layers = bool(modules) and guard.name.startswith(_GLOBALS_OF_TORCHS_LAYERS)
+        if is_of_layers or _outermost_module(guard.originating_source) in modules:
             guards.inner.remove(guard)
     for module in modules:
         is_training = AttrSource(module, "training").make_guard(GuardBuilder.CONSTANT_MATCH)

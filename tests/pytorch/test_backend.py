@@ -1,6 +1,7 @@
 """`torch.compile` with our backend, against eager PyTorch."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -109,6 +110,8 @@ def test_a_frozen_module_is_known_by_its_identity(models, place):
     assert_near(fast(x), expected, 2e-3)
     first[0].stride, first[0].weight = (2, 2), nn.Parameter(-first[0].weight)
     assert_near(fast(x), expected, 2e-3)
+    with mock.patch.object(nn.functional, "conv2d"):
+        assert_near(fast(x), expected, 2e-3)
     assert len(models) == 3
     with pytest.raises(Exception, match="one option is 'frozen', not 'freeze'"):
         compiled(classifier(), options={"freeze": True})(photos(2))
