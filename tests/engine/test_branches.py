@@ -1,13 +1,10 @@
 """Branches run side by side. The fake driver reports any two nodes of a graph that race."""
 
-from unittest import mock
-
 import pytest
 
 from support.fake_gpu import Rule, stages
 from support.net import Net
-from tvm_cudnn_int8._runtime import ffi
-from tvm_cudnn_int8.relax import partition_for_cudnn_int8
+from support.programs import saved_program
 
 pytestmark = pytest.mark.xdist_group("fake_gpu")
 
@@ -23,9 +20,7 @@ def forks(seed, lengths):
             made.append(x := net.round_trip(net.exact_conv(x, 64), 2**-5))
         x = net.exact_conv(x, 64)
         total = net.round_trip(net.add(x, total) if total else x, 2**-5)
-    with mock.patch.object(ffi, "program_module", wraps=ffi.program_module) as loader:
-        partition_for_cudnn_int8(net.module(net.pool("max", total, (2, 2), (2, 2))))
-    return loader.call_args.args[0]
+    return saved_program(net.module(net.pool("max", total, (2, 2), (2, 2))))
 
 
 def longest_chain_and_count(gpu, program, microseconds):

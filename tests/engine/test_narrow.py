@@ -1,15 +1,13 @@
 """Calls that overlap get the kernels of a larger batch size, where those serve them faster."""
 
 import time
-from unittest import mock
 
 import pytest
 import tvm
 
 from support.fake_gpu import OUT_OF_MEMORY, Rule, kernels, profile, races, until
 from support.net import Net
-from tvm_cudnn_int8._runtime import ffi
-from tvm_cudnn_int8.relax import partition_for_cudnn_int8
+from support.programs import saved_program
 
 pytestmark = pytest.mark.xdist_group("fake_gpu")
 FAST_MMA, SLOW_MMA = (Rule(subject="conv_mma", microseconds=time) for time in (1, 20))
@@ -96,9 +94,7 @@ def test_they_sum_floats_as_the_others_do_before_and_after_waiting(gpu):
     net = Net(layout="NHWC", any_batch=True)
     x = net.exact_conv(net.round_trip(net.input(net.floats((1, 8, 8, 64))), 2**-5), 256)
     y = net.term(tvm.relax.op.nn.softmax(x.expr, -1), x.value)
-    with mock.patch.object(ffi, "program_module", wraps=ffi.program_module) as loader:
-        partition_for_cudnn_int8(net.module(y))
-    program, tactics = loader.call_args.args[0], [*TACTICS, "softmax"]
+    program, tactics = saved_program(net.module(y)), [*TACTICS, "softmax"]
     gpu.run(estimated := gpu.load(tuning="off", program=program), 1)
     first = lanes_of_softmax(profile(gpu, estimated))
 

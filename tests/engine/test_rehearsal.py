@@ -1,14 +1,12 @@
 """A layer's best candidates meet again within the whole network."""
 
 import functools
-from unittest import mock
 
 import pytest
 
 from support.fake_gpu import OUT_OF_MEMORY, Rule, races, stages
 from support.net import Net
-from tvm_cudnn_int8._runtime import ffi
-from tvm_cudnn_int8.relax import partition_for_cudnn_int8
+from support.programs import saved_program
 
 pytestmark = pytest.mark.xdist_group("fake_gpu")
 TACTICS = ["mma", "split_k"]
@@ -21,9 +19,7 @@ def chain(length):
     x = net.quantize(net.input(net.floats((1, 4, 4, 64))), 2**-5)
     for _ in range(length):
         x = net.quantize(net.exact_conv(net.dequantize(x, 2**-5), 64), 2**-3)
-    with mock.patch.object(ffi, "program_module", wraps=ffi.program_module) as loader:
-        partition_for_cudnn_int8(net.module(net.pool("max", net.dequantize(x, 1), (2, 2), (2, 2))))
-    return loader.call_args.args[0]
+    return saved_program(net.module(net.pool("max", net.dequantize(x, 1), (2, 2), (2, 2))))
 
 
 def winners(gpu, program, cache=""):

@@ -12,6 +12,14 @@ from tvm_cudnn_int8._runtime.native import query
 from tvm_cudnn_int8.graph.ir.layers import Layer, LayerGraph, Pointwise, Port, ViewOp
 from tvm_cudnn_int8.graph.ir.tensors import Tensor
 from tvm_cudnn_int8.graph.serialize import serialize_program, serialize_region
+from tvm_cudnn_int8.relax import partition_for_cudnn_int8
+
+
+def saved_program(module):
+    """The bytes that a Relax module is lowered to."""
+    with mock.patch.object(ffi, "program_module", wraps=ffi.program_module) as loader:
+        partition_for_cudnn_int8(module)
+    return loader.call_args.args[0]
 
 
 def places_in(tensor):
