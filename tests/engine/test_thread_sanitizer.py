@@ -11,6 +11,7 @@ import pytest
 from support.fake_gpu import PROGRAM, ROOT, STAND_INS, build
 
 HEADERS = "nvidia/cu13", "nvidia/cudnn", "nlohmann_json", "tvm_ffi"
+PRECOMPILED = "algorithm cmath functional map memory mutex optional sstream string vector cuda.h"
 
 
 def generated_source():
@@ -37,6 +38,9 @@ def test_calls_swaps_evictions_and_exit_have_no_data_race(tmp_path):
         f"-I{ROOT}/src",
         *(f"-isystem{site}/{h}/include" for h in HEADERS),
     ]
+    common = tmp_path / "common.h"
+    common.write_text("".join(f"#include <{name}>\n" for name in PRECOMPILED.split()))
+    subprocess.run([*compiler, *flags, "-xc++-header", common, "-o", f"{common}.gch"], check=True)
     (tmp_path / "generated.cc").write_text(generated_source())
     ours = [
         p for p in ROOT.glob("src/**/*.cc") if not p.name.startswith(("ffi_", "tvm19_", "cudart"))
@@ -46,8 +50,9 @@ def test_calls_swaps_evictions_and_exit_have_no_data_race(tmp_path):
     def compile_one(index):
         output = tmp_path / f"{index}.o"
         # The reference picks its code as the program loads, before the sanitizer has started.
-        plain = ["-fno-sanitize=thread"] if sources[index].parent.name == "reference" else []
-        subprocess.run([*compiler, *flags, *plain, "-c", sources[index], "-o", output], check=True)
+        is_plain = sources[index].parent.name == "reference"
+        own = ["-fno-sanitize=thread"] if is_plain else ["-include", common]
+        subprocess.run([*compiler, *flags, *own, "-c", sources[index], "-o", output], check=True)
         return output
 
     with ThreadPoolExecutor(int(os.environ.get("OMP_NUM_THREADS", os.cpu_count()))) as pool:

@@ -79,6 +79,7 @@ def test_the_manuals_example(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("alone")  # or the rest of this file would wait for it
 @pytest.mark.skipif(building.HAS_CUDA, reason="the example's target would need the GPU")
 def test_the_example_at_full_size(tmp_path):
     saved = tmp_path / "resnet50.json"
