@@ -37,11 +37,6 @@ def pytest_addoption(parser):
     parser.addoption("--tuning-cache", type=Path, help="keep the tuner's choices here between runs")
 
 
-def pytest_collection_modifyitems(items):
-    if tvm_has_relay():  # its one slow test outlasts all the others, so it starts first
-        items.sort(key=lambda item: not item.get_closest_marker("slow"))
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         if item.config.getoption("--require-gpu"):
