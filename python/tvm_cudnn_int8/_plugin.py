@@ -70,10 +70,11 @@ def register() -> None:
     require_supported_tvm()
     _registered = True
 
-    from ._runtime import cuda_wheels, ffi
+    from ._runtime import cuda_wheels, ffi, kept_locale
 
     cuda_wheels.enable_tvm_cuda()
     cuda_wheels.offer_headers_to_tvm()
+    kept_locale.keep_locale_when_tvm_compiles()
     ffi.load_library()
     if "tvm.relax" in sys.modules and not tvm.base._RUNTIME_ONLY:
         from ._hooks.pipeline import hook_cuda_pipeline

@@ -11,6 +11,7 @@
 #include <mutex>
 
 #include "support/error.h"
+#include "support/kept_locale.h"
 #include "support/library_copy.h"
 
 // clang-format off
@@ -157,6 +158,7 @@ Compiled Compile(const std::string& source, const std::vector<SourceFile>& inclu
   std::vector<const char*> names, texts, options;
   for (const SourceFile& file : includes) names.push_back(file.name), texts.push_back(file.text);
   for (const std::string& option : given) options.push_back(option.c_str());
+  const KeptLocale locale;
   const auto copy = LeastBusyCopy(NvrtcFor(target.architecture), options);
   const Nvrtc& nvrtc = *copy;
   nvrtcProgram program;

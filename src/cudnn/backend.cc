@@ -7,6 +7,7 @@
 
 #include "cuda/nvrtc.h"
 #include "support/error.h"
+#include "support/kept_locale.h"
 
 // clang-format off
 #define CI8_CUDNN_ENTRIES(X)                                                             \
@@ -146,6 +147,7 @@ Descriptor& Descriptor::SetChildren(cudnnBackendAttributeName_t name,
 }
 
 Descriptor& Descriptor::Finalize() {
+  const KeptLocale locale;  // some engines compile with NVRTC
   CI8_CUDNN(cudnnBackendFinalize, raw_.get());
   return *this;
 }

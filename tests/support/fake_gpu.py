@@ -195,6 +195,9 @@ class Host:
     def thread_count(self):
         return len(os.listdir("/proc/self/task"))
 
+    def thread_locale(self):
+        return ctypes.CDLL(None).uselocale(None)
+
     def standard_error(self):
         return os.pread(self.errors.fileno(), 2**20, 0).decode()
 

@@ -141,6 +141,7 @@ cudnnStatus_t cudnnBackendGetAttribute(void* raw, cudnnBackendAttributeName_t na
 cudnnStatus_t cudnnBackendFinalize(void* raw) {
   Descriptor& plan = Open(raw);
   if (plan.type != CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) return CUDNN_STATUS_SUCCESS;
+  LeaveInCLocale();  // some engines compile with NVRTC
   if (plan.values.count(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG)) ReadEngineConfig(plan);
   if (const int error = Announce("cudnnBackendFinalize", plan.Name()).error)
     return static_cast<cudnnStatus_t>(error);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <locale.h>
 
 #include <cstdint>
 #include <functional>
@@ -31,6 +32,9 @@ struct Call {
   double microseconds = 10;
 };
 Call Announce(const char* entry, const std::string& subject = "");
+
+// What NVRTC does to the thread that compiles, up to 12.6.1.
+inline void LeaveInCLocale() { uselocale(newlocale(LC_ALL_MASK, "C", nullptr)); }
 
 // Thrown for a breach that CUDA answers with an error.
 struct Misuse {

@@ -21,6 +21,7 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const 
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) { return delete *program, NVRTC_SUCCESS; }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
+  fake::LeaveInCLocale();
   if (program->text.empty()) return NVRTC_SUCCESS;  // it only warms the library up
   program->text += "// options:";
   for (int i = 0; i < count; ++i) program->text += std::string(" ") + options[i];
