@@ -8,6 +8,7 @@ namespace ci8::cuda {
 
 const std::vector<Card>& AllCards() {
   constexpr auto kDp4a = Products::kDp4a, kMma = Products::kMma, kWgmma = Products::kWgmma;
+  // Before 12.4, NVRTC has no wgmma of unsigned by signed bytes.
   // clang-format off
   static const auto* cards = new std::vector<Card>{
       //                    SMs  shared KiB threads products width copies early  cuDNN  NVRTC  CUDA
@@ -18,7 +19,7 @@ const std::vector<Card>& AllCards() {
       {86,  "A10",          72,  99,  100,  1536,   kMma,    1024, true,  false, true,  12000, 0},
       {87,  "AGX Orin",     16,  163, 164,  1536,   kMma,    2048, true,  false, true,  12000, 0},
       {89,  "L4",           58,  99,  100,  1536,   kMma,    1024, true,  false, true,  12000, 0},
-      {90,  "H100",         132, 227, 228,  2048,   kWgmma,  4096, true,  true,  true,  12000, 0},
+      {90,  "H100",         132, 227, 228,  2048,   kWgmma,  4096, true,  true,  true,  12040, 0},
       {100, "B200",         148, 227, 228,  2048,   kMma,    8192, true,  true,  true,  12080, 0},
       {120, "RTX 5090",     170, 99,  100,  1536,   kMma,    1024, true,  true,  true,  12080, 0}};
   // clang-format on

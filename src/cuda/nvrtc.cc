@@ -83,6 +83,11 @@ struct Range {
 const Nvrtc& NvrtcFor(int architecture) {
   const Range range(architecture);
   if (const Nvrtc* nvrtc = range.Find()) return *nvrtc;
+  if (const Nvrtc* old = OfMajor(12)) {
+    throw std::runtime_error(Concat("sm_", architecture, " needs NVRTC ", VersionName(range.oldest),
+                                    " or later, and ", old->path, " is ", VersionName(old->version),
+                                    ": pip install --upgrade nvidia-cuda-nvrtc-cu12"));
+  }
   std::string why;
   if (range.newest_major == 12) {
     why = architecture && CardOf(architecture).newest_cuda

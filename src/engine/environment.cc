@@ -1,6 +1,7 @@
 #include "engine/environment.h"
 
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "cuda/nvrtc.h"
 #include "cudnn/backend.h"
@@ -38,7 +39,7 @@ std::string DescribeEnvironment(const Settings& settings) {
                                     {"newest_cuda", card.newest_cuda}});
   }
   for (const Tactic* tactic : AllTactics()) environment["tactics"].push_back(tactic->name());
-  int oldest = 0;
+  std::set<int> architectures;
   environment["driver"] = Attempt([&](Json& driver) {
     if (const int version = cuda::DriverVersion())
       driver = {{"version", cuda::VersionName(version)}, {"path", PathOf("libcuda.so.1")}};
@@ -49,11 +50,13 @@ std::string DescribeEnvironment(const Settings& settings) {
         const cuda::Gpu gpu = cuda::DescribeGpu(ordinal);
         described = {{"name", gpu.name}, {"architecture", gpu.architecture}};
         cuda::RequireSupported(gpu);
-        oldest = oldest ? std::min(oldest, gpu.architecture) : gpu.architecture;
+        architectures.insert(gpu.architecture);
       }));
     }
   });
   environment["nvrtc"] = Attempt([&](Json& nvrtc) {
+    for (const int architecture : architectures) cuda::NvrtcVersion(architecture);  // may throw
+    const int oldest = architectures.empty() ? 0 : *architectures.begin();
     nvrtc["version"] = cuda::NvrtcVersion(oldest);
     nvrtc["path"] = cuda::NvrtcPath(oldest);
   });

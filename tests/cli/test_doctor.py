@@ -6,7 +6,7 @@ import pytest
 import tvm
 
 from support.commands import command_runner
-from support.old_driver import old_driver
+from support.old_driver import old_driver, old_nvrtc
 from support.processes import run_python
 from tvm_cudnn_int8._tools.doctor import Finding
 
@@ -56,9 +56,9 @@ def test_a_cache_that_others_can_write(doctor, tmp_path):
     assert "other users can write" in printed and "chmod go-w" in printed
 
 
-def examined(folder, version, architecture):
+def examined(folder, version, *architectures):
     code = "from tvm_cudnn_int8.cli import main; main(['doctor', '--json'])"
-    return by_name(run_python(code, folder, **old_driver(folder, version, architecture)))
+    return by_name(run_python(code, folder, **old_driver(folder, version, *architectures)))
 
 
 def test_a_driver_older_than_cuda_12(tmp_path):
@@ -79,6 +79,24 @@ def test_a_card_that_cuda_13_dropped_gets_the_nvrtc_of_12(tmp_path):
     assert found["GPU 0"]["found"] == "Some Card, compute capability 6.1"
     assert not found["GPU 0"]["problem"] and found["NVRTC"]["found"].startswith("12.")
     assert "dropped this card" in found["cuDNN"]["note"]
+
+
+@pytest.mark.parametrize(
+    ("minor", "cards", "needed"),
+    [(3, [90], "sm_90 needs NVRTC 12.4"), (4, [75, 120], "sm_120 needs NVRTC 12.8")],
+)
+def test_an_nvrtc_too_old_for_any_card_is_to_be_upgraded(minor, cards, needed, tmp_path):
+    old_nvrtc(tmp_path, minor)
+    nvrtc = examined(tmp_path, 12080, *cards)["NVRTC"]
+    assert needed in nvrtc["problem"] and f"libnvrtc.so.12 is 12.{minor}" in nvrtc["problem"]
+    assert "--upgrade nvidia-cuda-nvrtc-cu12" in nvrtc["fix"]
+
+
+@pytest.mark.parametrize(("minor", "card"), [(0, 89), (4, 90)])
+def test_the_oldest_nvrtc_that_serves_a_card(minor, card, tmp_path):
+    old_nvrtc(tmp_path, minor)
+    nvrtc = examined(tmp_path, 12080, card)["NVRTC"]
+    assert (nvrtc["found"], nvrtc["problem"]) == (f"12.{minor}", None)
 
 
 def test_a_card_without_int8_instructions(tmp_path):

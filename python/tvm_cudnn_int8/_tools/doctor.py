@@ -90,8 +90,12 @@ def _cards(environment: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _nvrtc(part: dict[str, Any], cuda: int) -> Finding:
-    fix = _install(cuda) if "error" in part else None
-    return Finding("NVRTC", part.get("version"), part.get("path"), part.get("error"), fix)
+    if "error" not in part:
+        return Finding("NVRTC", part["version"], part["path"])
+    fix = _install(cuda)
+    if cuda == 12 and _installed("nvidia-cuda-nvrtc-cu12"):  # the extra would leave it as it is
+        fix = "Upgrade the PyTorch that brought it, or pip install --upgrade nvidia-cuda-nvrtc-cu12"
+    return Finding("NVRTC", problem=part["error"], fix=fix)
 
 
 def _cudnn(part: dict[str, Any], cuda: int, cards: list[dict[str, Any]]) -> Finding:
