@@ -5,14 +5,16 @@ import pytest
 from support.fake_gpu import stages
 from support.processes import run_python
 
+LC_GLOBAL_LOCALE = -1  # what every thread starts in
+
 
 @pytest.mark.xdist_group("fake_gpu")
 @pytest.mark.parametrize("tactic", ["mma", "cudnn"])
 def test_a_first_call_leaves_its_threads_locale_alone(gpu, tactic):
-    before, model = gpu.thread_locale(), gpu.load(tactics=[tactic])
+    model = gpu.load(tactics=[tactic])
     assert gpu.run(model, 1, device=1) == 1
     assert stages(gpu, model)["t22"]["tactic"] == tactic
-    assert gpu.thread_locale() == before
+    assert gpu.thread_locale() == LC_GLOBAL_LOCALE
 
 
 def test_so_do_the_kernels_that_tvm_compiles_even_if_they_fail(tmp_path):
