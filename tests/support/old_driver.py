@@ -1,4 +1,4 @@
-"""A libcuda that tells its version and names its cards. Its other functions do nothing."""
+"""A libcuda and an NVRTC that tell their versions and the cards. Other functions do nothing."""
 
 import re
 import subprocess
@@ -8,9 +8,10 @@ import tvm
 
 from tvm_cudnn_int8._runtime.native import LIBRARY_FOLDER
 
+RUNTIME = LIBRARY_FOLDER / "libtvm_cudnn_int8.so"
 SOURCE = """
 #include <string.h>
-static const int cards[] = {ARCHITECTURES};
+static const int cards[] = {CARDS};
 int cuDriverGetVersion(int* version) { *version = VERSION; return 0; }
 int cuDeviceGetCount(int* count) { *count = sizeof cards / sizeof *cards; return 0; }
 int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return 0; }
@@ -26,29 +27,26 @@ LATER = {"cuStreamGetCaptureInfo_v3": 12030, "cuEventElapsedTime_v2": 12080}
 
 def old_driver(folder, version, *architectures):
     """The environment in which a process finds it."""
-    users = (
-        LIBRARY_FOLDER / "libtvm_cudnn_int8.so",
-        Path(tvm.__file__).parent / "lib/libtvm_runtime_cuda.so",
-    )
-    binaries = b"".join(path.read_bytes() for path in users)
-    names = {name.decode() for name in re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", binaries)}
-    idle = [name for name in names if f" {name}(" not in SOURCE and LATER.get(name, 0) <= version]
-    source = SOURCE + "".join(f"int {name}() {{ return 0; }}\n" for name in idle)
+    users = RUNTIME, Path(tvm.__file__).parent / "lib/libtvm_runtime_cuda.so"
+    names = [name for name in _named("cu", *users) if LATER.get(name, 0) <= version]
     cards = ",".join(map(str, architectures))
-    _link(source, folder / "libcuda.so.1", f"-DVERSION={version}", f"-DARCHITECTURES={cards}")
+    _link(folder / "libcuda.so.1", SOURCE, names, f"-DVERSION={version}", f"-DCARDS={cards}")
     return {"LD_LIBRARY_PATH": str(folder)}
 
 
 def old_nvrtc(folder, minor):
-    """The wheel of an NVRTC 12 that only tells its version, for a process that starts here."""
-    binary = (LIBRARY_FOLDER / "libtvm_cudnn_int8.so").read_bytes()
-    names = {name.decode() for name in re.findall(rb"\0(nvrtc[A-Z]\w+)(?=\0)", binary)}
+    """The wheel of an NVRTC 12, for a process that starts in `folder`."""
     source = f"int nvrtcVersion(int* a, int* b) {{ *a = 12, *b = {minor}; return 0; }}"
-    source += "".join(f"int {name}() {{ return 0; }}\n" for name in names - {"nvrtcVersion"})
     (folder / "nvidia/cuda_nvrtc/lib").mkdir(parents=True)
-    _link(source, folder / "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")
+    _link(folder / "nvidia/cuda_nvrtc/lib/libnvrtc.so.12", source, _named("nvrtc", RUNTIME))
 
 
-def _link(source, path, *flags):
+def _named(prefix, *users):
+    binaries = b"".join(path.read_bytes() for path in users).decode("latin-1")
+    return set(re.findall(rf"\0({prefix}[A-Z]\w+)(?=\0)", binaries, re.ASCII))
+
+
+def _link(path, source, names, *flags):
+    source += "".join(f"int {n}() {{ return 0; }}\n" for n in names if f" {n}(" not in source)
     command = ["cc", "-xc", "-", "-shared", "-fPIC", *flags, "-o", path]
     subprocess.run(command, input=source.encode(), check=True)
