@@ -4,7 +4,7 @@
 
 namespace ci8 {
 
-// Gives the thread its locale back. Up to 12.6.1, NVRTC leaves it in the C locale, where the
+// Gives the thread its locale back. Up to 12.6.0, NVRTC leaves it in the C locale, where the
 // caller's Python would read and write its files as ASCII.
 class KeptLocale {
  public:

@@ -1,4 +1,4 @@
-"""Up to 12.6.1, NVRTC leaves its thread in the C locale, where Python reads files as ASCII."""
+"""Up to 12.6.0, NVRTC leaves its thread in the C locale, where Python reads files as ASCII."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ struct Call {
 };
 Call Announce(const char* entry, const std::string& subject = "");
 
-// What NVRTC does to the thread that compiles, up to 12.6.1.
+// What NVRTC does to the thread that compiles, up to 12.6.0.
 inline void LeaveInCLocale() { uselocale(newlocale(LC_ALL_MASK, "C", nullptr)); }
 
 // Thrown for a breach that CUDA answers with an error.
