@@ -13,16 +13,18 @@ constexpr int kSlabBytes = 64 * 64;
 constexpr int kMostSlabs = 2;
 
 struct Shape {
-  int warpgroups, stages;
+  int warpgroups, stages, rows = 16;  // the rows of a warp
 };
 
 // Streaming from DRAM is fastest with about 32 KiB in flight on a multiprocessor.
-constexpr Shape kShapes[] = {{3, 2}, {3, 3}, {4, 2}, {2, 4}};
-// mma.sync needs registers for weights too. On Turing they also hold the stages.
-constexpr Shape kAmpereShapes[] = {{2, 4}, {2, 2}, {3, 2}, {3, 3}};
-constexpr Shape kTuringShapes[] = {{2, 2}, {3, 1}, {3, 2}, {4, 1}};
+constexpr std::initializer_list<Shape> kShapes = {{3, 2}, {3, 3}, {4, 2}, {2, 4}};
+// mma.sync needs registers for weights too. On Turing they also hold the stages. Warps of 32 rows
+// may spill, so each follows a shape of 16 that fits wherever it does.
+constexpr std::initializer_list<Shape> kAmpereShapes = {
+    {2, 4}, {2, 2, 32}, {2, 2}, {2, 1, 32}, {3, 2}};
+constexpr std::initializer_list<Shape> kTuringShapes = {{2, 2}, {3, 1}, {3, 2}, {4, 1}, {2, 1, 32}};
 
-const auto& ShapesFor(const cuda::Gpu& gpu) {
+std::initializer_list<Shape> ShapesFor(const cuda::Gpu& gpu) {
   return gpu.has_wgmma() ? kShapes : gpu.card().copies_ahead ? kAmpereShapes : kTuringShapes;
 }
 
@@ -87,7 +89,7 @@ bool IsChain(const Task& task, const cuda::Gpu& gpu) {
 
 int64_t SharedBytes(const Task& task, const Shape& shape, const cuda::Gpu& gpu) {
   int64_t bytes = kChainBarrierBytes;
-  if (gpu.card().copies_ahead) bytes += shape.warpgroups * shape.stages * kSlabBytes;
+  if (gpu.card().copies_ahead) bytes += shape.warpgroups * shape.stages * 4 * shape.rows * 64;
   for (int i = 0; i < task.span.count; ++i) {
     const Layer& layer = task.layer(i);
     const auto& [y, x] = layer.window;
@@ -183,18 +185,21 @@ class Chain final : public KernelTactic {
       if (shape.warpgroups == 4 && Slabs(*task.region, task.last().output) > 1) continue;
       if (SharedBytes(task, shape, gpu) > budget) continue;
       candidates.push_back({{"warpgroups", shape.warpgroups}, {"stages", shape.stages}});
+      if (!gpu.has_wgmma()) candidates.back()["rows"] = shape.rows;
     }
     return candidates;
   }
 
-  KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu& gpu) const override {
+  KernelSpec Specify(const Task& task, const Knobs& given, const cuda::Gpu& gpu) const override {
+    Knobs knobs = given;
+    knobs.insert({"rows", 16});
     const Shape shape{static_cast<int>(knobs.at("warpgroups")),
-                      static_cast<int>(knobs.at("stages"))};
+                      static_cast<int>(knobs.at("stages")), static_cast<int>(knobs.at("rows"))};
     KernelSpec spec;
     spec.file = "conv_chain";
     spec.definitions = DefineChain(task).Define(knobs).Append(
         gpu.has_wgmma() ? "#define USE_WGMMA 1" : "#define USE_WGMMA 0");
-    spec.blocks = CeilDiv(task.output_rows(), 64);
+    spec.blocks = CeilDiv(task.output_rows(), 4 * shape.rows);
     spec.threads = 128 * shape.warpgroups;
     spec.shared_bytes = SharedBytes(task, shape, gpu);
     spec.most_resident = 1;

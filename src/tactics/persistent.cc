@@ -1,7 +1,7 @@
 // The two tactics of conv_persistent.cu: `persistent` on tensor cores, and `dp4a` without them.
 #include <algorithm>
-#include <cmath>
-#include <optional>
+#include <map>
+#include <tuple>
 
 #include "program/weights.h"
 #include "tactics/common/hopper_epilogue.h"
@@ -12,9 +12,10 @@ namespace {
 
 constexpr int kMostTaps = 64;  // the bits of a mask
 constexpr int kMostStages = 4;
-constexpr size_t kMostCandidates = 6;
+// The likeliest shapes are tried in two ways, since the estimate knows little of latency.
+constexpr size_t kMostShapes = 6, kShapesTriedTwice = 3;
 
-// A warp takes 64 channels, and 32, 48 or 64 rows.
+// A warp takes 64 channels, and 32, 48, 64 or 96 rows.
 struct Shape {
   int rows, channels, row_warps;
 
@@ -25,7 +26,7 @@ struct Shape {
 constexpr Shape kShapes[] = {{256, 64, 4},  {128, 128, 2}, {256, 128, 4}, {128, 256, 2},
                              {192, 128, 4}, {96, 128, 2},  {96, 256, 2},  {192, 64, 4},
                              {384, 64, 8},  {256, 64, 8},  {128, 128, 4}, {128, 64, 4},
-                             {64, 128, 2},  {64, 64, 2}};
+                             {64, 128, 2},  {64, 64, 2},   {192, 256, 2}, {384, 128, 4}};
 
 // Without cp.async, the registers that copies pass through are one more stage.
 int FewestStages(const cuda::Gpu& gpu) { return gpu.card().copies_ahead ? 2 : 1; }
@@ -88,9 +89,15 @@ struct Plan {
 // What a thread needs, roughly.
 int64_t Registers(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
   const int rows = plan.shape.warp_rows(), threads = plan.shape.threads();
+  // The sums of 96 rows leave just enough for the plainest product.
+  if (rows > 64) {
+    const bool plain = task.layer().window.taps() == 1 && SkipStep(task) < 0;
+    return plain && gpu.card().copies_ahead ? 255 : INT32_MAX;
+  }
   const int64_t passes = CeilDiv(plan.input_rows * plan.depth, 16 * threads);
   const int64_t held = 4 * passes + !plan.resident * plan.step_weight_bytes() / (4 * threads);
-  const int64_t places = 36 + 2 * plan.taps + (1 + plan.gathers) * passes;
+  const bool unrolled = gpu.has_mma() && plan.steps_per_slice > 1 && plan.steps_per_slice <= 3;
+  const int64_t places = 36 + 2 * plan.taps + 20 * unrolled + (1 + plan.gathers) * passes;
   return 2 * rows + (gpu.has_mma() ? rows / 2 : rows) + EarlyOperandRegisters(task, plan.shape) +
          places + (gpu.card().copies_ahead ? 0 : held);
 }
@@ -125,27 +132,30 @@ int64_t MostTiles(const Plan& plan, const cuda::Gpu& gpu) {
 // Clocks on the busiest multiprocessor. It only has to rank the winner among the first. The numbers
 // are fitted to ResNet50's layers on stand-ins.
 double Estimate(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
-  constexpr double kLatency = 1250;
-  // L2 is slower when many blocks ask for the same rows at once.
-  const double bytes_per_clock = plan.channel_tiles > 8 ? 20 : 40;
+  // L2 is slower when many blocks ask for the same rows at once, and for half a line.
+  const double bytes_per_clock =
+      (plan.channel_tiles > 8 ? 24 : 37) / (plan.depth < 128 ? 1.3 : 1.0);
   const Shape& shape = plan.shape;
   const double tiles = MostTiles(plan, gpu), blocks = std::min<double>(plan.blocks, tiles);
   const double warps = shape.threads() / 32;
   const double busy = std::min({1.0, 0.85 + blocks * warps / 53, blocks * warps / 4});
   // A second block works while the first waits. A third adds little.
   const double exposed = blocks > 1 ? 0.5 : 1;
-  const double barrier = plan.stages == FewestStages(gpu) ? 350 : 200;
-  const double rate = std::min(gpu.card().multiply_adds, 2730) / (1 + 6.0 / shape.warp_rows());
-  const double multiply =
-      plan.step_weight_bytes() * shape.rows / rate / busy + 7 * warps + barrier * exposed;
+  const double barrier = plan.stages == FewestStages(gpu) ? 120 : 100;
+  const double clocks_per_product =
+      1.0 / std::min(gpu.card().multiply_adds, 2730) + 3 / 2730.0 / shape.warp_rows();
+  const double multiply = plan.step_weight_bytes() * shape.rows * clocks_per_product / busy +
+                          16 * warps + barrier * exposed;
   const double copy = (plan.input_rows * plan.depth / plan.steps_per_slice +
                        plan.step_weight_bytes() * (plan.resident ? blocks / tiles : 1)) /
                       bytes_per_clock;
-  const double wait = kLatency / (std::max(plan.stages - 1, 1) * blocks);
-  const double step = std::max(multiply + 0.25 * std::max(wait - multiply, 0.0) + 0.1 * copy, copy);
-  const double results = shape.rows * shape.channels / 128.0 * (SkipStep(task) >= 0 ? 2 : 1);
-  const double finish = results * (3.7 + 3.6 * exposed) / busy + 40 * warps;
-  return tiles * (plan.steps * step + finish + plan.one_tile * kLatency / blocks);
+  const double wait = 900 / (std::max(plan.stages - 1, 1) * blocks);
+  const double step = std::max(multiply + 0.2 * std::max(wait - multiply, 0.0) + 0.05 * copy, copy);
+  const double results = shape.rows * shape.channels / 128.0 * (1 + 0.8 * (SkipStep(task) >= 0));
+  const double finish = results * (1 + 1.5 * exposed) / busy;
+  const double start = 1 * copy * (plan.stages - 1);
+  return tiles * (plan.steps * step + finish) +
+         (plan.one_tile ? tiles * (start + 750 / blocks) : blocks * start);
 }
 
 // Every way to run a shape, whether or not it fits.
@@ -185,6 +195,32 @@ std::vector<Knobs> Variants(const Task& task, const Shape& shape, const cuda::Gp
   return variants;
 }
 
+// The best of each shape, where one that shares a multiprocessor counts as another.
+std::vector<Knobs> Varied(const std::vector<Knobs>& ranked) {
+  auto shape_of = [](const Knobs& knobs) {
+    return std::tuple(knobs.at("rows"), knobs.at("channels"), knobs.at("row_warps"),
+                      knobs.at("blocks") > 1);
+  };
+  auto pace_of = [](const Knobs& knobs) {
+    return std::pair(knobs.at("stages"), knobs.count("one_tile"));
+  };
+  std::vector<Knobs> firsts;
+  std::map<size_t, Knobs> seconds;
+  for (const Knobs& knobs : ranked) {
+    const size_t i =
+        std::find_if(firsts.begin(), firsts.end(),
+                     [&](const Knobs& first) { return shape_of(first) == shape_of(knobs); }) -
+        firsts.begin();
+    if (i == firsts.size()) {
+      if (i < kMostShapes) firsts.push_back(knobs);
+    } else if (i < kShapesTriedTwice && pace_of(knobs) != pace_of(firsts[i])) {
+      seconds.emplace(i, knobs);
+    }
+  }
+  for (auto& [i, knobs] : seconds) firsts.push_back(std::move(knobs));
+  return firsts;
+}
+
 class Persistent final : public KernelTactic {
  public:
   explicit Persistent(cuda::Products products) : products_(products) {}
@@ -201,26 +237,25 @@ class Persistent final : public KernelTactic {
     const int64_t widest =
         std::min<int64_t>(RoundUp(task.output().padded_channels(), 64), WidestTile(task.layer()));
     std::vector<std::pair<double, Knobs>> estimates;
-    std::pair<double, Knobs> safest{INFINITY, {}};
     for (const Shape& shape : kShapes) {
       if (shape.channels > widest) continue;
-      std::optional<std::pair<double, Knobs>> bests[2];  // alone on a multiprocessor, and not
-      for (const Knobs& knobs : Variants(task, shape, gpu)) {
+      for (Knobs& knobs : Variants(task, shape, gpu)) {
         const Plan plan(task, knobs);
-        if (!Fits(task, plan, gpu)) continue;
-        const double estimate = Estimate(task, plan, gpu);
-        auto& best = bests[plan.blocks > 1];
-        if (!best || estimate < best->first) best = {estimate, knobs};
-        if (estimate < safest.first && !MaySpill(task, plan, gpu)) safest = {estimate, knobs};
+        if (Fits(task, plan, gpu))
+          estimates.emplace_back(Estimate(task, plan, gpu), std::move(knobs));
       }
-      for (auto& best : bests)
-        if (best) estimates.push_back(std::move(*best));
     }
-    if (!safest.second.empty()) {
-      estimates.erase(std::remove(estimates.begin(), estimates.end(), safest), estimates.end());
-      estimates.emplace_back(0, safest.second);
+    const std::vector<Knobs> ranked = Cheapest(std::move(estimates), SIZE_MAX);
+    const auto safest = std::find_if(ranked.begin(), ranked.end(), [&](const Knobs& knobs) {
+      return !MaySpill(task, Plan(task, knobs), gpu);
+    });
+    std::vector<Knobs> candidates = Varied(ranked);
+    if (safest != ranked.end()) {
+      candidates.erase(std::remove(candidates.begin(), candidates.end(), *safest),
+                       candidates.end());
+      candidates.insert(candidates.begin(), *safest);
     }
-    return Cheapest(std::move(estimates), kMostCandidates);
+    return candidates;
   }
 
   // Narrow layers waste most of a tile, and one that fills no wave is bound by latency.

@@ -7,7 +7,7 @@ import pytest
 
 import tvm_cudnn_int8 as ci8
 from support.net import Net
-from support.running import backends, check_fused, layers_of
+from support.running import backends, check_fused, compile_for, layers_of, tried
 
 # On the reference each case compiles its kernels, which takes seconds.
 many_cases = pytest.mark.parametrize(
@@ -86,6 +86,16 @@ def test_a_window_before_the_chain(backend, sizes, seen, dilation, zero_point):
     y = net.round_trip(net.add(net.exact_conv(x, 136), skip), 2**-4, zero_point)
     z = net.quantize(net.exact_conv(y, 24), 2**-5)
     assert max(check_chains(backend, net, net.in_arena(z), net.in_arena(y))) == 3
+
+
+@backends("chain@80", "chain@75")
+def test_warps_of_32_rows(backend):
+    net = Net()
+    _, z = blocks(net, (5, 5) if backend == "reference" else (139, 137), (56, 200, 40), "added")
+    model = compile_for(backend, net.module(net.in_arena(z)))
+    np.testing.assert_array_equal(model(*net.arrays), z.value)
+    if backend != "reference":
+        assert tried(model, "rows", "chain") == {16, 32}
 
 
 @backends("chain")

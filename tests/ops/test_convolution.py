@@ -205,7 +205,7 @@ def test_scale_for_each_output_channel(backend):
     check(backend, net, net.quantize(y, net.random.uniform(0.01, 0.03, 24), axis=-3))
 
 
-@backends("stem")
+@backends("stem", "stem@80", "stem@75")
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 @pytest.mark.parametrize(
     ("channels", "filters", "size", "stride", "zero_point", "pool_padding"),
@@ -215,6 +215,7 @@ def test_scale_for_each_output_channel(backend):
         (4, 40, 7, 2, 11, (1, 0, 1, 1)),
         (3, 16, 8, 4, 0, None),
         (3, 10, 3, 2, 5, (1, 1, 1, 1)),
+        (2, 64, 7, 2, -7, (1, 1, 1, 1)),
     ],
 )
 def test_stems(backend, layout, channels, filters, size, stride, zero_point, pool_padding):
@@ -226,7 +227,7 @@ def test_stems(backend, layout, channels, filters, size, stride, zero_point, poo
     if pool_padding:
         y = net.pool("max", y, (3, 3), (2, 2), pool_padding, ceil=True)
     model = check(backend, net, y)
-    if backend == "stem":
+    if backend != "reference":
         assert len(stages_of(model)) == 1
 
 

@@ -7,22 +7,12 @@ import pytest
 import tvm
 
 from support.net import Net
-from support.running import backends, check_exact, stages_of
+from support.running import backends, check_exact, tried
 
 
 def sizes_for(backend, tiles_across):
     """About 900 tiles of 64 rows, with a ragged last one."""
     return (5, 7) if backend == "reference" else (139, 139 // tiles_across)
-
-
-def tried(model, knob, tactic="wgmma"):
-    """The values that a knob had among a tactic's candidates that passed their check."""
-    return {
-        candidate["knobs"].get(knob, 0)
-        for stage in stages_of(model)
-        for candidate in stage["candidates"]
-        if candidate["tactic"] == tactic and not candidate["rejection"]
-    }
 
 
 @backends("wgmma")
@@ -76,7 +66,7 @@ def test_deep_layer_whose_weights_and_constants_are_not_in_registers(backend):
         assert 0 in tried(model, "resident")
 
 
-@backends("stem")
+@backends("stem", "stem@80", "stem@75")
 @pytest.mark.parametrize(("filters", "pooled", "dtype"), [(72, True, "uint8"), (24, False, "int8")])
 def test_a_stem_that_works_ahead(backend, filters, pooled, dtype):
     net = Net()

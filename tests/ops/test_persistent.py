@@ -6,7 +6,7 @@ The tuner checks every candidate that it tries, so a test covers them all, not j
 import pytest
 
 from support.net import Net
-from support.running import backends, check_exact, stages_of
+from support.running import backends, check_exact, stages_of, tried
 
 
 @backends("persistent@80", "persistent@75", "dp4a@61")
@@ -32,3 +32,15 @@ def test_many_tiles(backend, channels, filters, size, stride, zero_point, skip, 
     if backend != "reference" and knob and halo_fits:
         (stage,) = (one for one in stages_of(model) if f",{channels}] -> conv" in one["signature"])
         assert any(c["knobs"][knob] for c in stage["candidates"] if not c["rejection"])
+
+
+@backends("persistent@80")
+@pytest.mark.parametrize("stride", [1, 2])
+def test_warps_of_96_rows(backend, stride):
+    net = Net(layout="NHWC")
+    batch = 2 if backend == "reference" else 87
+    x = net.features(1016, 15 * stride, 19 * stride, 5, batch=batch)
+    y = net.exact_conv(x, 250, 1, stride=stride)
+    model, _ = check_exact(backend, net, net.in_arena(net.quantize(y, 2**-4)))
+    if backend != "reference":
+        assert 384 in tried(model, "rows", "persistent")

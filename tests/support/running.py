@@ -56,6 +56,16 @@ def stages_of(model):
     return [stage for region in regions for stage in region["stages"]]
 
 
+def tried(model, knob, tactic="wgmma"):
+    """The values that a knob had among a tactic's candidates that passed their check."""
+    return {
+        candidate["knobs"].get(knob, 0)
+        for stage in stages_of(model)
+        for candidate in stage["candidates"]
+        if candidate["tactic"] == tactic and not candidate["rejection"]
+    }
+
+
 def compile_for(backend, model):
     if backend in ("reference", "cpu", "cuda"):
         return ci8.compile(model, device="cuda" if backend == "cuda" else "cpu")

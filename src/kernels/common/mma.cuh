@@ -24,12 +24,38 @@ inline void LoadMatrices(unsigned (&fragment)[4], const void* shared) {
       ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define CI8_MMA_16x8x16(types)                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.s32." types               \
+      ".s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"          \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(b0))
 #define CI8_MMA_8x8x16(types)                                                            \
   asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};" \
-      : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])                                 \
-      : "r"(a[i]), "r"(i < 2 ? b0 : b1))
+      : "+r"(sums[2 * i]), "+r"(sums[2 * i + 1])                                         \
+      : "r"(a[i]), "r"(b0))
 
-// Words 0 and 2 of `a` are the upper row's. The right side's bytes are signed.
+// Over 16 bytes of depth. The right side's bytes are signed.
+template <class Left = int8>
+void MultiplyAddHalf(int (&sums)[4], const unsigned* a, unsigned b0) {
+#if FEATURE_LEVEL >= 80
+  if constexpr (kSame<Left, int8>) {
+    CI8_MMA_16x8x16("s8.s8");
+  } else {
+    CI8_MMA_16x8x16("u8.s8");
+  }
+#else
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if constexpr (kSame<Left, int8>) {
+      CI8_MMA_8x8x16("s8.s8");
+    } else {
+      CI8_MMA_8x8x16("u8.s8");
+    }
+  }
+#endif
+}
+
+// Words 0 and 2 of `a` are the upper row's.
 template <class Left = int8>
 void MultiplyAdd(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
 #if FEATURE_LEVEL >= 80
@@ -39,14 +65,8 @@ void MultiplyAdd(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b
     CI8_MMA_16x8x32("u8.s8");
   }
 #else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (kSame<Left, int8>) {
-      CI8_MMA_8x8x16("s8.s8");
-    } else {
-      CI8_MMA_8x8x16("u8.s8");
-    }
-  }
+  MultiplyAddHalf<Left>(sums, a, b0);
+  MultiplyAddHalf<Left>(sums, a + 2, b1);
 #endif
 }
 

@@ -201,9 +201,13 @@ struct Pack {
   }
 
   // Element i less the zero point. A byte is placed in the mantissa of 2^23, because the
-  // conversion instruction for bytes has an eighth of the throughput of an addition.
+  // conversion instruction for bytes has an eighth of the throughput of an addition. dp4a puts a
+  // signed one there in fewer instructions, which counts beside mma.sync.
   float Float(int i, float zero_point = 0) const {
-    if constexpr (sizeof(T) == 1) {
+    if constexpr (kSame<T, int8> && FEATURE_LEVEL < 90) {
+      return __int_as_float(Dot4<int8>(word[i / 4], 1 << i % 4 * 8, kRounderBits)) -
+             (zero_point + kRounder);
+    } else if constexpr (sizeof(T) == 1) {
       constexpr unsigned kShift = kSame<T, int8> ? 0x80808080 : 0;
       const unsigned bits = __byte_perm(word[i / 4] ^ kShift, 0x4B000000, 0x7650 + i % 4);
       return __uint_as_float(bits) - (zero_point + (8388608.f + kShift % 256));

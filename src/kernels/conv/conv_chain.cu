@@ -7,9 +7,10 @@
 // In a residual network these are the end of one block and the start of the next. Each layer rounds
 // as it does alone, so the bits are the same.
 //
-// A warpgroup takes 64 rows and all channels, in slabs of 64. Weights and constants stay in shared
-// memory. Each thread copies ahead exactly the bytes that it will use, so the loop has no barrier.
-// Without USE_WGMMA each warp multiplies its own 16 rows, and Turing copies ahead into registers.
+// A warp takes knob::rows rows and all channels, in slabs of 64. Weights and constants stay in
+// shared memory. Each thread copies ahead exactly the bytes that it will use, so the loop has no
+// barrier; Turing copies into registers. With USE_WGMMA a warp has 16 rows. Without it each warp
+// reads all the weights itself, and 32 rows halve that traffic.
 //
 // The host defines what conv.cuh needs for the reduction, but with the first layer's window. It
 // adds the knobs, Seen, Source, Skip, Projected, kSkipStep (-1 for none), kProjects, kStoresInput,
@@ -41,6 +42,9 @@ void Clear(int (&sums)[N]) {
 
 constexpr bool kCopiesAhead = FEATURE_LEVEL >= 80;
 constexpr int kThreads = 128 * knob::warpgroups, kStages = knob::stages;
+// A matrix instruction takes one pair of a thread's rows.
+constexpr int kTileRows = 4 * knob::rows, kOwnRows = knob::rows / 8, kPairs = kOwnRows / 2;
+constexpr int kSlabSums = 16 * kOwnRows;
 
 constexpr bool kHasWindow = kTaps > 1, kHasSkip = kSkipStep >= 0;
 constexpr int kProjectionLayer = kHasWindow, kExpansionLayer = kProjectionLayer + kProjects;
@@ -50,39 +54,44 @@ constexpr int kSlabsOf = CeilDiv(T::kPaddedChannels, 64);
 constexpr int kSourcePieces = kHasWindow ? 0 : kSlabsOf<Source>;
 constexpr int kPieces = kSourcePieces + kHasSkip * kSlabsOf<Skip>;
 
-// Sixteen channels of a thread's two rows.
+// Sixteen channels of a thread's rows.
 struct Slab {
-  Pack<uint8, 16> rows[2];
+  Pack<uint8, 16> rows[kOwnRows];
 };
 
 // The same bytes, as two wgmmas take them. That reorders the channels, and the host has reordered
 // the weights to match.
 struct Fragments {
-  unsigned words[2][4];
+  unsigned words[2 * kPairs][4];
 
   Fragments() = default;
   explicit Fragments(const Slab& slab) {
+    // Ampere's mma.sync takes four registers in a row. ptxas would gather plain copies anew for
+    // each instruction, and cannot see through this one.
+    const unsigned one = !USE_WGMMA && FEATURE_LEVEL >= 80 ? gridDim.y : 1;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) words[i / 4][i % 4] = slab.rows[i % 2].word[i / 2];
-    Pin(words[0]), Pin(words[1]);
+    for (int i = 0; i < 8 * kPairs; ++i)
+      words[i / 4][i % 4] = slab.rows[i / 8 * 2 + i % 2].word[i % 8 / 2] * one;
+#pragma unroll
+    for (auto& four : words) Pin(four);
   }
 };
 
-// A thread's two rows, in tile after tile of its warpgroup.
+// A thread's rows, in tile after tile of its warpgroup.
 struct Rows {
   int tile, tiles, first;
   unsigned count;
 
   Rows(const KernelParams& params, int warpgroup)
       : tile(warpgroup * gridDim.x + blockIdx.x), count(params.batch * Output::kPixels) {
-    tiles = CeilDiv(count, 64);
-    first = (params.backwards ? tiles - 1 - tile : tile) * 64 + threadIdx.x / 32 % 4 * 16 +
-            threadIdx.x % 32 / 4;
+    tiles = CeilDiv(count, kTileRows);
+    first = (params.backwards ? tiles - 1 - tile : tile) * kTileRows +
+            threadIdx.x / 32 % 4 * knob::rows + threadIdx.x % 32 / 4;
   }
   void Advance(const KernelParams& params) {
     const int step = knob::warpgroups * gridDim.x;
     tile += step;
-    first += params.backwards ? -64 * step : 64 * step;
+    first += params.backwards ? -kTileRows * step : kTileRows * step;
   }
   bool Has(int r) const { return unsigned(first + 8 * r) < count; }
   int Readable(int r) const { return Has(r) ? first + 8 * r : 0; }
@@ -137,15 +146,18 @@ struct Stream {
 
   Slab Oldest() const {
     if constexpr (!kCopiesAhead) return held[0];
-    return {{Pack<uint8, 16>::Load(Place(0)), Pack<uint8, 16>::Load(Place(1))}};
+    Slab slab;
+#pragma unroll
+    for (int r = 0; r < kOwnRows; ++r) slab.rows[r] = Pack<uint8, 16>::Load(Place(r));
+    return slab;
   }
 
-  char* Place(int r) const { return own + (2 * slot + r) * 16 * kThreads; }
+  char* Place(int r) const { return own + (kOwnRows * slot + r) * 16 * kThreads; }
 
   template <class T>
   void Copy(const void* data, int slab) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
+    for (int r = 0; r < kOwnRows; ++r) {
       const char* from =
           static_cast<const char*>(data) + T::Index(rows.Readable(r), OwnChannel<T>(slab).index);
       if constexpr (!kCopiesAhead) {
@@ -196,18 +208,21 @@ struct Product {
     const unsigned lane = threadIdx.x % 32;
     const unsigned own = weights + lane % 8 * 64 + (lane / 8 ^ lane % 8 / 2) * 16;
 #pragma unroll
-    for (int n = 0; n < N / 4; ++n) {
+    for (int n = 0; n < N / 4 / kPairs; ++n) {
       unsigned b[4];
       LoadMatrices(b, own + (slab * kColumns + column + 8 * n) * 64);
-      int (&four)[4] = reinterpret_cast<int (&)[4]>(sums[4 * n]);
-      MultiplyAdd<typename From::Element>(four, input.words[0], b[0], b[1]);
-      MultiplyAdd<typename From::Element>(four, input.words[1], b[2], b[3]);
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        int (&four)[4] = reinterpret_cast<int (&)[4]>(sums[4 * (n * kPairs + pair)]);
+        MultiplyAdd<typename From::Element>(four, input.words[2 * pair], b[0], b[1]);
+        MultiplyAdd<typename From::Element>(four, input.words[2 * pair + 1], b[2], b[3]);
+      }
     }
 #endif
   }
 
   // Starts on one slab of the result.
-  void Start(int (&sums)[32], const Fragments (&input)[kSlabsOf<From>], int slab) const {
+  void Start(int (&sums)[kSlabSums], const Fragments (&input)[kSlabsOf<From>], int slab) const {
     Clear(sums);
     BeginWgmmas();
 #pragma unroll
@@ -220,24 +235,25 @@ struct Product {
   Slab Finish(const int* sums, const Slab& skip, const KernelParams& params, const Rows& rows,
               int slab, void* output) const {
     const OwnChannel<To> channel(slab);
-    typename Steps<16>::Operands operands[2];
-    Pack<typename To::Element, 16> results[2];
+    typename Steps<16>::Operands operands[kOwnRows];
+    Pack<typename To::Element, 16> results[kOwnRows];
 #pragma unroll
-    for (int r = 0; r < 2; ++r)
+    for (int r = 0; r < kOwnRows; ++r)
       operands[r].Load(params, rows.Readable(r), channel.index, &skip.rows[r]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Constants four = constants.Get(slab, i);
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const int* at = sums + 8 * i + 2 * r;
+      for (int r = 0; r < kOwnRows; ++r) {
+        const int* at = sums + 8 * kPairs * i + 2 * r;
         results[r].SetFour(i, four.template Finish<typename To::Element>(
-                                  {at[0], at[1], at[4], at[5]}, params, operands[r].Four(i)));
+                                  {at[0], at[1], at[4 * kPairs], at[4 * kPairs + 1]}, params,
+                                  operands[r].Four(i)));
       }
     }
     Slab bytes;
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
+    for (int r = 0; r < kOwnRows; ++r) {
       Pin(results[r].word);
       if (kStores && rows.Has(r) && channel.exists)
         To::Store(output, rows.first + 8 * r, channel.index, results[r]);
@@ -310,12 +326,13 @@ struct Products {
 #pragma unroll
       for (Fragments& slab : unprojected) slab = Fragments(stream.Next(params));
     }
-    int totals[32 * kSlabsOf<Output>];
+    int totals[kSlabSums * kSlabsOf<Output>];
     Clear(totals);
-    // Unrolled, mma.sync spills. Turing needs it all the same, to pass its stages on for free.
-#pragma unroll(USE_WGMMA || !kCopiesAhead ? kSlabsOf<Input> : 1)
+    // Unrolled, mma.sync spills. Where the loop takes a skip from Turing's stages it is needed all
+    // the same, to pass them on for free.
+#pragma unroll(USE_WGMMA || (!kCopiesAhead && !kProjects) ? kSlabsOf<Input> : 1)
     for (int slab = 0; slab < kSlabsOf<Input>; ++slab) {
-      int sums[32];
+      int sums[kSlabSums];
       Slab skip = {};
       if constexpr (kProjects) {
         projection.Start(sums, unprojected, slab);
@@ -337,7 +354,7 @@ struct Products {
     Pin(totals);
 #pragma unroll
     for (int slab = 0; slab < kSlabsOf<Output>; ++slab) {
-      reduction.Finish<true>(totals + 32 * slab, {}, params, rows, slab, params.output);
+      reduction.Finish<true>(totals + kSlabSums * slab, {}, params, rows, slab, params.output);
     }
   }
 };
@@ -357,8 +374,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
 #else
 #pragma unroll 8
-  for (int at = 16 * threadIdx.x; at < kAllWeightBytes; at += 16 * kThreads)
-    Pack<int8, 16>::Load(params.weights + at).Store(shared + at);
+  for (int at = 16 * threadIdx.x; at < kAllWeightBytes; at += 16 * kThreads) {
+    if constexpr (kCopiesAhead) {
+      CopyChunk(room.weights + at, params.weights + at);
+    } else {
+      Pack<int8, 16>::Load(params.weights + at).Store(shared + at);
+    }
+  }
 #endif
   const Products products{{params, params.layers[0].corrections, room},
                           {params, params.layers[kProjectionLayer].corrections, room},
@@ -367,13 +389,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   ShareTables<WindowEpilogue<4>, ProjectionEpilogue<4>, ExpansionEpilogue<4>, Epilogue<4>>(params);
   Rows rows(params, __shfl_sync(~0u, threadIdx.x / 128, 0));
   Stream stream{rows, room.rest + 16 * threadIdx.x};
-  const Lines lines(room.rest + 32 * kStages * kThreads);
+  const Lines lines(room.rest + 16 * kOwnRows * kStages * kThreads);
   if constexpr (kHasWindow) lines.FillPadding(params.layers[0].fill);
   if (threadIdx.x == 32) PrefetchUpcoming(params);
   AwaitPreviousKernel();
   if constexpr (kHasWindow) lines.Fetch(params, rows.first, rows.count);
 #pragma unroll(kCopiesAhead ? 1 : kStages)
   for (int i = 0; i < kStages; ++i) stream.Refill(params);
+  if constexpr (kCopiesAhead && !USE_WGMMA) AwaitChunks<kStages - 1>();  // it has the weights
   __syncthreads();
 #if USE_WGMMA
   has_weights.Wait(0);

@@ -25,6 +25,8 @@ constexpr int kChunks = kTileDepth / 16, kRowsPerPass = kThreads / kChunks;
 constexpr int kSliceDepth = kChunks * kChunkDepth, kSlicedDepth = kHalo ? kTapDepth : kDepth;
 constexpr int kStepsPerSlice = kHalo ? kTaps / kStepTaps : 1;
 constexpr int kSteps = CeilDiv(kSlicedDepth, kSliceDepth) * kStepsPerSlice;
+// A loop over so few is unrolled, and their taps are then constants.
+constexpr int kUnrolledSteps = kStepsPerSlice <= 3 ? kStepsPerSlice : 1;
 static_assert(kTileChannels % kRowsPerPass == 0);
 static_assert(kCopiesAhead ? kStages >= 2 : kStages <= 2);
 
@@ -54,6 +56,17 @@ constexpr unsigned InputPlace(unsigned row, unsigned chunk) {
 constexpr unsigned WeightPlace(unsigned channel, unsigned chunk) {
   const unsigned turn = kChunks == 4 ? channel / 16 % 4 : channel / 16 % 4 * 2 + channel % 2;
   return channel * kTileDepth + (chunk ^ turn) * 16;
+}
+
+// The compiler then adds constants to it last, where an instruction takes them for free.
+inline unsigned Opaque(unsigned address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+template <class T>
+T& InShared(unsigned address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // A bit for each tap that lies inside the image.
@@ -111,6 +124,11 @@ struct Cursor {
            (kResident ? slice * kStepsPerSlice + step_of_slice : streamed) * kWeightBytes;
   }
 
+  // Tells the compiler how many steps of a tile lie behind, less any multiple of kUnrolledSteps.
+  void Assume(int steps) {
+    if constexpr (kUnrolledSteps == kStepsPerSlice) step_of_slice = steps % kStepsPerSlice;
+  }
+
   // Returns whether the tile has more steps.
   bool Advance() {
     Turn<kStages>(weight_slot);
@@ -121,10 +139,10 @@ struct Cursor {
 };
 
 // Writes zeros unless `valid`.
-inline void CopyChunkIf(bool wanted, char* shared, const void* source, bool valid) {
+inline void CopyChunkIf(bool wanted, unsigned shared, const void* source, bool valid) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
-      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(SharedAddress(shared)),
+      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(shared),
       "l"(source), "r"(valid ? 16 : 0), "r"(int(wanted))
       : "memory");
 }
@@ -141,11 +159,13 @@ inline void LoadChunkIf(bool wanted, uint4& chunk, const void* source) {
 // multiplies.
 class Feed {
  public:
-  Feed(const KernelParams& params, char* shared) : params_(params), shared_(shared) {
+  Feed(const KernelParams& params, unsigned shared)
+      : params_(params),
+        own_input_(Opaque(shared + InputPlace(Row(0), Chunk()))),
+        own_weights_(Opaque(shared + WeightPlace(Row(0), Chunk()))) {
     if (kHalo && threadIdx.x < 32)
-      reinterpret_cast<unsigned*>(shared + kPaddingAt)[threadIdx.x] = PaddingWord(params);
+      InShared<unsigned>(shared + kPaddingAt + 4 * threadIdx.x) = PaddingWord(params);
     EnterTile();
-    Plan();
   }
 
   // Starts the first copies, and calls `meanwhile` before it waits for any.
@@ -157,6 +177,9 @@ class Feed {
     meanwhile();
     if constexpr (kLandsEarly) Start();
   }
+
+  // As Cursor::Assume, of the math.
+  void Assume(int steps) { at_.Assume(steps + kLead), held_at_.Assume(steps + kLead - 1); }
 
   // Does one part of a step's copying, into slots that the block has finished with.
   void Start(int part = 0, int parts = 1) {
@@ -182,49 +205,58 @@ class Feed {
 
  private:
   static constexpr bool kLandsEarly = !kCopiesAhead && kStages == 2;
+  static constexpr int kLead = kStages - kCopiesAhead;  // the steps by which it is ahead
   // Resident weights would take up registers long after the first tile.
   static constexpr bool kStreamsWeights = kCopiesAhead || !kResident;
-  // The input's come first.
-  static constexpr int kCopies = kInputPasses + kStreamsWeights * kStepTaps * kWeightPasses;
+  // Copies that only the first tile wants are worth a branch.
+  static constexpr bool kBranches = kCopiesAhead && kResident;
+  static constexpr int kWeightCopies = kStreamsWeights * kStepTaps * kWeightPasses;
   static constexpr bool kRowsFollow =
       kHalo || (kTaps == 1 && !kPadded && WindowY::kStride * WindowX::kStride == 1);
 
   static unsigned Row(int pass) { return threadIdx.x / kChunks + pass * kRowsPerPass; }
   static unsigned Chunk() { return threadIdx.x % kChunks; }
 
-  // Where a step's copies go, and whether it has any of each kind.
-  struct Slots {
-    unsigned input, weights;
-    bool has_input, has_weights;
+  // Copies are numbered from the input's first to the weights' last.
+  static bool Has(const Cursor& at, int i) {
+    return i >= kInputPasses ||
+           (at.FirstTap() == 0 && ((i + 1) * kRowsPerPass <= kInputRows || Row(i) < kInputRows));
+  }
 
-    bool Wants(int i) const {
-      if (i >= kInputPasses) return has_weights;
-      return has_input && ((i + 1) * kRowsPerPass <= kInputRows || Row(i) < kInputRows);
-    }
-    unsigned Place(int i) const {
-      if (i < kInputPasses) return input + InputPlace(Row(0), Chunk()) + i * 16 * kThreads;
-      i -= kInputPasses;
-      return weights + i / kWeightPasses * kTapBytes + WeightPlace(Row(i % kWeightPasses), Chunk());
-    }
-  };
+  unsigned Place(const Cursor& at, int i) const {
+    if (i < kInputPasses) return Opaque(own_input_ + at.Input()) + i * 16 * kThreads;
+    i -= kInputPasses;
+    return Below(Opaque(own_weights_ + at.Weights()), i % kWeightPasses * kRowsPerPass) +
+           i / kWeightPasses * kTapBytes;
+  }
+
+  // The place of the same chunk, whole passes further on.
+  static unsigned Below(unsigned place, unsigned rows) {
+    return (place ^ WeightPlace(rows, 0) % kTileDepth) + rows * kTileDepth;
+  }
 
   void Fetch(int part, int parts) {
+    constexpr int kSpread = kInputPasses + !kBranches * kWeightCopies;
+    if (part == 0) Plan();
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      if (i * parts / kCopies != part) continue;
+    for (int i = 0; i < kSpread; ++i) {
+      if (i * parts / kSpread != part) continue;
       i < kInputPasses ? StartInput(i) : StartWeights(i - kInputPasses);
     }
     if (part + 1 < parts) return;
+    if (kBranches && tile_.IsFirst()) {
+#pragma unroll
+      for (int i = 0; i < kWeightCopies; ++i) StartWeights(i);
+    }
     if constexpr (kCopiesAhead) asm volatile("cp.async.commit_group;" ::: "memory");
-    held_for_ = slots_;
+    held_at_ = at_;
     if (!at_.Advance()) tile_ = tile_.Next(), EnterTile();
-    Plan();
   }
 
   void Land() const {
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      if (held_for_.Wants(i)) *reinterpret_cast<uint4*>(shared_ + held_for_.Place(i)) = held_[i];
+    for (int i = 0; i < kInputPasses + kWeightCopies; ++i) {
+      if (Has(held_at_, i)) InShared<uint4>(Place(held_at_, i)) = held_[i];
     }
   }
 
@@ -238,13 +270,12 @@ class Feed {
       LoadChunkIf(
           depth < kSlicedDepth && FirstChannel() + row < Output::kPaddedChannels, chunk,
           WeightsOf(params_, FirstChannel() + row) + matrix % kSliceTaps * kTapDepth + depth);
-      *reinterpret_cast<uint4*>(shared_ + kWeightsAt + matrix * kTapBytes +
-                                WeightPlace(row, Chunk())) = chunk;
+      InShared<uint4>(Below(own_weights_, i % kWeightPasses * kRowsPerPass) + kWeightsAt +
+                      matrix * kTapBytes) = chunk;
     }
   }
 
   // No stored result depends on a row outside the tensor, so the last row is read in its place.
-  // Nor is there a test for the end of the tiles: a few steps too many cost less.
   void EnterTile() {
     const unsigned first = tile_.Row(params_) + Row(0), last = params_.batch * Output::kPixels - 1;
 #pragma unroll
@@ -261,7 +292,6 @@ class Feed {
   }
 
   void Plan() {
-    slots_ = {at_.Input(), at_.Weights(), at_.FirstTap() == 0, !kResident || tile_.IsFirst()};
     const unsigned start = at_.slice * kSliceDepth, own = Chunk() * kChunkDepth,
                    depth = start + own;
     in_depth_ = kSlicedDepth % kSliceDepth == 0 || depth < kSlicedDepth;
@@ -271,6 +301,7 @@ class Feed {
              int(start - tap_ * kTapDepth);
     weights_ =
         WeightsOf(params_, FirstChannel() + Row(0)) + own + (at_.FirstTap() * kTapDepth + start);
+    asm("" : "+l"(input_), "+l"(weights_));
   }
 
   void StartInput(int i) {
@@ -290,11 +321,10 @@ class Feed {
   // Reads nothing unless `valid`, so the source need not then lie in a tensor.
   void Copy(int i, const void* source, bool valid, unsigned filler) {
     const uint4 filled{filler, filler, filler, filler};
-    const bool wanted = slots_.Wants(i);
+    const bool wanted = Has(at_, i) && tile_.Exists(params_);
     if constexpr (kCopiesAhead) {
-      char* place = shared_ + slots_.Place(i);
-      CopyChunkIf(wanted && (valid || filler == 0), place, source, valid);
-      if (wanted && !valid && filler != 0) *reinterpret_cast<uint4*>(place) = filled;
+      CopyChunkIf(wanted && (valid || filler == 0), Place(at_, i), source, valid);
+      if (wanted && !valid && filler != 0) InShared<uint4>(Place(at_, i)) = filled;
     } else {
       if (!valid) held_[i] = filled;
       LoadChunkIf(wanted && valid, held_[i], source);
@@ -302,22 +332,21 @@ class Feed {
   }
 
   const KernelParams& params_;
-  char* shared_;
+  const unsigned own_input_, own_weights_;  // the places of its first row in the first slots
   Tile tile_;
   Cursor at_;
   int pixels_[kInputPasses];  // of each row's first tap
   TapMask inside_[kInputPasses];
 
-  // The next step, as Plan leaves it.
-  Slots slots_;
+  // The step that is being copied, as Plan leaves it.
   const Input::Element* input_;
   const Weight* weights_;
   unsigned tap_;
   bool in_depth_;
 
   // The step that is on its way through registers.
-  Slots held_for_;
-  uint4 held_[kCopies] = {};
+  Cursor held_at_;
+  uint4 held_[kInputPasses + kWeightCopies] = {};
 };
 
 }  // namespace ci8

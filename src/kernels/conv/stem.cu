@@ -86,6 +86,18 @@ inline void PrefetchPatch(const KernelParams& params, const Tile& tile) {
   }
 }
 
+// A column's pixels come from the top down. `above` keeps one that waits for the next.
+inline void PutPixel(unsigned* patch, int y, int x, unsigned pixel, unsigned& above) {
+  if (IsHalfLine(y)) {
+    patch[(y - 1) * kPatchWidth + x] = WithFirstOf(above, pixel);
+    reinterpret_cast<unsigned short*>(patch + y * kPatchWidth)[x] = pixel >> 8;
+  } else if (IsHalfLine(y + 1) && y + 1 < kPatchHeight) {
+    above = pixel;
+  } else {
+    patch[y * kPatchWidth + x] = pixel;
+  }
+}
+
 // A thread takes a column, so that its loads differ by constant offsets and can all be in flight.
 inline void FillPatch(unsigned* patch, const KernelParams& params, const Tile& tile) {
   constexpr int kBatch = CeilDiv(kPatchHeight, CeilDiv(kPatchHeight, 72 / Source::kChannels));
@@ -98,6 +110,7 @@ inline void FillPatch(unsigned* patch, const KernelParams& params, const Tile& t
     if (x >= kPatchWidth) break;
     const auto* column = tile.Image(params) + int64(top * Source::kWidth + left + x) * kPixelStride;
     const unsigned height = unsigned(left + x) < Source::kWidth ? Source::kHeight : 0;
+    unsigned above;
 #pragma unroll
     for (int first = 0; first < kPatchHeight; first += kBatch) {
       Pixel pixels[kBatch] = {};
@@ -111,7 +124,7 @@ inline void FillPatch(unsigned* patch, const KernelParams& params, const Tile& t
         const unsigned word = ApplyToPack<Prologue<4>, Input::Element>(pixels[y - first].Joined(),
                                                                        params, constants, {})
                                   .word[0];
-        patch[y * kPatchWidth + x] = unsigned(top + y) < height ? word : PaddingWord(params);
+        PutPixel(patch, y, x, unsigned(top + y) < height ? word : PaddingWord(params), above);
       }
     }
   }
@@ -135,12 +148,13 @@ inline void ConvolveStrip(const unsigned* patch, const Filters& filters, const K
                           const Finisher<kVector>& finisher, const Tile& tile, int strip,
                           int channel) {
   const int quad = threadIdx.x % 32 / 4, column = tile.column + strip * kStripOutputs;
-  const unsigned* columns[2];
+  const unsigned *columns[2], *half_columns[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     // A column outside repeats the nearest one inside, which changes no maximum.
     const int x = min(max(tile.conv_left + strip * kStripStep + 2 * quad + i, 0), kConvWidth - 1);
     columns[i] = patch + (x - tile.conv_left) * WindowX::kStride + threadIdx.x % 4;
+    half_columns[i] = patch + (x - tile.conv_left) * (WindowX::kStride / 2) + threadIdx.x % 4;
   }
   auto store = [&](const int (&sums)[kVector], int y, int x) {
     auto result = finisher.Finish(sums, params, {});
@@ -156,7 +170,10 @@ inline void ConvolveStrip(const unsigned* patch, const Filters& filters, const K
 #pragma unroll
     for (int line = y ? max(top, end - WindowY::kStride) : 0; line < end; ++line) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) lines[line][i] = columns[i % 2][line * kPatchWidth + i / 2 * 4];
+      for (int i = 0; i < (IsHalfLine(line) ? 2 : 4); ++i) {
+        const unsigned* const* from = IsHalfLine(line) ? half_columns : columns;
+        lines[line][i] = from[i % 2][line * kPatchWidth + i / 2 * 4];
+      }
     }
   };
   int sums[kConvRows][2 * kVector], rows[kConvRows][2][kVector];
@@ -194,8 +211,9 @@ inline void ConvolveStrip(const unsigned* patch, const Filters& filters, const K
 // More blocks would spill on Blackwell, and with wgmma where pool windows reach below the image.
 constexpr bool kOverhangs =
     kPooled && 2 * KnownOr(Output::kHeight, 2) - KnownOr(kPoolTop, 0) >= KnownOr(kConvHeight, 0);
-constexpr int kBlocks =
-    FEATURE_LEVEL >= 100 || kSumsAhead || (USE_WGMMA && kOverhangs) ? 2 : 3 + knob::ahead;
+constexpr int kBlocks = FEATURE_LEVEL >= 100 || kSumsAhead || (USE_WGMMA && kOverhangs)
+                            ? 2
+                            : 3 + (knob::ahead && !kPooled);
 
 // The grid is a multiple of kChannelTiles, so a block keeps its channels.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)

@@ -11,6 +11,16 @@ namespace ci8 {
 
 constexpr int kVector = USE_WGMMA ? 16 : Min(knob::channels / 4, 8);
 
+// Where products are dear, a pixel's spare fourth byte takes the first channel of the pixel below.
+// Every odd line is then left with two bytes a pixel, and needs half an instruction.
+constexpr bool kPairsLines = FEATURE_LEVEL < 90 && Input::kChannels <= 3 &&
+                             WindowY::kStride % 2 == 0 && WindowX::kStride % 2 == 0;
+constexpr bool IsHalfLine(int line) { return kPairsLines && line % 2; }
+
+inline unsigned WithFirstOf(unsigned pixel, unsigned below) {
+  return __byte_perm(pixel, below, 0x4210);
+}
+
 // The four channels of one tap, or zeros beyond the filter's width.
 inline unsigned FilterWord(const KernelParams& params, int first_channel, int column, int y,
                            int x) {
@@ -67,8 +77,13 @@ struct Filters {
 #pragma unroll
     for (int i = 0; i < kVector * WindowY::kSize; ++i) {
       const int y = i / kVector, block = i / 2 % kBlocks;
-      words[y][block][i % 2] =
-          FilterWord(params, first_channel, block * 8 + lane / 4, y, i % 2 * 4 + lane % 4);
+      auto tap = [&](int y, int x) {
+        return FilterWord(params, first_channel, block * 8 + lane / 4, y, x);
+      };
+      const int x = i % 2 * 4 + lane % 4;
+      unsigned& word = words[y][block][i % 2];
+      word = IsHalfLine(y) ? __byte_perm(tap(y, 2 * x), tap(y, 2 * x + 1), 0x6521) : tap(y, x);
+      if (IsHalfLine(y + 1) && y + 1 < WindowY::kSize) word = WithFirstOf(word, tap(y + 1, x));
     }
   }
 
@@ -77,7 +92,11 @@ struct Filters {
 #pragma unroll
     for (int i = 0; i < kBlocks * WindowY::kSize; ++i) {
       const int y = i / kBlocks, block = i % kBlocks;
-      Mma(blocks[block], lines[y], words[y][block][0], words[y][block][1]);
+      if (IsHalfLine(y)) {
+        MultiplyAddHalf<Input::Element>(blocks[block], lines[y], words[y][block][0]);
+      } else {
+        Mma(blocks[block], lines[y], words[y][block][0], words[y][block][1]);
+      }
     }
 #pragma unroll
     for (int i = 0; i < 2 * kVector; ++i) sums[i] = blocks[i / 4][i % 4];
