@@ -52,6 +52,9 @@ add_custom_command(
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER runtime_sources EXCLUDE REGEX "/(bindings/(ffi|tvm19)_[a-z]+|bridge/[a-z]+).cc$")
 add_library(runtime OBJECT ${runtime_sources} kernel_sources.cc source_digest.cc)
+# Reading these for every file takes a third of the build.
+target_precompile_headers(runtime PRIVATE <algorithm> <cmath> <functional> <map> <memory> <mutex>
+                          <optional> <sstream> <string> <vector> <cuda.h>)
 find_package(Threads REQUIRED)
 
 # The engine under one binding, twice: as a library for the package to load, and as one object file,
@@ -61,7 +64,7 @@ function(add_runtime suffix)
   set(objects $<TARGET_OBJECTS:runtime> $<TARGET_OBJECTS:binding${suffix}>)
   add_custom_command(
     OUTPUT runtime${suffix}.o
-    COMMAND "${CMAKE_LINKER}" -r -x -o runtime${suffix}.o ${objects}
+    COMMAND "${CMAKE_LINKER}" -r -x -o runtime${suffix}.o "$<FILTER:${objects},EXCLUDE,[.][gp]ch$>"
     DEPENDS runtime binding${suffix} ${objects}
     COMMAND_EXPAND_LISTS VERBATIM)
   add_custom_target(runtime_object${suffix} ALL DEPENDS runtime${suffix}.o)
