@@ -22,7 +22,7 @@ constexpr std::initializer_list<Shape> kShapes = {{3, 2}, {3, 3}, {4, 2}, {2, 4}
 // may spill, so each follows a shape of 16 that fits wherever it does.
 constexpr std::initializer_list<Shape> kAmpereShapes = {
     {2, 4}, {2, 2, 32}, {2, 2}, {2, 1, 32}, {3, 2}};
-constexpr std::initializer_list<Shape> kTuringShapes = {{2, 2}, {3, 1}, {3, 2}, {4, 1}, {2, 1, 32}};
+constexpr std::initializer_list<Shape> kTuringShapes = {{2, 2}, {3, 1}, {3, 2}, {4, 1}};
 
 std::initializer_list<Shape> ShapesFor(const cuda::Gpu& gpu) {
   return gpu.has_wgmma() ? kShapes : gpu.card().copies_ahead ? kAmpereShapes : kTuringShapes;

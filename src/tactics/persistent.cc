@@ -132,30 +132,26 @@ int64_t MostTiles(const Plan& plan, const cuda::Gpu& gpu) {
 // Clocks on the busiest multiprocessor. It only has to rank the winner among the first. The numbers
 // are fitted to ResNet50's layers on stand-ins.
 double Estimate(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
-  // L2 is slower when many blocks ask for the same rows at once, and for half a line.
-  const double bytes_per_clock =
-      (plan.channel_tiles > 8 ? 24 : 37) / (plan.depth < 128 ? 1.3 : 1.0);
+  constexpr double kBytesPerClock = 38, kLatency = 1200;
   const Shape& shape = plan.shape;
   const double tiles = MostTiles(plan, gpu), blocks = std::min<double>(plan.blocks, tiles);
   const double warps = shape.threads() / 32;
   const double busy = std::min({1.0, 0.85 + blocks * warps / 53, blocks * warps / 4});
   // A second block works while the first waits. A third adds little.
   const double exposed = blocks > 1 ? 0.5 : 1;
-  const double barrier = plan.stages == FewestStages(gpu) ? 120 : 100;
   const double clocks_per_product =
-      1.0 / std::min(gpu.card().multiply_adds, 2730) + 3 / 2730.0 / shape.warp_rows();
-  const double multiply = plan.step_weight_bytes() * shape.rows * clocks_per_product / busy +
-                          16 * warps + barrier * exposed;
+      1.0 / std::min(gpu.card().multiply_adds, 2730) + 3.9 / 2730.0 / shape.warp_rows();
+  const double multiply =
+      plan.step_weight_bytes() * shape.rows * clocks_per_product / busy + 12 * warps + 57 * exposed;
   const double copy = (plan.input_rows * plan.depth / plan.steps_per_slice +
                        plan.step_weight_bytes() * (plan.resident ? blocks / tiles : 1)) /
-                      bytes_per_clock;
-  const double wait = 900 / (std::max(plan.stages - 1, 1) * blocks);
-  const double step = std::max(multiply + 0.2 * std::max(wait - multiply, 0.0) + 0.05 * copy, copy);
-  const double results = shape.rows * shape.channels / 128.0 * (1 + 0.8 * (SkipStep(task) >= 0));
-  const double finish = results * (1 + 1.5 * exposed) / busy;
-  const double start = 1 * copy * (plan.stages - 1);
-  return tiles * (plan.steps * step + finish) +
-         (plan.one_tile ? tiles * (start + 750 / blocks) : blocks * start);
+                      kBytesPerClock;
+  const double wait = kLatency / (std::max(plan.stages - 1, 1) * blocks);
+  const double step =
+      std::max(multiply + 0.23 * std::max(wait - multiply, 0.0) + 0.16 * copy, copy);
+  const double results = shape.rows * shape.channels / 128.0 * (1 + 1.1 * (SkipStep(task) >= 0));
+  const double finish = results * (2.1 + 3.3 * exposed) / busy;
+  return tiles * (plan.steps * step + finish + plan.one_tile * 770 / blocks);
 }
 
 // Every way to run a shape, whether or not it fits.
@@ -202,7 +198,7 @@ std::vector<Knobs> Varied(const std::vector<Knobs>& ranked) {
                       knobs.at("blocks") > 1);
   };
   auto pace_of = [](const Knobs& knobs) {
-    return std::pair(knobs.at("stages"), knobs.count("one_tile"));
+    return std::pair(knobs.at("stages"), knobs.count("one_tile") && knobs.at("blocks") > 1);
   };
   std::vector<Knobs> firsts;
   std::map<size_t, Knobs> seconds;

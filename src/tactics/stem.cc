@@ -93,9 +93,10 @@ class Stem final : public KernelTactic {
     }
     std::vector<Knobs> candidates = Cheapest(std::move(estimates), 4), ahead;
     for (Knobs knobs : candidates) {
-      const bool suits =
-          parts.pool ? knobs.at("wgmma") == gpu.has_wgmma() : knobs.at("channels") <= 32;
-      if (!suits || ahead.size() == 2 || Tiles(task, knobs) <= gpu.multiprocessors) continue;
+      const bool suits = parts.pool ? knobs.at("wgmma") : knobs.at("channels") <= 32;
+      if (!gpu.has_wgmma() || !suits || ahead.size() == 2 ||
+          Tiles(task, knobs) <= gpu.multiprocessors)
+        continue;
       knobs["ahead"] = 1;
       ahead.push_back(knobs);
     }

@@ -88,7 +88,7 @@ def test_a_window_before_the_chain(backend, sizes, seen, dilation, zero_point):
     assert max(check_chains(backend, net, net.in_arena(z), net.in_arena(y))) == 3
 
 
-@backends("chain@80", "chain@75")
+@backends("chain@80")
 def test_warps_of_32_rows(backend):
     net = Net()
     _, z = blocks(net, (5, 5) if backend == "reference" else (139, 137), (56, 200, 40), "added")

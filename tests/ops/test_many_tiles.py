@@ -66,7 +66,7 @@ def test_deep_layer_whose_weights_and_constants_are_not_in_registers(backend):
         assert 0 in tried(model, "resident")
 
 
-@backends("stem", "stem@80", "stem@75")
+@backends("stem")
 @pytest.mark.parametrize(("filters", "pooled", "dtype"), [(72, True, "uint8"), (24, False, "int8")])
 def test_a_stem_that_works_ahead(backend, filters, pooled, dtype):
     net = Net()

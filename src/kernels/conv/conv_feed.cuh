@@ -248,7 +248,11 @@ class Feed {
 #pragma unroll
       for (int i = 0; i < kWeightCopies; ++i) StartWeights(i);
     }
-    if constexpr (kCopiesAhead) asm volatile("cp.async.commit_group;" ::: "memory");
+    if constexpr (kCopiesAhead) {
+      asm volatile("cp.async.commit_group;" ::: "memory");
+    } else {
+      __syncwarp();  // or the loads sink to their use
+    }
     held_at_ = at_;
     if (!at_.Advance()) tile_ = tile_.Next(), EnterTile();
   }
@@ -321,13 +325,14 @@ class Feed {
   // Reads nothing unless `valid`, so the source need not then lie in a tensor.
   void Copy(int i, const void* source, bool valid, unsigned filler) {
     const uint4 filled{filler, filler, filler, filler};
-    const bool wanted = Has(at_, i) && tile_.Exists(params_);
     if constexpr (kCopiesAhead) {
+      // Before it ends a block waits for these copies, so none goes past its last tile.
+      const bool wanted = Has(at_, i) && tile_.Exists(params_);
       CopyChunkIf(wanted && (valid || filler == 0), Place(at_, i), source, valid);
       if (wanted && !valid && filler != 0) InShared<uint4>(Place(at_, i)) = filled;
     } else {
       if (!valid) held_[i] = filled;
-      LoadChunkIf(wanted && valid, held_[i], source);
+      LoadChunkIf(Has(at_, i) && valid, held_[i], source);
     }
   }
 

@@ -117,7 +117,8 @@ struct Fragments {
 // step's barrier comes before its last groups, which keep the tensor cores busy until the next
 // step's first fragments arrive. The loop begins in the middle of a step: the first products then
 // add to a literal zero, and no instructions are spent on clearing the sums.
-inline void MultiplyByMma(Sums& sums, Reader& reader, Feed& feed) {
+template <class Work>
+void MultiplyByMma(Sums& sums, Reader& reader, Feed& feed, Work once_begun) {
   constexpr int kAhead = 2, kLast = kGroups - kAhead;
   Fragments fragments;
   auto multiply = [&](int first, int end) {
@@ -142,6 +143,7 @@ inline void MultiplyByMma(Sums& sums, Reader& reader, Feed& feed) {
     multiply(0, 4);
   };
   begin_step(0, false);
+  once_begun();
 #pragma unroll 1
   while (true) {
 #pragma unroll
@@ -263,18 +265,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::blocks)
     auto load_operands = [&](int i) {
       if (rows.Has(i)) operands[i].Load(params, rows[i], ReadableChannel());
     };
+    // Turing begins a tile by waiting for its loads, so these must come after that.
+    constexpr bool kAfterFirstWait = !kCopiesAhead && !kUsesDp4a;
+    auto look_ahead = [&] {
+      if constexpr (kLoadsOperandsEarly) {
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      if (kLoadsOperandsEarly) load_operands(i);
-    }
-    PrefetchSkip(params, tile.Next());
+        for (int i = 0; i < kOwnRows; ++i) load_operands(i);
+        if (kAfterFirstWait) __syncwarp();  // or they sink to their use
+      }
+      PrefetchSkip(params, tile.Next());
+    };
+    if (!kAfterFirstWait) look_ahead();
     reader.EnterTile(tile.Row(params));
 
     Sums sums;
     if constexpr (kUsesDp4a) {
       MultiplyByDp4a(sums, reader, feed);
     } else {
-      MultiplyByMma(sums, reader, feed);
+      MultiplyByMma(sums, reader, feed, [&] {
+        if (kAfterFirstWait) look_ahead();
+      });
     }
     constexpr int kAtOnce = sizeof(operands) <= 128 ? kOwnRows : 2;
 #pragma unroll

@@ -211,9 +211,8 @@ inline void ConvolveStrip(const unsigned* patch, const Filters& filters, const K
 // More blocks would spill on Blackwell, and with wgmma where pool windows reach below the image.
 constexpr bool kOverhangs =
     kPooled && 2 * KnownOr(Output::kHeight, 2) - KnownOr(kPoolTop, 0) >= KnownOr(kConvHeight, 0);
-constexpr int kBlocks = FEATURE_LEVEL >= 100 || kSumsAhead || (USE_WGMMA && kOverhangs)
-                            ? 2
-                            : 3 + (knob::ahead && !kPooled);
+constexpr int kBlocks =
+    FEATURE_LEVEL >= 100 || kSumsAhead || (USE_WGMMA && kOverhangs) ? 2 : 3 + knob::ahead;
 
 // The grid is a multiple of kChannelTiles, so a block keeps its channels.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
