@@ -93,6 +93,7 @@ def test_warps_of_32_rows(backend):
     net = Net()
     _, z = blocks(net, (5, 5) if backend == "reference" else (139, 137), (56, 200, 40), "added")
     model = compile_for(backend, net.module(net.in_arena(z)))
+    assert model.report.declined == ()
     np.testing.assert_array_equal(model(*net.arrays), z.value)
     if backend != "reference":
         assert tried(model, "rows", "chain") == {16, 32}
