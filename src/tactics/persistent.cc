@@ -6,6 +6,7 @@
 #include "program/weights.h"
 #include "tactics/common/hopper_epilogue.h"
 #include "tactics/common/kernel_tactic.h"
+#include "tactics/common/prefetched_skip.h"
 
 namespace ci8 {
 namespace {
@@ -30,8 +31,6 @@ constexpr Shape kShapes[] = {{256, 64, 4},  {128, 128, 2}, {256, 128, 4}, {128, 
 
 // Without cp.async, the registers that copies pass through are one more stage.
 int FewestStages(const cuda::Gpu& gpu) { return gpu.card().copies_ahead ? 2 : 1; }
-
-int SkipStep(const Task& task) { return WholeOperandStep(*task.region, task.layer(), 4); }
 
 // The registers that hold a thread's operands of the epilogue during the math. If they would be too
 // many there are none, and the operands are loaded after it.
@@ -262,16 +261,13 @@ class Persistent final : public KernelTactic {
 
   KernelSpec Specify(const Task& task, const Knobs& knobs, const cuda::Gpu&) const override {
     const Plan plan(task, knobs);
-    const int skip = SkipStep(task);
     KernelSpec spec;
     spec.file = "conv_persistent";
     spec.definitions.DefineLayer(*task.region, task.layer())
         .Define(knobs)
         .Define("kUsesDp4a", uses_dp4a())
-        .Define("kLoadsOperandsEarly", EarlyOperandRegisters(task, plan.shape) > 0)
-        .Define("kSkipStep", skip)
-        .Define("Skip", skip < 0 ? task.output()
-                                 : task.region->tensors[task.layer().epilogue[skip].tensor]);
+        .Define("kLoadsOperandsEarly", EarlyOperandRegisters(task, plan.shape) > 0);
+    DefinePrefetchedSkip(spec.definitions, task);
     spec.ReadWeightsAs(MatrixLayout(*task.region, task.layer()));
     spec.blocks = plan.tiles;
     spec.threads = plan.shape.threads();

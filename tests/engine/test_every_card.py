@@ -23,7 +23,12 @@ ON_TENSOR_CORES = {
     *("mma", "split_k", "stem", "chain", "few_inputs", "few_outputs", "depthwise_mma"),
     *("attention_mma", "product_mma", "persistent", "wgmma"),
 }
-ONLY_ON = {"stack": {90}, "shortcut": {90}, "expand": SHARED.keys() - {61, 70, 75}}
+ONLY_ON = {
+    "stack": {90},
+    "shortcut": {90},
+    "stationary": {75},
+    "expand": SHARED.keys() - {61, 70, 75},
+}
 
 
 def own_tactics(architecture):

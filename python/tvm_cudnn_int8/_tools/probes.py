@@ -146,7 +146,11 @@ class Probe:
 
 _LARGE, _SMALL = (6, 3, 201, 187), (2, 3, 61, 47)
 PROBES = (
-    Probe(_residual, _LARGE, ("wgmma", "persistent", "mma", "dp4a", "direct", "stem", "chain")),
+    Probe(
+        _residual,
+        _LARGE,
+        ("wgmma", "persistent", "stationary", "mma", "dp4a", "direct", "stem", "chain"),
+    ),
     Probe(_residual, _SMALL, ("split_k", "pool", "pointwise", "stack", "shortcut")),
     Probe(_residual, _SMALL, ("cudnn",), 0.03),  # it rounds in its own way
     Probe(_image, _SMALL, ("few_inputs", "few_outputs", "depthwise", "depthwise_mma")),

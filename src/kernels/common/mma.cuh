@@ -31,8 +31,18 @@ inline void LoadMatrices(unsigned (&fragment)[4], const void* shared) {
       : "r"(a[0]), "r"(a[1]), "r"(b0))
 #define CI8_MMA_8x8x16(types)                                                            \
   asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};" \
-      : "+r"(sums[2 * i]), "+r"(sums[2 * i + 1])                                         \
-      : "r"(a[i]), "r"(b0))
+      : "+r"(sums[0]), "+r"(sums[1])                                                     \
+      : "r"(a), "r"(b))
+
+// Turing's instruction: two sums of a thread, over 16 bytes of depth.
+template <class Left>
+void MultiplyAddEightRows(int* sums, unsigned a, unsigned b) {
+  if constexpr (kSame<Left, int8>) {
+    CI8_MMA_8x8x16("s8.s8");
+  } else {
+    CI8_MMA_8x8x16("u8.s8");
+  }
+}
 
 // Over 16 bytes of depth. The right side's bytes are signed.
 template <class Left = int8>
@@ -44,14 +54,8 @@ void MultiplyAddHalf(int (&sums)[4], const unsigned* a, unsigned b0) {
     CI8_MMA_16x8x16("u8.s8");
   }
 #else
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if constexpr (kSame<Left, int8>) {
-      CI8_MMA_8x8x16("s8.s8");
-    } else {
-      CI8_MMA_8x8x16("u8.s8");
-    }
-  }
+  MultiplyAddEightRows<Left>(sums, a[0], b0);
+  MultiplyAddEightRows<Left>(sums + 2, a[1], b0);
 #endif
 }
 

@@ -94,6 +94,8 @@ inline void PrefetchUpcoming(const KernelParams& params) {
 #endif
 }
 
+inline void PrefetchToL2(const void* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
+
 inline unsigned SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 inline int64 GlobalThread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }

@@ -110,6 +110,26 @@ struct OwnChannel {
   }
 };
 
+// Asks L2 for a warp's rows of T.
+template <class T>
+void PrefetchRows(const void* data, const Rows& rows) {
+  constexpr int kAcross = kSlabsOf<T>, kSlabs = knob::rows * kAcross;
+  const unsigned lane = threadIdx.x % 32;
+#pragma unroll
+  for (int first = 0; first < kSlabs; first += 32) {
+    const unsigned slab = first + lane, row = rows.first - lane / 4 + slab / kAcross;
+    if (slab < kSlabs && row < rows.count)
+      PrefetchToL2(static_cast<const char*>(data) + T::Index(row, slab % kAcross * 64));
+  }
+}
+
+// Turing's stages hold too little of a skip for the latency of DRAM.
+inline void PrefetchNextTile(const KernelParams& params, Rows rows) {
+  rows.Advance(params);
+  PrefetchRows<Source>(params.layers[kExpansionLayer].input, rows);
+  PrefetchRows<Skip>(params.steps[kHasSkip * kSkipStep].first_array, rows);
+}
+
 // The slabs of the source and then of the skip, tile after tile, copied kStages ahead.
 struct Stream {
   Rows rows;
@@ -133,15 +153,14 @@ struct Stream {
   }
 
   Slab Next(const KernelParams& params) {
-    if constexpr (kCopiesAhead)
-      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+    if constexpr (kCopiesAhead) AwaitChunks<kStages - 1>();
     const Slab slab = Oldest();
     Refill(params);
     return slab;
   }
 
   void Drain() const {
-    if constexpr (kCopiesAhead) asm volatile("cp.async.wait_group 0;" ::: "memory");
+    if constexpr (kCopiesAhead) AwaitChunks<0>();
   }
 
   Slab Oldest() const {
@@ -316,6 +335,7 @@ struct Products {
   void RunTile(const KernelParams& params, const Rows& rows, Stream& stream,
                const Lines& lines) const {
     Fragments source[kSlabsOf<Source>], unprojected[kSlabsOf<Skip>];
+    if constexpr (!kCopiesAhead && kHasSkip && !kProjects) PrefetchNextTile(params, rows);
     if constexpr (kHasWindow) {
       RunWindow(source, params, rows, lines);
     } else {

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "conv.cuh"
+#include "copies.cuh"
 
 namespace ci8 {
 
@@ -191,7 +192,7 @@ class Feed {
   // Returns once the oldest step is in shared memory, and every warp has finished the one before.
   void Await() const {
     if constexpr (kCopiesAhead) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+      AwaitChunks<kStages - 2>();
     } else if constexpr (!kLandsEarly) {
       __syncthreads();
       Land();
@@ -200,7 +201,7 @@ class Feed {
   }
 
   void Drain() const {
-    if constexpr (kCopiesAhead) asm volatile("cp.async.wait_group 0;" ::: "memory");
+    if constexpr (kCopiesAhead) AwaitChunks<0>();
   }
 
  private:
@@ -249,7 +250,7 @@ class Feed {
       for (int i = 0; i < kWeightCopies; ++i) StartWeights(i);
     }
     if constexpr (kCopiesAhead) {
-      asm volatile("cp.async.commit_group;" ::: "memory");
+      CommitChunks();
     } else {
       __syncwarp();  // or the loads sink to their use
     }

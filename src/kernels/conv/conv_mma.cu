@@ -3,6 +3,7 @@
 //
 // The host defines what conv.cuh needs, and the knobs. knob::depth counts bytes.
 #include "conv.cuh"
+#include "copies.cuh"
 
 namespace ci8 {
 
@@ -35,15 +36,11 @@ inline void Copy(char* shared, const void* source, bool valid, unsigned filler) 
 }
 
 inline void CommitCopies() {
-#if FEATURE_LEVEL >= 80
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
+  if constexpr (FEATURE_LEVEL >= 80) CommitChunks();
 }
 
 inline void AwaitOldestStage() {
-#if FEATURE_LEVEL >= 80
-  asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-#endif
+  if constexpr (FEATURE_LEVEL >= 80) AwaitChunks<kStages - 2>();
   __syncthreads();
 }
 

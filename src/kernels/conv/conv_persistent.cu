@@ -214,7 +214,7 @@ inline void PrefetchSkip(const KernelParams& params, const Tile& tile) {
       const int own = threadIdx.x / kAcross + on, row = tile.Row(params) + own;
       if (own < kTileRows && row < params.batch * Output::kPixels &&
           channel < Output::kPaddedChannels)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(skip + Skip::Index(row, channel)));
+        PrefetchToL2(skip + Skip::Index(row, channel));
     }
   }
 }

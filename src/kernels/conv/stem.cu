@@ -81,8 +81,7 @@ inline void PrefetchPatch(const KernelParams& params, const Tile& tile) {
 #pragma unroll
   for (int i = 0; i < kPatchWidth + kPixelsPerLine - 1; i += kPixelsPerLine) {
     const int x = WindowX::Start(tile.conv_left) + Min(i, kPatchWidth - 1);
-    asm volatile(
-        "prefetch.global.L2 [%0];" ::"l"(row + min(max(x, 0), Source::kWidth - 1) * kPixelStride));
+    PrefetchToL2(row + min(max(x, 0), Source::kWidth - 1) * kPixelStride);
   }
 }
 

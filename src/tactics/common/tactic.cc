@@ -34,6 +34,7 @@ const Tactic& ShortcutTactic();
 const Tactic& SoftmaxTactic();
 const Tactic& SplitKTactic();
 const Tactic& StackTactic();
+const Tactic& StationaryTactic();
 const Tactic& StemTactic();
 const Tactic& UpsampleTactic();
 const Tactic& WgmmaTactic();
@@ -48,7 +49,7 @@ const std::vector<const Tactic*>& AllTactics() {
       &RearrangeTactic(),  &ReduceTactic(),     &DualTactic(),         &ChainTactic(),
       &UpsampleTactic(),   &PersistentTactic(), &Dp4aTactic(),         &StackTactic(),
       &ShortcutTactic(),   &ExciteTactic(),     &ExpandTactic(),       &FmaStagedTactic(),
-      &SelectTactic()};
+      &SelectTactic(),     &StationaryTactic()};
   return *tactics;
 }
 
