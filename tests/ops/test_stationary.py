@@ -55,6 +55,13 @@ def test_slices_are_read_added_and_written(backend):
 
 
 @on_turing
+def test_weights_given_at_run_time_and_sums_for_the_caller(backend):
+    net = Net()
+    x, w = net.input(net.bytes((3, 70, 5, 6))), net.input(net.bytes((45, 70, 1, 1)))
+    check_all_exact(backend, net, net.conv(x, w, out_dtype="int32"))
+
+
+@on_turing
 def test_a_table_in_the_epilogue(backend):
     net = Net()
     y = net.silu(net.features(72, zero_point=13, scale=2**-4))
