@@ -16,10 +16,13 @@ import numpy as np
 from pytriton.decorators import batch
 from pytriton.model_config import DynamicBatcher, ModelConfig, Tensor
 from pytriton.triton import Triton, TritonConfig
+from tritonclient.utils import InferenceServerException
 
 import tvm_cudnn_int8 as ci8
 
 CALLS_AT_ONCE = 2  # one batch is copied while the other runs
+# On a busy machine, PyTriton's second instance may call the first before that listens.
+STARTS = 3
 
 
 def described(tensors: tuple) -> list[Tensor]:
@@ -61,6 +64,25 @@ class Endpoint:
         return {one.name: x[:count] for one, x in zip(self.model.outputs, results, strict=True)}
 
 
+def serve(endpoint: Endpoint, arguments: argparse.Namespace) -> None:
+    listening = TritonConfig(
+        http_address=arguments.address,
+        http_port=arguments.port,
+        allow_grpc=False,
+        allow_metrics=False,
+    )
+    batching = DynamicBatcher(max_queue_delay_microseconds=arguments.wait_us)
+    with Triton(config=listening) as triton:
+        triton.bind(
+            model_name=arguments.library.stem,
+            infer_func=[endpoint.infer] * CALLS_AT_ONCE,
+            inputs=described(endpoint.model.inputs),
+            outputs=described(endpoint.model.outputs),
+            config=ModelConfig(max_batch_size=endpoint.sizes[-1], batcher=batching),
+        )
+        triton.serve()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("library", type=Path)
@@ -80,22 +102,12 @@ def main() -> None:
     # Triton looks for libpython only on this path.
     folders = os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
-    listening = TritonConfig(
-        http_address=arguments.address,
-        http_port=arguments.port,
-        allow_grpc=False,
-        allow_metrics=False,
-    )
-    batching = DynamicBatcher(max_queue_delay_microseconds=arguments.wait_us)
-    with Triton(config=listening) as triton:
-        triton.bind(
-            model_name=arguments.library.stem,
-            infer_func=[endpoint.infer] * CALLS_AT_ONCE,
-            inputs=described(model.inputs),
-            outputs=described(model.outputs),
-            config=ModelConfig(max_batch_size=endpoint.sizes[-1], batcher=batching),
-        )
-        triton.serve()
+    for starts_left in reversed(range(STARTS)):
+        try:
+            return serve(endpoint, arguments)
+        except InferenceServerException as error:
+            if not starts_left or "ConnectionRefusedError" not in str(error):
+                raise
 
 
 if __name__ == "__main__":
