@@ -101,9 +101,8 @@ int64_t Registers(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
          places + (gpu.card().copies_ahead ? 0 : held);
 }
 
-// Each of four schedulers has 512 registers for a lane.
-int64_t MostRegisters(const Plan& plan) {
-  return std::min<int64_t>(512 / CeilDiv(plan.blocks * plan.shape.threads(), 128) / 8 * 8, 255);
+int64_t RegisterLimit(const Plan& plan) {
+  return MostRegisters(plan.blocks * plan.shape.threads());
 }
 
 bool Fits(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
@@ -111,12 +110,12 @@ bool Fits(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
   const int room =
       std::min(gpu.shared_per_block, gpu.shared_per_multiprocessor / plan.blocks - reserved);
   return plan.shared_bytes + TableBytes(task.layer()) <= room &&
-         Registers(task, plan, gpu) <= MostRegisters(plan);
+         Registers(task, plan, gpu) <= RegisterLimit(plan);
 }
 
 // Such a plan can spill a few words and still win, so it is tried, but is no first choice.
 bool MaySpill(const Task& task, const Plan& plan, const cuda::Gpu& gpu) {
-  return Registers(task, plan, gpu) > MostRegisters(plan) * 7 / 8;
+  return Registers(task, plan, gpu) > RegisterLimit(plan) * 7 / 8;
 }
 
 // The tiles of the busiest multiprocessor. Blocks that stay, and have one tile more than the

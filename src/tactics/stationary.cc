@@ -30,7 +30,7 @@ bool Fits(const Task& task, const Shape& shape, int spare) {
   const int64_t registers = slices * (shape.channels / 2 + 8) +
                             own * (2 * step_bytes + SizeOf(task.output().dtype)) / 4 +
                             (shape.keeps_constants ? own : 4) * ConstantsPerChannel(conv);
-  return registers + spare <= std::min(2048 / shape.warps / 8 * 8, 255);
+  return registers + spare <= MostRegisters(32 * shape.warps);
 }
 
 std::optional<Shape> SafestShape(const Task& task) {

@@ -95,6 +95,12 @@ constexpr int ChannelOfColumn(int column) {
   return column / (4 * V) * (4 * V) + column % 8 / 2 * V + column % (4 * V) / 8 * 2 + column % 2;
 }
 
+// Where a thread reads the operands of its V channels, since a tile may pass the last channel.
+template <int kTileChannels, int V>
+inline int ReadableChannel(int first) {
+  return Output::kPaddedChannels % kTileChannels ? min(first, Output::kPaddedChannels - V) : first;
+}
+
 // Adds 16 rows of the input times 8 channels to a warp's sums.
 inline void Mma(Sum (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   MultiplyAdd<Input::Element>(sums, a, b0, b1);

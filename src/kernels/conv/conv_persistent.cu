@@ -22,12 +22,7 @@ inline unsigned Slab() { return threadIdx.x / 32 % kChannelWarps; }
 inline unsigned OwnRow(int i) { return WarpRow() + Lane() / 4 + 8 * i; }
 inline unsigned ReadRow() { return WarpRow() + (kUsesDp4a ? Lane() / 4 : Lane() % 16); }
 inline int OwnChannel() { return FirstChannel() + 64 * Slab() + Lane() % 4 * 16; }
-
-// Where a thread past the last channel reads instead.
-inline int ReadableChannel() {
-  return Output::kPaddedChannels % kTileChannels ? min(OwnChannel(), Output::kPaddedChannels - 16)
-                                                 : OwnChannel();
-}
+inline int ReadChannel() { return ReadableChannel<kTileChannels, 16>(OwnChannel()); }
 
 struct Sums {
   Sum of[kOwnRows / 2][8][4] = {};  // as mma.sync leaves them
@@ -236,7 +231,7 @@ inline void FinishPair(Sums& sums, int first, const Operands* operands, const Ke
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     Pin(results[r].word);  // or the work above moves into the branch, a row at a time
-    if (rows.Has(first + r) && OwnChannel() == ReadableChannel())
+    if (rows.Has(first + r) && OwnChannel() == ReadChannel())
       StoreOutput<Output>(params, rows[first + r], OwnChannel(), results[r]);
   }
 }
@@ -263,7 +258,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, knob::blocks)
     const OwnRows rows(params, tile.Row(params));
     Operands operands[kOwnRows];
     auto load_operands = [&](int i) {
-      if (rows.Has(i)) operands[i].Load(params, rows[i], ReadableChannel());
+      if (rows.Has(i)) operands[i].Load(params, rows[i], ReadChannel());
     };
     // Turing begins a tile by waiting for its loads, so these must come after that.
     constexpr bool kAfterFirstWait = !kCopiesAhead && !kUsesDp4a;

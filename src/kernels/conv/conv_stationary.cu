@@ -28,14 +28,7 @@ inline unsigned Slab() { return threadIdx.x % kTeamThreads / 32; }
 inline int FirstChannel() { return blockIdx.x % kChannelTiles * kTileChannels; }
 inline int WarpChannel() { return FirstChannel() + Slab() * knob::channels; }
 inline int OwnChannel() { return WarpChannel() + Lane() % 4 * kOwnChannels; }
-
-// Where a thread past the last channel reads instead.
-inline int ReadableChannel() {
-  return Output::kPaddedChannels % kTileChannels
-             ? min(OwnChannel(), Output::kPaddedChannels - kOwnChannels)
-             : OwnChannel();
-}
-
+inline int ReadChannel() { return ReadableChannel<kTileChannels, kOwnChannels>(OwnChannel()); }
 inline unsigned OwnDepth() { return Lane() % 4 * 16; }
 
 // A thread's chunk of one slice of a row or a filter, given that of the first slice.
@@ -181,7 +174,7 @@ struct Work {
 
   void StoreBehind(const Rows& rows, const KernelParams& params) {
     Pin(results.word);  // or the epilogue moves into the branch
-    if (rows.Has(rows.At(-1)) && OwnChannel() == ReadableChannel())
+    if (rows.Has(rows.At(-1)) && OwnChannel() == ReadChannel())
       StoreOutput<Output>(params, rows.At(-1), OwnChannel(), results);
   }
 
@@ -205,7 +198,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   // The first step finishes zeros, for a row outside the tensor.
   auto run_step = [&](Work& now, Work& other) {
     other.LoadInput(own_input, rows.Readable(1));
-    now.operands.Load(params, rows.Readable(0), ReadableChannel());
+    now.operands.Load(params, rows.Readable(0), ReadChannel());
     if constexpr (knob::ahead > 0) prefetcher.Fetch(rows, knob::ahead);
     __syncwarp();  // or the loads sink to their use
 #pragma unroll

@@ -88,12 +88,7 @@ struct Row {
 };
 
 inline int OwnChannel(int slab) { return slab * kSlabChannels + threadIdx.x % 4 * kVector; }
-
-// Where a thread past the last channel reads instead.
-inline int Readable(int channel) {
-  return Output::kPaddedChannels % kTileChannels ? min(channel, Output::kPaddedChannels - kVector)
-                                                 : channel;
-}
+inline int Readable(int channel) { return ReadableChannel<kTileChannels, kVector>(channel); }
 
 // The constants of a tile's channels: each thread's own in registers, or all in shared memory.
 struct TileConstants {

@@ -141,6 +141,11 @@ int64_t Tiles(const Task& task, int rows, int channels) {
   return CeilDiv(task.output_rows(), rows) * CeilDiv(task.output().padded_channels(), channels);
 }
 
+// Each of four schedulers has 512 registers for a lane.
+int64_t MostRegisters(int64_t threads) {
+  return std::min<int64_t>(512 / CeilDiv(threads, 128) / 8 * 8, 255);
+}
+
 KernelSpec KernelTactic::SpecOf(Task task, Knobs knobs, const cuda::Gpu& gpu) const {
   if (knobs.erase(kAnySize)) task.region = task.region->any_size.get();
   return Specify(task, knobs, gpu);

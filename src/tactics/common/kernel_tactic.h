@@ -48,6 +48,9 @@ int WidestTile(const Layer& conv);
 
 int64_t Tiles(const Task& task, int rows, int channels);
 
+// How many registers a thread may have if a multiprocessor is to hold so many threads.
+int64_t MostRegisters(int64_t threads);
+
 // How many clusters run at once if a multiprocessor holds `resident` blocks, roughly.
 int ClustersAtOnce(int cluster, int resident, const cuda::Gpu& gpu);
 
